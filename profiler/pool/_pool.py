@@ -1,0 +1,146 @@
+"""The one pool of a process: an arena for each device, and a tier below each."""
+
+import os
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from .._sizes import Size, format_size, parse_size
+from . import _seam
+from ._arena import Arena
+from ._library import UNLIMITED, native
+from ._links import CudaLink, FileLink, Link
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    live_bytes: int
+    peak_bytes: int
+    """The most bytes live at once since `install`."""
+    reserved_bytes: int
+    """What the pool holds, holes included."""
+    largest_free_bytes: int
+    """The largest array that would fit now."""
+    allocations: int
+
+
+class Pool:
+    """The memory that XLA's buffers live in. `install` returns it."""
+
+    def __init__(self) -> None:
+        host = _seam.start_jax()
+        self._arenas: dict[jax.Device, Arena] = {}
+        self._gpu_links: dict[jax.Device, Link] = {}
+        for device in jax.local_devices():
+            self._arenas[device], gpu = _seam.prove(device, host)
+            if gpu:
+                self._gpu_links[device] = CudaLink(gpu)
+        self._file_link: Link | None = None
+        self._host_limit = UNLIMITED
+        self._spill_dir = Path(tempfile.gettempdir())
+
+    def stats(self, device: jax.Device | None = None) -> PoolStats:
+        stats = self._arena(device).stats()
+        return PoolStats(
+            stats.live, stats.peak, stats.reserved, stats.largest_free, stats.allocations
+        )
+
+    def trim(self, device: jax.Device | None = None) -> None:
+        """Gives unused memory back to the system, from the device and the tier below it."""
+        self._arena(device).trim()
+        if link := self._gpu_links.get(device or jax.local_devices()[0], self._file_link):
+            link.lower.trim()
+
+    def _arena(self, device: jax.Device | None) -> Arena:
+        if device is None:
+            return next(iter(self._arenas.values()))
+        if device not in self._arenas:
+            raise ValueError(
+                f"The pool serves {', '.join(map(str, self._arenas))}, and not {device}."
+            )
+        return self._arenas[device]
+
+    def _link(self, device: jax.Device) -> Link:
+        if device in self._gpu_links:
+            return self._gpu_links[device]
+        if not self._file_link:
+            self._file_link = FileLink(self._spill_dir)
+            self._file_link.lower.set_limit(self._host_limit)
+        return self._file_link
+
+    def _set_limit(self, limit: int) -> None:
+        for device, arena in self._arenas.items():
+            if (held := arena.stats().held) > limit:
+                raise ValueError(
+                    f"Arrays on {device} already hold {format_size(held)}, which is over the "
+                    f"limit of {format_size(limit)}. Delete them first, or raise the limit."
+                )
+        for arena in self._arenas.values():
+            arena.set_limit(limit)
+
+    def _set_lower_tier(self, limit: int | None, spill_dir: Path | None) -> None:
+        with one_step_at_a_time:
+            if spill_dir and spill_dir != self._spill_dir:
+                self._spill_dir, self._file_link = spill_dir, None
+            self._host_limit = limit or self._host_limit
+            for link in filter(None, [*self._gpu_links.values(), self._file_link]):
+                link.lower.set_limit(self._host_limit)
+
+
+one_step_at_a_time = threading.RLock()
+"""A plan counts on the room that it saw and on its leases, so steps take turns."""
+
+_installing = threading.Lock()
+_pool: Pool | None = None
+
+
+def install(
+    limit: Size | None = None,
+    *,
+    host_limit: Size | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
+) -> Pool:
+    """Replaces XLA's allocator with the pool. Call it before JAX first computes.
+
+    Called again, it returns the same pool, and changes what is given.
+
+    Args:
+        limit: The most that the pool holds on each device, holes included. Without it the pool
+            grows on demand.
+        host_limit: The most that `fit` offloads to: pinned memory below a GPU, or the file below
+            the CPU.
+        spill_dir: The folder for that file, in place of the system's temporary one.
+    """
+    global _pool
+    limit_bytes = None if limit is None else parse_size(limit, "limit")
+    host_bytes = None if host_limit is None else parse_size(host_limit, "host_limit")
+    folder = None if spill_dir is None else Path(spill_dir).absolute()
+    if folder and not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise ValueError(f"The spill_dir {folder} is not a folder that can be written to.")
+    with _installing:
+        _pool = _pool or Pool()
+    if limit_bytes:
+        _pool._set_limit(limit_bytes)
+    if host_bytes or folder:
+        _pool._set_lower_tier(host_bytes, folder)
+    return _pool
+
+
+def arena_of(device: jax.Device | None = None) -> Arena:
+    return install()._arena(device)
+
+
+def arenas() -> list[Arena]:
+    return list(dict.fromkeys(install()._arenas.values()))
+
+
+def link_below(device: jax.Device) -> Link:
+    return install()._link(device)
+
+
+def cpu_scratch_peak() -> int:
+    """The most that the CPU's kernel libraries have held outside the pool."""
+    return native.shoehorn_cpu_scratch_peak()

@@ -1,0 +1,76 @@
+"""Puts the pool under XLA, starts JAX, and proves that its arrays now come from the pool."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+
+from .. import _jax
+from ._arena import Arena
+from ._library import native
+
+# No other request has this size, so the hook on the CPU knows XLA's call site by it.
+_PROOF_BYTES = 12_347
+_CUDA_SETTINGS = {
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
+
+def start_jax() -> Arena:
+    """Returns the arena of the CPU devices. A GPU's appears with its first array."""
+    if _jax.backends_have_started():
+        raise RuntimeError(
+            "JAX has already started with its own allocator, so the pool can't go under it.\n"
+            "Call shoehorn.profiler.install() at the top of the program: after the imports and "
+            "jax.distributed.initialize, before the first array, random key or jax.devices()."
+        )
+    host = native.shoehorn_host_arena()
+    if not host:
+        raise RuntimeError("The pool can't reserve its addresses. Raise or lift `ulimit -v`.")
+    if not native.shoehorn_hook_cpu(os.fsencode(_jax.cpu_library()), host, _PROOF_BYTES):
+        raise _unsupported("its CPU library doesn't import posix_memalign and free")
+    for plugin in _jax.cuda_plugins():
+        native.shoehorn_hook_cuda(os.fsencode(plugin))
+    # With asynchronous dispatch, a step's blocks are freed at no fixed point after it returns.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    with _environment(_CUDA_SETTINGS):
+        jax.devices()
+    return Arena(host)
+
+
+def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
+    """The arena that holds the device's arrays, and for a GPU its native handle."""
+    if device.platform not in ("cpu", "gpu"):
+        raise _unsupported(f"it runs on a {device.platform} device")
+    with jax.ensure_compile_time_eval():
+        # One byte off, because the CPU would use an aligned NumPy array in place.
+        proof = jax.device_put(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)
+    address = proof.block_until_ready().unsafe_buffer_pointer()
+    gpu = native.shoehorn_cuda_device(device.local_hardware_id) if device.platform == "gpu" else None
+    arena = Arena(native.shoehorn_cuda_arena(gpu, False)) if gpu else host
+    if not arena.owns(address):
+        raise _unsupported(f"an array on {device} didn't come from the pool")
+    return arena, gpu
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Only while JAX reads them, so that child processes keep the user's own settings."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _unsupported(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"The pool can't replace the allocator of JAX {jax.__version__}: {cause}.\n"
+        "It works on Linux with the stock wheels of JAX 0.10.2 and later, on the CPU and on CUDA."
+    )

@@ -1,0 +1,99 @@
+// The few calls of the CUDA driver that we use, found at run time so that building needs no toolkit.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstddef>
+
+namespace shoehorn::cuda {
+
+using Result = int;
+using Handle = void*;  // a context, a stream, an event or a memory pool
+
+constexpr Result kSuccess = 0, kOutOfMemory = 2, kNotFound = 500;
+
+// These have the layouts of CUmemLocation, CUmemAllocationProp and CUmemAccessDesc.
+struct Location {
+  int type = 1;  // a device
+  int ordinal = 0;
+};
+struct AllocationProperties {
+  int type = 1;  // resident
+  int shareable_as = 0;
+  Location location;
+  void* windows_only = nullptr;
+  unsigned char flags[8] = {};
+};
+struct Access {
+  Location location;
+  int flags = 3;  // read and write
+};
+
+template <class... Arguments>
+class Call {
+ public:
+  explicit Call(const char* name) {
+    static void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+    function_ = library ? reinterpret_cast<decltype(function_)>(dlsym(library, name)) : nullptr;
+  }
+  Result operator()(Arguments... arguments) const {
+    return function_ ? function_(arguments...) : kNotFound;
+  }
+
+ private:
+  Result (*function_)(Arguments...);
+};
+
+struct Driver {
+  Call<int*> DeviceGetCount{"cuDeviceGetCount"};
+  Call<size_t*, int> DeviceTotalMem{"cuDeviceTotalMem_v2"};
+  Call<int*, int, int> DeviceCanAccessPeer{"cuDeviceCanAccessPeer"};
+  Call<size_t*, size_t*> MemGetInfo{"cuMemGetInfo_v2"};
+  Call<int*> CtxGetDevice{"cuCtxGetDevice"};
+  Call<Handle> CtxPushCurrent{"cuCtxPushCurrent_v2"};
+  Call<Handle*> CtxPopCurrent{"cuCtxPopCurrent_v2"};
+
+  Call<size_t*, const AllocationProperties*, int> MemGetGranularity{"cuMemGetAllocationGranularity"};
+  Call<size_t*, size_t, size_t, size_t, size_t> MemAddressReserve{"cuMemAddressReserve"};
+  Call<size_t*, size_t, const AllocationProperties*, size_t> MemCreate{"cuMemCreate"};
+  Call<size_t> MemRelease{"cuMemRelease"};
+  Call<size_t, size_t, size_t, size_t, size_t> MemMap{"cuMemMap"};
+  Call<size_t, size_t> MemUnmap{"cuMemUnmap"};
+  Call<size_t, size_t, const Access*, size_t> MemSetAccess{"cuMemSetAccess"};
+  Call<size_t, size_t, unsigned> MemHostRegister{"cuMemHostRegister_v2"};
+  Call<size_t> MemHostUnregister{"cuMemHostUnregister"};
+  Call<size_t, Handle> MemFreeAsync{"cuMemFreeAsync"};
+  Call<size_t, size_t, size_t, Handle> MemcpyDtoHAsync{"cuMemcpyDtoHAsync_v2"};
+  Call<size_t, size_t, size_t, Handle> MemcpyHtoDAsync{"cuMemcpyHtoDAsync_v2"};
+
+  Call<Handle*, unsigned> StreamCreate{"cuStreamCreate"};
+  Call<Handle, Handle*> StreamGetCtx{"cuStreamGetCtx"};
+  Call<Handle> StreamSynchronize{"cuStreamSynchronize"};
+  Call<Handle, Handle, unsigned> StreamWaitEvent{"cuStreamWaitEvent"};
+  Call<Handle*, unsigned> EventCreate{"cuEventCreate"};
+  Call<Handle, Handle> EventRecord{"cuEventRecord"};
+  Call<Handle> EventDestroy{"cuEventDestroy_v2"};
+};
+
+inline const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+// Makes a stream's context the calling thread's, for a scope.
+class InContextOf {
+ public:
+  explicit InContextOf(Handle stream) {
+    driver().StreamGetCtx(stream, &context_);
+    pushed_ = driver().CtxPushCurrent(context_) == kSuccess;
+  }
+  ~InContextOf() {
+    if (pushed_) driver().CtxPopCurrent(&context_);
+  }
+
+ private:
+  Handle context_ = nullptr;
+  bool pushed_;
+};
+
+}  // namespace shoehorn::cuda
