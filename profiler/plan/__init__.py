@@ -1,0 +1,1 @@
+"""jaxpr -> graph -> nodes -> schedule -> stages -> placement. A plan is plain data. Private."""

@@ -1,0 +1,95 @@
+"""What a schedule is made of, and how long each tensor in one lives."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._graph import Graph, Op, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Operations that are compiled together. The smallest stages, the nodes, make one value."""
+
+    ops: tuple[Op, ...]
+    reads: tuple[Value, ...]
+    """With the donated arguments that it overwrites."""
+    writes: tuple[Value, ...]
+
+
+class Move(Enum):
+    OFFLOAD = auto()
+    """Starts the copy to the lower tier."""
+    RELEASE = auto()
+    """Waits for that copy, after which the device's block may go."""
+    PREFETCH = auto()
+    """Takes a new block and starts the copy back."""
+    AWAIT = auto()
+    """Waits for that copy."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    move: Move
+    value: Value
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return () if self.move is Move.PREFETCH else (self.value,)
+
+    @property
+    def writes(self) -> tuple[Value, ...]:
+        return (self.value,) if self.move is Move.PREFETCH else ()
+
+
+Action = Stage | Copy
+Schedule = Sequence[Action]
+"""An action reads the latest writing of a value, so one that is written again was dropped."""
+
+
+@dataclass
+class Tensor:
+    """One writing of a value. It is live from `first` to `last`, both included."""
+
+    value: Value
+    first: int
+    last: int
+    earlier: "Tensor | None" = field(default=None, repr=False)
+
+
+def tensors_of(graph: Graph, schedule: Schedule) -> list[Tensor]:
+    """A result's `last` is one past the end."""
+    tensors: list[Tensor] = []
+    latest: dict[Value, Tensor] = {}
+    for position, action in enumerate(schedule):
+        for value in action.reads:
+            if value not in graph.given:
+                latest[value].last = position
+        for value in action.writes:
+            latest[value] = Tensor(value, position, position, latest.get(value))
+            tensors.append(latest[value])
+    for value in graph.results:
+        latest[value].last = len(schedule)
+    return tensors
+
+
+def live_bytes(graph: Graph, tensors: Iterable[Tensor], length: int) -> NDArray[np.int64]:
+    """The bytes of these tensors during each action."""
+    changes = np.zeros(length + 2, np.int64)
+    for tensor in tensors:
+        changes[tensor.first] += graph.new_bytes[tensor.value]
+        changes[tensor.last + 1] -= graph.new_bytes[tensor.value]
+    return changes.cumsum()[:length]
+
+
+def make_stage(graph: Graph, ops: Iterable[Op], writes: Iterable[Value]) -> Stage:
+    """Puts overwritten arguments and their results first: `jax.jit` pairs donations by order."""
+    ops = tuple(dict.fromkeys(ops))
+    writes = tuple(sorted(writes, key=lambda value: value not in graph.overwrites))
+    made = {value for op in ops for value in op.outputs}
+    donated = [graph.overwrites[value] for value in writes if value in graph.overwrites]
+    reads = [value for op in ops for value in op.inputs if value not in made]
+    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes)

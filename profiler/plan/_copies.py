@@ -1,0 +1,66 @@
+"""Starts each copy early and waits for it late, so that it runs beside the computation.
+
+A tensor holds its device memory until its copy down has ended, and again from the start of its copy
+back. So a copy is hidden only as far as there is room.
+"""
+
+from collections import defaultdict
+from itertools import accumulate
+
+import numpy as np
+
+from ._actions import Action, Copy, Move, Schedule, Stage, Tensor, tensors_of
+from ._costs import Costs, memory_profile
+from ._graph import Graph, Value
+
+
+def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) -> list[Action]:
+    """Turns each bare prefetch into all four moves. A value goes down only once."""
+    fetched = [t for t in tensors_of(graph, schedule) if isinstance(schedule[t.first], Copy)]
+    free = room - memory_profile(graph, schedule, costs.workspaces)
+    starts = [0.0, *accumulate(costs.seconds[a] if isinstance(a, Stage) else 0 for a in schedule)]
+    ahead_of: dict[int, list[Copy]] = defaultdict(list)
+
+    def seconds(tensor: Tensor) -> float:
+        return graph.sizes[tensor.value] / costs.hardware.link_bytes_per_second
+
+    def hold(tensor: Tensor, positions: range) -> int:
+        """Takes room at as many of these positions in a row as have it, and counts them."""
+        size = graph.sizes[tensor.value]
+        for count, position in enumerate(positions):
+            if free[position] < size:
+                return count
+            free[position] -= size
+        return len(positions)
+
+    sources: dict[Value, tuple[Tensor, Tensor]] = {}
+    for tensor in fetched:
+        assert tensor.earlier
+        sources.setdefault(tensor.value, (tensor.earlier, tensor))
+
+    lane, ends = 0.0, []
+    for source, back in sorted(sources.values(), key=lambda pair: pair[0].first):
+        lane = max(lane, starts[source.first + 1]) + seconds(source)
+        ends.append((source, min(back.first, int(np.searchsorted(starts, lane)))))
+        ahead_of[source.first + 1].append(Copy(Move.OFFLOAD, source.value))
+    # When room is short, the step had better wait for the copy that ends first.
+    for source, end in reversed(ends):
+        source.last += hold(source, range(source.last + 1, end))
+        ahead_of[source.last + 1].append(Copy(Move.RELEASE, source.value))
+
+    lane, wanted = starts[-1], []
+    for tensor in reversed(fetched):
+        lane = min(lane, starts[tensor.first]) - seconds(tensor)
+        wanted.append(int(np.searchsorted(starts, lane, "right")) - 1)
+    position = 0
+    for tensor, start in zip(fetched, reversed(wanted), strict=True):
+        assert tensor.earlier
+        earliest = max(start, position, tensor.earlier.last + 1)
+        position = tensor.first - hold(tensor, range(tensor.first - 1, earliest - 1, -1))
+        ahead_of[position].append(Copy(Move.PREFETCH, tensor.value))
+
+    actions: list[Action] = []
+    for position, action in enumerate(schedule):
+        actions += ahead_of[position]
+        actions.append(Copy(Move.AWAIT, action.value) if isinstance(action, Copy) else action)
+    return actions

@@ -1,0 +1,87 @@
+"""What stages and copies cost, and what a whole schedule then does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._actions import Copy, Move, Schedule, Stage, live_bytes, tensors_of
+from ._graph import Graph, Value
+from ._primitives import work
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Orders of magnitude, for what isn't measured."""
+
+    flops_per_second: float
+    bytes_per_second: float
+    link_bytes_per_second: float
+    launch_seconds: float
+    """What one more stage, or one more copy, takes."""
+    copy_drag: float
+    """The share of a copy's time that the computation beside it loses."""
+
+    def estimate(self, graph: Graph, stage: Stage) -> float:
+        inside = [work(op.equation) for op in stage.ops if op.equation]
+        edges = sum(graph.sizes[value] for value in stage.reads + stage.writes)
+        moved = max(edges, sum(moved for _, moved in inside))
+        flops = sum(flops for flops, _ in inside)
+        return moved / self.bytes_per_second + flops / self.flops_per_second
+
+
+HARDWARE = {
+    "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 0.5),
+    "gpu": Hardware(1e14, 2e12, 2.5e10, 4e-5, 0.02),
+}
+
+
+class Meter(Protocol):
+    """Compiles and times stages on the real device."""
+
+    hardware: Hardware
+
+    def workspaces(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, int]:
+        """The bytes that each holds while it runs, beside what it reads and writes."""
+
+    def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
+        """Leaves out those that can't be tried."""
+
+    def link_bytes_per_second(self) -> float: ...
+
+    def lower_tier_bytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Costs:
+    hardware: Hardware
+    seconds: Mapping[Stage, float]
+    workspaces: Mapping[Stage, int]
+
+
+def memory_profile(
+    graph: Graph, schedule: Schedule, workspaces: Mapping[Stage, int]
+) -> NDArray[np.int64]:
+    """The bytes live during each action, beside the given ones."""
+    working = [workspaces[action] if isinstance(action, Stage) else 0 for action in schedule]
+    live = live_bytes(graph, tensors_of(graph, schedule), len(schedule))
+    return live + np.array(working, np.int64)
+
+
+def duration(graph: Graph, schedule: Schedule, costs: Costs) -> float:
+    """Plays the schedule on one lane for computing and one for each direction of copy."""
+    hardware, clock = costs.hardware, 0.0
+    lanes = {Move.OFFLOAD: 0.0, Move.PREFETCH: 0.0}
+    arrivals: dict[Value, float] = {}
+    for action in schedule:
+        if not isinstance(action, Copy):
+            clock += costs.seconds[action]
+        elif action.move in lanes:
+            seconds = graph.sizes[action.value] / hardware.link_bytes_per_second
+            arrivals[action.value] = lanes[action.move] = max(clock, lanes[action.move]) + seconds
+            clock += hardware.launch_seconds + hardware.copy_drag * seconds
+        else:
+            clock = max(clock, arrivals[action.value])
+    return clock

@@ -1,0 +1,276 @@
+"""Decides what to keep, recompute and offload, by playing the step ahead of time.
+
+The rule is that of Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616): when room
+runs out, evict the value that is large, cheap to get back and far from use. Played ahead of time,
+it knows each value's next use, can weigh a copy against a recomputation, and can take back the
+evictions that later ones made needless. It is greedy, so the planner tries several `Rule`s.
+"""
+
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import jax
+import numpy as np
+
+from ..pool._arena import padded
+from ._actions import Action, Copy, Move, Stage, Tensor, tensors_of
+from ._costs import Costs, memory_profile
+from ._graph import Graph, Value
+
+# A schedule that runs more nodes than this, for each of the step's own, is of no use.
+_MOST_RUNS_PER_NODE = 12
+
+
+@dataclass(frozen=True)
+class Rule:
+    recompute: bool
+    lower_tier_bytes: int
+    """Zero for no offload."""
+    distance_power: float = 1
+    dependents_weight: float = 1
+    """How much it counts that evicted values would be made from the candidate."""
+
+
+def evict_to_fit(
+    graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, rule: Rule
+) -> list[Action] | None:
+    """The nodes, with repeats and with a prefetch just where an offloaded value is needed."""
+    try:
+        schedule = _Play(graph, nodes, costs, room, rule).run()
+    except _NoRoomError:
+        return None
+    return _keep_what_fits(graph, schedule, costs, room)
+
+
+class _NoRoomError(Exception):
+    pass
+
+
+class _Play:
+    def __init__(
+        self, graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, rule: Rule
+    ) -> None:
+        self.graph, self.nodes, self.costs, self.room, self.rule = graph, nodes, costs, room, rule
+        self.results = set(graph.results)
+        self.maker = {value: node for node in nodes for value in node.writes}
+        # Small values count as always there: the schedule keeps one for as long as it is read.
+        self.managed = {
+            value for value in self.maker if value not in self.results and not graph.is_small(value)
+        }
+        self.sources = {node: [v for v in node.reads if v in self.managed] for node in nodes}
+        self.uses: dict[Value, list[int]] = defaultdict(list)
+        self.dependents: dict[Value, list[Value]] = defaultdict(list)
+        for position, node in enumerate(nodes):
+            for value in node.reads:
+                self.uses[value].append(position)
+                self.dependents[value] += [v for v in node.writes if v in self.managed]
+        self.starts = [0.0, *accumulate(costs.seconds[node] for node in nodes)]
+        self.deadlines = self._last_chances_to_recompute()
+
+        self.schedule: list[Action] = []
+        self.now = 0
+        self.live = 0
+        self.clock = 0.0
+        self.lane_free_at = 0.0
+        self.resident: dict[Value, float] = {}  # with the time at which each was made
+        self.made: set[Value] = set()
+        self.offloaded: set[Value] = set()
+        self.offloaded_bytes = 0
+        self.locks: Counter[Value] = Counter()
+
+    def run(self) -> list[Action]:
+        for self.now, node in enumerate(self.nodes):
+            self._run_with_sources(node)
+            for value in node.reads + node.writes:
+                is_done = not self.uses[value] or self.uses[value][-1] == self.now
+                if is_done and value not in self.managed and value not in self.results:
+                    self.live -= self.graph.new_bytes[value]
+        return self.schedule
+
+    def _last_chances_to_recompute(self) -> dict[Value, int]:
+        """A value can be made again until something that it comes from is overwritten."""
+        deadlines = {old: self.uses[old][-1] for old in self.graph.overwrites.values()}
+        end = len(self.nodes)
+        for node in self.nodes:
+            once = node.ops[-1].has_effects or not self.results.isdisjoint(node.writes)
+            deadline = min((deadlines.get(value, end) for value in node.reads), default=end)
+            for value in self.managed.intersection(node.writes):
+                deadlines[value] = -1 if once or not self.rule.recompute else deadline
+        return deadlines
+
+    def _run_with_sources(self, goal: Stage) -> None:
+        stack: list[tuple[Stage, list[Value]]] = [(goal, [])]
+        while stack:
+            node, locked = stack[-1]
+            missing = [value for value in self.sources[node] if value not in self.resident]
+            # The longest way back goes first, while no other source has to be held.
+            value = max(missing, key=self._cost_to_remake, default=None)
+            if value is None or value in self.offloaded:
+                fresh = [v for v in self.sources[node] if v in self.resident and v not in locked]
+                locked += fresh
+                self.locks.update(fresh)
+            if value is None:
+                self._perform(node, again=node is not goal)
+                self.locks.subtract(locked)
+                stack.pop()
+                if stack:
+                    made = [v for v in self.sources[stack[-1][0]] if v in node.writes]
+                    stack[-1][1].extend(made)
+                    self.locks.update(made)
+            elif value in self.offloaded:
+                self._perform(Copy(Move.PREFETCH, value), again=True)
+            else:
+                stack.append((self.maker[value], []))
+
+    def _perform(self, action: Action, *, again: bool) -> None:
+        if len(self.schedule) > _MOST_RUNS_PER_NODE * len(self.nodes):
+            raise _NoRoomError
+        sizes = self.graph.new_bytes
+        workspace = self.costs.workspaces[action] if isinstance(action, Stage) else 0
+        self._make_room(workspace + sum(sizes[value] for value in action.writes))
+        self.schedule.append(action)
+        self.clock += self.costs.seconds[action] if isinstance(action, Stage) else 0
+        for value in action.writes:
+            if value in self.managed:
+                self.live += sizes[value] * (value not in self.resident)
+                self.resident[value] = self.clock
+                self.made.add(value)
+            elif not again:
+                self.live += sizes[value]
+
+    def _make_room(self, size: int) -> None:
+        while self.live + size > self.room:
+            best, victim, offload = math.inf, None, False
+            for value in self.resident:
+                if self.locks[value]:
+                    continue
+                next_use, dependents_cost, last_need = self._demand(value)
+                if next_use is None:
+                    victim, offload = value, False
+                    break
+                distance = self.starts[next_use] - self.starts[self.now]
+                gain = self.graph.sizes[value] * (distance + 1e-6) ** self.rule.distance_power
+                if (cost := self._cost_to_offload(value)) < best * gain:
+                    best, victim, offload = cost / gain, value, True
+                if last_need <= self.deadlines[value] and value not in self.offloaded:
+                    cost = self.rule.dependents_weight * dependents_cost
+                    cost += self._cost_to_remake(value, best * gain - cost)
+                    if cost < best * gain:
+                        best, victim, offload = cost / gain, value, False
+            if victim is None:
+                raise _NoRoomError
+            if offload and victim not in self.offloaded:
+                self.lane_free_at = self._copied_at(victim)
+                self.offloaded.add(victim)
+                self.offloaded_bytes += padded(self.graph.sizes[victim])
+            del self.resident[victim]
+            self.live -= self.graph.sizes[victim]
+
+    def _demand(self, value: Value) -> tuple[int | None, float, int]:
+        """When the value is next needed, what the dropped values that come from it cost to make,
+        and when it is last needed. Making those counts as a need."""
+        first, last, cost = len(self.nodes), -1, 0.0
+        seen, stack = {value}, [value]
+        while stack:
+            current = stack.pop()
+            uses = self.uses[current]
+            if uses[-1] >= self.now:
+                first, last = min(first, uses[bisect_left(uses, self.now)]), max(last, uses[-1])
+                cost += self.costs.seconds[self.maker[current]] * (current != value)
+            for dependent in self.dependents[current]:
+                if dependent not in seen and self._was_dropped(dependent):
+                    seen.add(dependent)
+                    stack.append(dependent)
+        return (None if last < 0 else first), cost, last
+
+    def _was_dropped(self, value: Value) -> bool:
+        return value in self.made and value not in self.resident and value not in self.offloaded
+
+    def _cost_to_remake(self, value: Value, enough: float = math.inf) -> float:
+        cost, seen, stack = 0.0, {value}, [value]
+        while stack and cost < enough:
+            current = stack.pop()
+            if current in self.offloaded:
+                cost += self._copy_seconds(current)
+                continue
+            cost += self.costs.seconds[self.maker[current]]
+            for source in self.sources[self.maker[current]]:
+                if source not in seen and source not in self.resident:
+                    seen.add(source)
+                    stack.append(source)
+        return cost
+
+    def _cost_to_offload(self, value: Value) -> float:
+        hardware, seconds = self.costs.hardware, self._copy_seconds(value)
+        if value in self.offloaded:
+            return seconds
+        if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.rule.lower_tier_bytes:
+            return math.inf
+        if not _is_plain_bytes(self.graph.avals[value].dtype):
+            return math.inf
+        # The way back is taken to hide as well as the way down does.
+        exposed = min(seconds, max(0, self._copied_at(value) - self.clock))
+        return 2 * (exposed + hardware.copy_drag * seconds + 2 * hardware.launch_seconds)
+
+    def _copy_seconds(self, value: Value) -> float:
+        return self.graph.sizes[value] / self.costs.hardware.link_bytes_per_second
+
+    def _copied_at(self, value: Value) -> float:
+        return max(self.lane_free_at, self.resident[value]) + self._copy_seconds(value)
+
+
+def _is_plain_bytes(dtype: np.dtype[np.generic]) -> bool:
+    """Keys wrap another array, and XLA may pack types of less than a byte."""
+    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
+        return False
+    return dtype == bool or jax.dtypes.itemsize_bits(dtype) >= 8
+
+
+def _keep_what_fits(graph: Graph, schedule: list[Action], costs: Costs, room: int) -> list[Action]:
+    """Takes back evictions for which there is room after all, the dearest per byte first."""
+
+    def saving(tensor: Tensor) -> float:
+        action = schedule[tensor.first]
+        if isinstance(action, Copy):
+            return 1 / costs.hardware.link_bytes_per_second
+        return costs.seconds[action] / max(1, graph.sizes[tensor.value])
+
+    while True:
+        schedule = _without_unread(graph, schedule)
+        profile = memory_profile(graph, schedule, costs.workspaces)
+        remade = [
+            tensor
+            for tensor in tensors_of(graph, schedule)
+            if tensor.earlier and len(schedule[tensor.first].writes) == 1
+        ]
+        needless = set()
+        for tensor in sorted(remade, key=saving, reverse=True):
+            assert tensor.earlier
+            gap = profile[tensor.earlier.last + 1 : tensor.first]
+            if gap.max(initial=0) + graph.sizes[tensor.value] <= room:
+                gap += graph.sizes[tensor.value]
+                needless.add(tensor.first)
+        if not needless:
+            return schedule
+        schedule = [action for position, action in enumerate(schedule) if position not in needless]
+
+
+def _without_unread(graph: Graph, schedule: Sequence[Action]) -> list[Action]:
+    read, fetched, kept = set(graph.results), set[Value](), []
+    for action in reversed(schedule):
+        if isinstance(action, Copy):
+            if action.value not in read:
+                continue
+            fetched.add(action.value)
+        elif action.ops[-1].has_effects or any(v in read or v in fetched for v in action.writes):
+            fetched.difference_update(action.writes)
+        else:
+            continue
+        read.difference_update(action.writes)
+        read.update(action.reads)
+        kept.append(action)
+    return kept[::-1]

@@ -1,0 +1,103 @@
+"""Chooses the values that the plan manages, and gives each the operations that make it.
+
+Autodiff saves twice the bytes that XLA keeps, because XLA redoes elementwise work inside the
+kernel that needs it. So only some values are anchors, which exist in memory. Every other value is
+cheap, and is made again inside each node that uses it.
+"""
+
+from collections import defaultdict
+from itertools import accumulate
+
+from ._actions import Stage, make_stage
+from ._graph import Graph, Op, Value, with_copied_results
+from ._primitives import CHEAP, LIBRARY_CALLS, VIEWS
+
+_LONGEST_REDONE_CHAIN = 32
+# Keeping a value's inputs in its place may take this many times its own bytes.
+_MOST_HELD_PER_BYTE = 1.5
+
+
+def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
+    """The graph gains copies where a result can't take its donated memory when it is made."""
+    anchors = _choose_anchors(graph)
+    nodes = _nodes(graph, anchors)
+    if early := _too_early_to_overwrite(graph, nodes):
+        graph = with_copied_results(graph, early)
+        nodes = _nodes(graph, anchors | set(graph.results))
+    return graph, nodes
+
+
+def _choose_anchors(graph: Graph) -> set[Value]:
+    uses: dict[Value, list[int]] = defaultdict(list)
+    for position, op in enumerate(graph.ops):
+        for value in set(op.inputs):
+            uses[value].append(position)
+    opaque_up_to = list(accumulate(op.name not in CHEAP for op in graph.ops))
+
+    anchors = {*graph.given, *graph.results, *_library_operands(graph)}
+    sources: dict[Value, set[Value]] = {}
+    chains: dict[Value, set[Op]] = {}
+    for position, op in enumerate(graph.ops):
+        if op.name not in CHEAP or op.outputs[0] in anchors:
+            anchors.update(value for value in op.outputs if value in uses)
+            continue
+        (value,) = op.outputs
+        made_from = set().union(*(sources.get(operand, {operand}) for operand in op.inputs))
+        chain = {op}.union(*(chains.get(operand, ()) for operand in op.inputs))
+        last_use = uses[value][-1]
+        outlives_its_kernel = (
+            len(uses[value]) > 1 or opaque_up_to[last_use - 1] > opaque_up_to[position]
+        )
+        # A source that is itself in use for most of that time costs nothing to keep.
+        held = sum(
+            graph.new_bytes[source]
+            for source in made_from
+            if 2 * uses[source][-1] <= position + last_use
+        )
+        if len(chain) >= _LONGEST_REDONE_CHAIN or (
+            outlives_its_kernel and held > _MOST_HELD_PER_BYTE * graph.sizes[value]
+        ):
+            anchors.add(value)
+        else:
+            sources[value], chains[value] = made_from, chain
+    return anchors
+
+
+def _library_operands(graph: Graph) -> set[Value]:
+    viewed: dict[Value, Value] = {}
+    operands = set()
+    for op in graph.ops:
+        if op.name in VIEWS and op.inputs:
+            viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])
+        elif op.name in LIBRARY_CALLS:
+            operands.update(viewed.get(value, value) for value in op.inputs)
+    return operands
+
+
+def _nodes(graph: Graph, anchors: set[Value]) -> list[Stage]:
+    chains: dict[Value, tuple[Op, ...]] = {}
+    nodes = []
+    for op in graph.ops:
+        ops = (*dict.fromkeys(step for value in op.inputs for step in chains.get(value, ())), op)
+        writes = [value for value in op.outputs if value in anchors]
+        if writes or op.has_effects:
+            nodes.append(make_stage(graph, ops, writes))
+        else:
+            chains[op.outputs[0]] = ops
+    return nodes
+
+
+def _too_early_to_overwrite(graph: Graph, nodes: list[Stage]) -> list[Value]:
+    last_read = {value: position for position, node in enumerate(nodes) for value in node.reads}
+    follows_large: set[Value] = set()
+    early = []
+    for position, node in enumerate(nodes):
+        if any(v in follows_large or not graph.is_small(v) for v in node.reads + node.writes):
+            follows_large.update(node.writes)
+        for value in node.writes:
+            # The old value of a counter or a key stays to the end, for recomputations to read.
+            if value in graph.overwrites and (
+                last_read[graph.overwrites[value]] > position or value not in follows_large
+            ):
+                early.append(value)
+    return early

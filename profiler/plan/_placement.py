@@ -1,0 +1,95 @@
+"""Gives every block of a step its address ahead of time.
+
+First fit as blocks arrive fragments badly. With all lifetimes known, it can take them in a better
+order, such as the largest first, and then ends within a few percent of the live bytes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..pool._arena import padded
+from ._actions import Schedule, Stage, tensors_of
+from ._graph import Graph, Value
+
+
+class Block(NamedTuple):
+    first: int
+    last: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Offsets below `results_bytes` lie in one range of addresses, and the others in a second.
+
+    The first ends up full of results. The second is empty after the step, so the next step finds it
+    whole. Small results have no offset: the pool puts them beside other small arrays.
+    """
+
+    offsets: Mapping[tuple[int, Value | None], int]
+    """By the position of an action and the value that it writes, or None for its workspace."""
+    results_bytes: int
+    working_bytes: int
+    unplaced_bytes: int
+
+    @property
+    def extent(self) -> int:
+        return self.results_bytes + self.working_bytes + self.unplaced_bytes
+
+
+_ORDERS: tuple[Callable[[Block], tuple[float, ...]], ...] = (
+    lambda block: (-block.size, block.first - block.last),
+    lambda block: (block.first - block.last, -block.size),
+    lambda block: (-block.size * (block.last - block.first + 1),),
+    lambda block: (-block.size * (block.last - block.first + 1) ** 0.5,),
+    lambda block: (-block.last, block.first),
+)
+
+
+def place(graph: Graph, schedule: Schedule, workspaces: Mapping[Stage, int], aim: int) -> Placement:
+    """Stops looking for a tighter placement once one is within `aim`."""
+    end = len(schedule)
+    results: dict[tuple[int, Value | None], Block] = {}
+    others: dict[tuple[int, Value | None], Block] = {}
+    unplaced = 0
+    for tensor in tensors_of(graph, schedule):
+        size = padded(graph.new_bytes[tensor.value])
+        if tensor.last == end and graph.is_small(tensor.value):
+            unplaced += size
+        elif size:
+            blocks = results if tensor.last == end else others
+            blocks[tensor.first, tensor.value] = Block(tensor.first, tensor.last, size)
+    for position, action in enumerate(schedule):
+        if isinstance(action, Stage) and workspaces[action]:
+            others[position, None] = Block(position, position, padded(workspaces[action]))
+
+    results_bytes = sum(block.size for block in results.values())
+    best = None
+    for order in _ORDERS:
+        blocks = results | dict(sorted(others.items(), key=lambda item: order(item[1])))
+        offsets = first_fit(list(blocks.values()), results_bytes)
+        ends = (start + block.size for start, block in zip(offsets, blocks.values(), strict=True))
+        working_bytes = max(ends, default=0) - results_bytes
+        if not best or working_bytes < best.working_bytes:
+            by_key = dict(zip(blocks, offsets, strict=True))
+            best = Placement(by_key, results_bytes, working_bytes, unplaced)
+        if best.extent <= aim:
+            break
+    assert best
+    return best
+
+
+def first_fit(blocks: Sequence[Block], border: int = 0) -> list[int]:
+    """The lowest offset for each block in turn, at which it doesn't span the border."""
+    firsts, lasts, sizes = np.array([(0, 2**62, 0), *blocks], np.int64).T
+    offsets = np.full_like(sizes, border)
+    for index, block in enumerate(blocks, 1):
+        beside = np.flatnonzero((firsts[:index] <= block.last) & (lasts[:index] >= block.first))
+        beside = beside[offsets[beside].argsort(kind="stable")]
+        hole_starts = np.maximum.accumulate(np.append(0, offsets[beside] + sizes[beside]))
+        fits = np.append(offsets[beside] - hole_starts[:-1] >= block.size, True)
+        offsets[index] = hole_starts[fits.argmax()]
+    return offsets[1:].tolist()

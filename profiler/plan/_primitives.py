@@ -1,0 +1,53 @@
+"""What the planner knows about JAX's primitives. One that is in no list is simply opaque."""
+
+import math
+
+from jax.extend import core
+
+from .. import _jax
+from ._graph import size_of
+
+LIBRARY_CALLS = frozenset({"conv_general_dilated", "dot_general"})
+"""Their operands and results exist in memory whatever XLA fuses."""
+
+VIEWS = frozenset({"broadcast_in_dim", "name", "reshape", "rev", "squeeze", "transpose"})
+
+CHEAP = VIEWS | frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
+    clamp complex concatenate conj convert_element_type copy cos cosh div eq erf erfc exp exp2
+    expm1 floor ge gt imag integer_pow iota is_finite le log log1p logistic lt max min mul ne neg
+    not or pad pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh slice sqrt square stop_gradient sub tan tanh xor
+    """.split()  # noqa: SIM905
+)
+"""They fuse into their consumer, where redoing them costs next to nothing."""
+
+_NEED_REAL_INPUTS = frozenset({"while", "pure_callback", "ffi_call", "pallas_call"})
+
+
+def can_run_on_zeros(equation: core.JaxprEqn) -> bool:
+    """A trial run must end, and must reach none of the user's own code."""
+    return (
+        not equation.effects
+        and equation.primitive.name not in _NEED_REAL_INPUTS
+        and all(map(can_run_on_zeros, _jax.nested_equations(equation)))
+    )
+
+
+def work(equation: core.JaxprEqn) -> tuple[float, float]:
+    """A rough count of arithmetic and of bytes moved, for what can't be measured."""
+    name, parameters = equation.primitive.name, equation.params
+    if name in CHEAP:
+        return 0, 0
+    moved = sum(size_of(var.aval) for var in (*equation.invars, *equation.outvars))
+    if name in LIBRARY_CALLS:
+        left, right, output = (var.aval.shape for var in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
+        if name == "dot_general":
+            depth = math.prod(left[axis] for axis in parameters["dimension_numbers"][0][0])
+        else:
+            depth = math.prod(right) // max(1, right[parameters["dimension_numbers"].rhs_spec[0]])
+        return 2 * depth * math.prod(output), moved
+    inner = list(map(work, _jax.nested_equations(equation)))
+    repeats = parameters["length"] if name == "scan" else 1
+    return repeats * sum(flops for flops, _ in inner), moved + repeats * sum(b for _, b in inner)

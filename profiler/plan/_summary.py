@@ -1,0 +1,86 @@
+"""A plan as its user sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._sizes import format_size
+from ._actions import Move, Stage
+from ._costs import Costs, duration, memory_profile
+from ._planner import Layout
+
+
+class Row(NamedTuple):
+    action: str
+    live_bytes: int
+    seconds: float | None
+    what: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What one call of a fitted step does. It prints as a table."""
+
+    budget_bytes: int
+    jit_bytes: int
+    """What `jax.jit` would need with the same donation."""
+    peak_bytes: int
+    """The most bytes live at once, arguments and results included."""
+    seconds: float
+    """The predicted time."""
+    offloaded_bytes: int = 0
+    recomputed_ops: int = 0
+    _rows: Sequence[Row] = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"{'Action':<10}{'Live':>12}{'Time':>12}  What"]
+        for row in self._rows:
+            time = "" if row.seconds is None else _format_time(row.seconds)
+            lines.append(f"{row.action:<10}{format_size(row.live_bytes):>12}{time:>12}  {row.what}")
+        totals = {
+            "Budget": format_size(self.budget_bytes),
+            "Peak": format_size(self.peak_bytes),
+            "jax.jit's need": format_size(self.jit_bytes),
+            "Offloaded": format_size(self.offloaded_bytes),
+            "Recomputed": f"{self.recomputed_ops:,} ops",
+            "Predicted time": _format_time(self.seconds),
+        }
+        return "\n".join([*lines, "", *(f"{name:<16}{text:>12}" for name, text in totals.items())])
+
+
+def summarise_whole(budget_bytes: int, jit_bytes: int, peak_bytes: int, seconds: float) -> Plan:
+    row = Row("run", peak_bytes, seconds, "the whole step, as one executable")
+    return Plan(
+        budget_bytes=budget_bytes,
+        jit_bytes=jit_bytes,
+        peak_bytes=peak_bytes,
+        seconds=seconds,
+        _rows=[row],
+    )
+
+
+def summarise(budget_bytes: int, jit_bytes: int, layout: Layout, costs: Costs) -> Plan:
+    graph, schedule = layout.graph, layout.schedule
+    profile = (graph.given_bytes + memory_profile(graph, schedule, costs.workspaces)).tolist()
+    makers = {value: op for op in graph.ops for value in op.outputs}
+    rows = []
+    for action, live in zip(schedule, profile, strict=True):
+        if isinstance(action, Stage):
+            what = f"{len(action.ops):,} ops, up to {action.ops[-1].describe()}"
+            rows.append(Row("run", live, costs.seconds[action], what))
+        elif action.move in (Move.OFFLOAD, Move.PREFETCH):
+            what = f"{format_size(graph.sizes[action.value])} from {makers[action.value].describe()}"
+            rows.append(Row(action.move.name.lower(), live, None, what))
+    return Plan(
+        budget_bytes=budget_bytes,
+        jit_bytes=jit_bytes,
+        peak_bytes=max(profile),
+        seconds=duration(graph, schedule, costs),
+        offloaded_bytes=layout.offloaded_bytes,
+        recomputed_ops=layout.recomputed_ops,
+        _rows=rows,
+    )
+
+
+def _format_time(seconds: float) -> str:
+    return f"{1e3 * seconds:,.2f} ms"
