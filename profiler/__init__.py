@@ -1,0 +1,8 @@
+"""Fits a JAX step into a byte budget on our own allocator, and shows where the bytes go."""
+
+from .pool._pool import install
+from .report._recording import profile
+from .runtime._fit import fit
+from .runtime._room import BudgetError
+
+__all__ = ["BudgetError", "fit", "install", "profile"]

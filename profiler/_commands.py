@@ -1,0 +1,21 @@
+"""The `shoehorn` command. Its subcommands join through entry points, so it imports none of them."""
+
+from importlib.metadata import entry_points
+
+import click
+
+_GROUP = "shoehorn.commands"
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(entry_points(group=_GROUP).names)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return next((point.load() for point in entry_points(group=_GROUP, name=cmd_name)), None)
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="jax-shoehorn")
+def main() -> None:
+    """Train within a memory budget, and see where the bytes go."""

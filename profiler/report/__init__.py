@@ -1,0 +1,1 @@
+"""What a run recorded, as a summary and a page. Private."""

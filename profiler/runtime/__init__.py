@@ -1,0 +1,1 @@
+"""Compiles, measures and runs what the planner lays out. Private."""

@@ -1,0 +1,168 @@
+"""Turns stages into executables. Stages that do the same to other values share one."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _jax
+from ..plan._actions import Stage
+from ..plan._graph import Graph, Op, Operand, Value
+from ..plan._primitives import LIBRARY_CALLS
+from ..pool._arena import ceiling
+from ..pool._library import UNLIMITED
+
+# A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
+_STAGE_OPTIONS = {"xla_allow_excess_precision": False}
+# A command buffer is rebuilt whenever an address changes, which in a shared stage is every call.
+_GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+_UNTUNED = {"xla_gpu_autotune_level": 0}
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    call: Callable[..., Sequence[Any]]
+    argument_bytes: int
+    output_bytes: int
+    """Without those that take a donated argument's memory."""
+    temporary_bytes: int
+
+
+class Compiler:
+    def __init__(self, device: jax.Device) -> None:
+        self.device = device
+        self.most_live_bytes = UNLIMITED
+        """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
+        self._on_gpu = device.platform == "gpu"
+        self._executables: dict[Hashable, Executable] = {}
+        self._shapes: dict[Stage, Hashable] = {}
+
+    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[bool]) -> Executable:
+        """Just what `jax.jit` would compile."""
+        if jaxpr not in self._executables:
+            avals = [var.aval for var in _jax.opened(jaxpr)[0].invars]
+            numbers = [number for number, gives in enumerate(donated) if gives]
+            lowered = self._lower(_jax.as_function(jaxpr), avals, numbers, False)
+            self._executables[jaxpr] = self._compile(lowered, {})
+        return self._executables[jaxpr]
+
+    def blank(self, aval: Any) -> Executable:
+        """Makes an array for a copy to fill."""
+        if aval not in self._executables:
+            lowered = self._lower(lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], [], True)
+            self._executables[aval] = self._compile(lowered, self._options(tuned=False))
+        return self._executables[aval]
+
+    def stages(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> list[Executable]:
+        options = self._options(tuned=tuned)
+        for stage in stages:
+            if stage not in self._shapes:
+                self._shapes[stage] = _shape(graph, stage)
+        keys = [(self._shapes[stage], tuned and self._on_gpu) for stage in stages]
+        new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
+
+        def lower(stage: Stage) -> jax.stages.Lowered:
+            avals = [graph.avals[value] for value in stage.reads]
+            return self._lower(_function(stage), avals, range(donations(graph, stage)), True)
+
+        # Algorithms that were timed beside other work would be picked badly. XLA remembers its
+        # picks, so the stages that these nodes later join can be compiled side by side.
+        for key, stage in list(new.items()):
+            if tuned and self._on_gpu and _is_one_library_call(stage):
+                self._executables[key] = self._compile(lower(new.pop(key)), options)
+
+        pending: dict[Hashable, tuple[jax.stages.Lowered, Future[Executable]]] = {}
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "shoehorn-compile") as threads:
+            for key, stage in new.items():
+                # JAX's settings belong to the calling thread, so tracing stays on it.
+                lowered = lower(stage)
+                pending[key] = lowered, threads.submit(self._try, lowered, options)
+        for same, (lowered, future) in pending.items():
+            failed = future.exception()
+            self._executables[same] = self._compile(lowered, options) if failed else future.result()
+        return [self._executables[key] for key in keys]
+
+    def _options(self, *, tuned: bool) -> dict[str, Any]:
+        if not self._on_gpu:
+            return _STAGE_OPTIONS
+        return _STAGE_OPTIONS | _GPU_STAGE_OPTIONS | ({} if tuned else _UNTUNED)
+
+    def _lower(
+        self,
+        function: Callable[..., Any],
+        avals: Sequence[Any],
+        donated: Sequence[int],
+        keep_unused: bool,
+    ) -> jax.stages.Lowered:
+        where: dict[str, Any] = {}
+        # Results on the default device stay uncommitted, as those of `jax.jit` do.
+        if self.device != _jax.default_device():
+            sharding = jax.sharding.SingleDeviceSharding(self.device)
+            where = {"in_shardings": sharding, "out_shardings": sharding}
+        jitted = jax.jit(function, donate_argnums=tuple(donated), keep_unused=keep_unused, **where)
+        return jitted.lower(*map(_jax.abstract_argument, avals))
+
+    def _compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
+        """Leaves the algorithms to XLA's heuristics if there is no room to try them out."""
+        try:
+            return self._try(lowered, options)
+        except jax.errors.JaxRuntimeError:
+            if not self._on_gpu:
+                raise
+            return self._try(lowered, options | _UNTUNED)
+
+    def _try(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
+        with ceiling(self.most_live_bytes):
+            compiled = lowered.compile(options or None)
+        memory: Any = compiled.memory_analysis()
+        return Executable(
+            compiled,
+            memory.argument_size_in_bytes,
+            memory.output_size_in_bytes - memory.alias_size_in_bytes,
+            memory.temp_size_in_bytes,
+        )
+
+
+def donations(graph: Graph, stage: Stage) -> int:
+    """That many of the stage's first writes take the memory of its first reads."""
+    return sum(value in graph.overwrites for value in stage.writes)
+
+
+def _is_one_library_call(stage: Stage) -> bool:
+    return [op for op in stage.ops if op.name in LIBRARY_CALLS] == [stage.ops[-1]]
+
+
+def _function(stage: Stage) -> Callable[..., tuple[Any, ...]]:
+    def shoehorn_stage(*inputs: Any) -> tuple[Any, ...]:
+        env = dict(zip(stage.reads, inputs, strict=True))
+        for op in stage.ops:
+            operands = [env[x] if isinstance(x, Value) else x.val for x in op.operands]
+            outputs = _jax.bind(op.equation, operands) if op.equation else operands
+            env.update(zip(op.outputs, outputs, strict=True))
+        return tuple(env[value] for value in stage.writes)
+
+    return shoehorn_stage
+
+
+def _shape(graph: Graph, stage: Stage) -> Hashable:
+    """All about a stage but the numbers of its values."""
+    names = {value: index for index, value in enumerate(stage.reads)}
+
+    def name(operand: Operand) -> Hashable:
+        if isinstance(operand, Value):
+            return names.setdefault(operand, len(names))
+        return operand.aval, np.asarray(operand.val).tobytes()
+
+    ops = tuple((_kind(op), *map(name, op.operands), *map(name, op.outputs)) for op in stage.ops)
+    avals = tuple(graph.avals[value] for value in stage.reads)
+    return avals, donations(graph, stage), ops, tuple(map(name, stage.writes))
+
+
+def _kind(op: Op) -> Hashable:
+    if not op.equation:
+        return None
+    return op.equation.primitive, tuple(sorted(op.equation.params.items())), op.equation.ctx

@@ -1,0 +1,153 @@
+"""Runs a layout: launches its stages and copies, and tells the pool where each block goes."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._sizes import format_size
+from ..plan._actions import Copy, Move, Stage, tensors_of
+from ..plan._graph import Value
+from ..plan._planner import Layout
+from ..pool._arena import as_ranges, padded
+from ..pool._pool import arena_of, link_below
+from ._arguments import check_alive_and_distinct, in_pool
+from ._compiler import Compiler, Executable
+
+_RESULTS, _WORKING, _ANYWHERE = range(3)
+
+
+@dataclass(slots=True)
+class _Instruction:
+    executable: Executable | None
+    reads: tuple[Value, ...]
+    writes: tuple[Value, ...]
+    copy: Copy | None
+    rows: slice
+    """Of the table of blocks: one for each write, then one for the temporaries."""
+    expected: Any
+    dying: list[Value]
+
+
+class Executor:
+    def __init__(self, layout: Layout, compiler: Compiler) -> None:
+        self._graph, self._placement, self._device = layout.graph, layout.placement, compiler.device
+        self._arena = arena_of(self._device)
+        self._constants = {
+            value: in_pool(array, self._device) for value, array in layout.graph.constants.items()
+        }
+        self._donated = [self._graph.arguments.index(v) for v in self._graph.overwrites.values()]
+        starts = [0, *accumulate(padded(self._graph.sizes[value]) for value in layout.offloaded)]
+        self._lower_offsets = dict(zip(layout.offloaded, starts, strict=False))
+        self._lower_bytes = starts[-1]
+        self._knows_request_order = False
+
+        stages = [action for action in layout.schedule if isinstance(action, Stage)]
+        compiled = iter(compiler.stages(self._graph, stages, tuned=layout.tuned))
+        self._instructions: list[_Instruction] = []
+        blocks: list[tuple[int, int, int]] = []
+        for position, action in enumerate(layout.schedule):
+            copy = action if isinstance(action, Copy) else None
+            executable, first_row = None, len(blocks)
+            if not copy or copy.move is Move.PREFETCH:
+                aval = self._graph.avals[copy.value] if copy else None
+                executable = compiler.blank(aval) if copy else next(compiled)
+                sizes: dict[Value | None, int] = {v: self._graph.new_bytes[v] for v in action.writes}
+                sizes[None] = executable.temporary_bytes
+                blocks += [(*self._locate(position, key), size) for key, size in sizes.items()]
+            rows = slice(first_row, len(blocks))
+            self._instructions.append(
+                _Instruction(executable, action.reads, action.writes, copy, rows, None, [])
+            )
+        for tensor in tensors_of(self._graph, layout.schedule):
+            if tensor.last < len(layout.schedule):
+                self._instructions[tensor.last].dying.append(tensor.value)
+
+        self._blocks = np.array(blocks, np.int64).reshape(-1, 3)
+        self._addresses = np.zeros((len(blocks), 2), np.int64)
+        for instruction in self._instructions:
+            instruction.expected = as_ranges(self._addresses[instruction.rows])
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        # A failure halfway would come after some of the state has been overwritten.
+        check_alive_and_distinct(arguments, self._donated)
+        env = self._constants | dict(zip(self._graph.arguments, arguments, strict=True))
+        in_flight: dict[Value, Any] = {}
+        link = link_below(self._device) if self._lower_bytes else None
+        lower = link.lower.allocate(self._lower_bytes) if link else 0
+        if link and not lower:
+            raise MemoryError(
+                f"This step offloads {format_size(self._lower_bytes)}, and {link.name} has no room "
+                "for that.\nRaise host_limit, free some space, or use policy='recompute'."
+            )
+        try:
+            self._lease_addresses()
+            self._run(env, in_flight, link, lower)
+            self._knows_request_order = True
+            return [env[value] for value in self._graph.results]
+        finally:
+            try:
+                # A copy may still be using a block, so blocks are freed only after the fences.
+                while link and in_flight:
+                    link.fence(in_flight.popitem()[1])
+            finally:
+                env.clear()
+                self._arena.end_leases()
+                if link:
+                    link.lower.free(lower)
+
+    def _run(self, env: dict[Value, Any], in_flight: dict[Value, Any], link: Any, lower: int) -> None:
+        expect, read = self._arena.expect, env.__getitem__
+        on_cpu = self._device.platform == "cpu"
+        for instruction in self._instructions:
+            if instruction.executable:
+                expect(instruction.expected)
+                call = instruction.executable.call
+                env.update(zip(instruction.writes, call(*map(read, instruction.reads)), strict=True))
+                if on_cpu:
+                    # Neither a copy nor the next stage's blocks may overtake it.
+                    jax.block_until_ready([env[value] for value in instruction.writes[-1:]])
+                if not self._knows_request_order:
+                    self._learn_request_order(instruction, env)
+            if copy := instruction.copy:
+                if copy.move in (Move.RELEASE, Move.AWAIT):
+                    link.fence(in_flight[copy.value])
+                    del in_flight[copy.value]
+                else:
+                    in_flight[copy.value] = link.start(
+                        copy.move is Move.OFFLOAD,
+                        env[copy.value].unsafe_buffer_pointer(),
+                        lower + self._lower_offsets[copy.value],
+                        self._graph.sizes[copy.value],
+                    )
+            for value in instruction.dying:
+                del env[value]
+
+    def _locate(self, position: int, value: Value | None) -> tuple[int, int]:
+        offset = self._placement.offsets.get((position, value))
+        if offset is None:
+            return _ANYWHERE, 0
+        border = self._placement.results_bytes
+        return (_RESULTS, offset) if offset < border else (_WORKING, offset - border)
+
+    def _lease_addresses(self) -> None:
+        """Working memory comes from the top, where arrays made between steps don't reach it."""
+        starts = np.zeros(3, np.int64)
+        if size := self._placement.results_bytes:
+            starts[_RESULTS] = self._arena.lease(size, from_top=False)
+        if size := self._placement.working_bytes:
+            starts[_WORKING] = self._arena.lease(size, from_top=True)
+        leases, offsets, sizes = self._blocks.T
+        self._addresses[:, 0], self._addresses[:, 1] = starts[leases] + offsets, sizes
+
+    def _learn_request_order(self, instruction: _Instruction, env: dict[Value, Any]) -> None:
+        """The pool tells blocks of one size apart only by the order in which XLA asks for them."""
+        asked = {address: turn for turn, (address, _) in enumerate(self._arena.granted())}
+        turns = [
+            asked.pop(env[value].unsafe_buffer_pointer(), -1) if self._graph.new_bytes[value] else -1
+            for value in instruction.writes
+        ]
+        turns.append(max(asked.values(), default=-1))
+        self._blocks[instruction.rows] = self._blocks[instruction.rows][np.argsort(turns)]

@@ -1,0 +1,78 @@
+"""How much memory a step may take beside its arguments, and the error when that is too little."""
+
+from dataclasses import dataclass
+
+from .._sizes import format_size
+from ..plan._planner import Layout, Policy
+from ..pool._arena import Arena
+
+# The limit counts whole pages. A step's two leases, its small results and its NumPy arguments each
+# end inside one.
+_ROUNDING_PAGES = 4
+_MOST_SLACK = 24 << 20
+
+
+class BudgetError(ValueError):
+    """A step can't run within its budget. Nothing has run, and nothing was donated."""
+
+    minimum_bytes: int
+    """A budget that does work."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message, minimum_bytes)
+        self.minimum_bytes = minimum_bytes
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
+def left_in_pool(arena: Arena, limit: int | None = None) -> int:
+    stats = arena.stats()
+    return (stats.limit if limit is None else limit) - stats.held - _ROUNDING_PAGES * stats.page
+
+
+@dataclass(frozen=True)
+class Room:
+    budget: int
+    given: int
+    """The bytes of the arguments."""
+    in_pool: int
+    """What the pool has left once they are in it."""
+    slack: int
+    """For the pages that the arguments fill only in part, wherever they come to lie."""
+
+    @classmethod
+    def measure(cls, arena: Arena, budget: int, given: int, absent: int, arrays: int) -> "Room":
+        slack = min(_MOST_SLACK, (2 * arrays + 2 + _ROUNDING_PAGES) * arena.stats().page)
+        return cls(budget, given, left_in_pool(arena, arena.obtainable()) - absent, slack)
+
+    @property
+    def most(self) -> int:
+        return min(self.budget - self.given, self.in_pool)
+
+    @property
+    def aim(self) -> int:
+        """Leaves slack, so that a plan still holds when the pool's limit becomes the budget."""
+        return self.most - min(self.slack, self.budget // 16)
+
+    def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
+        least = min(whole, leanest.placement.extent) if leanest else whole
+        minimum = self.given + least + self.slack
+        lines = [
+            f"this step needs at least {format_size(minimum)}, and the budget is "
+            f"{format_size(self.budget)}."
+        ]
+        advice = "Raise the budget or lower the batch size."
+        if minimum <= self.budget:
+            lines = [
+                f"this step needs at least {format_size(minimum)}, and the pool has only "
+                f"{format_size(max(0, self.given + self.in_pool))} left for it."
+            ]
+            advice = "Delete other arrays, raise the pool's limit, or lower the batch size."
+        elif policy != "auto":
+            advice = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."
+        holds = f"Its arguments hold {format_size(self.given)}"
+        if leanest:
+            node, size = leanest.largest_node
+            holds += f", and the {node.ops[-1].describe()} holds {format_size(size)} beside them"
+        return BudgetError("\n".join([*lines, f"{holds}. {advice}"]), minimum)
