@@ -18,7 +18,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("src", type=_SOURCE)
 @click.argument("out", type=_FOLDER)
-@click.argument("shards", nargs=-1, type=click.IntRange(min=1), metavar="[TRAIN_SHARDS TEST_SHARDS]")
+@click.argument(
+    "shards", nargs=-1, type=click.IntRange(min=1), metavar="[TRAIN_SHARDS TEST_SHARDS]"
+)
 def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...]) -> None:
     """Convert CIFAR-10's binary edition in SRC to shards in OUT, by default one of each split."""
     if len(shards) not in (0, 2):
@@ -50,7 +52,9 @@ def compute_image_mean(images: tuple[Path, ...], out: Path) -> None:
 def _list(out: Path, shards: Sequence[Shard]) -> None:
     for shard in shards:
         header = shard.header
-        click.echo(f"{out / shard.images_name}: {header.records:,} images of {describe(header.shape)}")
+        click.echo(
+            f"{out / shard.images_name}: {header.records:,} images of {describe(header.shape)}"
+        )
 
 
 @contextmanager

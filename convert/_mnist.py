@@ -51,7 +51,9 @@ class _IdxFile:
                 f"{plain} is missing, and so is {zipped.name}.\n"
                 "Name the folder that holds MNIST's four files."
             )
-        self._file = files.enter_context(gzip.open(zipped) if self.path is zipped else plain.open("rb"))
+        self._file = files.enter_context(
+            gzip.open(zipped) if self.path is zipped else plain.open("rb")
+        )
         layout = struct.Struct(f">{rank + 1}I")
         magic, records, *shape = layout.unpack(self._exactly(layout.size, "its header"))
         if magic != _UNSIGNED_BYTES + rank:

@@ -1,0 +1,1 @@
+"""Networks and their training, behind `shoehorn train` and `shoehorn plan`."""

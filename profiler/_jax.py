@@ -63,11 +63,6 @@ def static_arguments(
     return numbers, names
 
 
-def aval_of(leaf: Any) -> Any:
-    """Of an array, a scalar or a `ShapeDtypeStruct`."""
-    return api_util.shaped_abstractify(leaf)
-
-
 def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 

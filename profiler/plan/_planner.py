@@ -81,7 +81,9 @@ def _fastest(
 
     def draft(rule: Rule, margin: float) -> _Draft | None:
         evicted = evict_to_fit(graph, nodes, costs, int(room * (1 - margin)), rule)
-        return None if evicted is None else _draft(graph, evicted, costs, int(room * (1 - margin / 3)))
+        return (
+            None if evicted is None else _draft(graph, evicted, costs, int(room * (1 - margin / 3)))
+        )
 
     drafts: list[_Draft] = []
     rules = _variants(rule)

@@ -46,7 +46,11 @@ class Cutter:
         inside = np.zeros((width, width), np.int64)
         total, starts = 0.0, {}
         for position in run:
-            seconds[:-1], at_edges[:-1], inside[:-1, :-1] = seconds[1:], at_edges[1:], inside[1:, 1:]
+            seconds[:-1], at_edges[:-1], inside[:-1, :-1] = (
+                seconds[1:],
+                at_edges[1:],
+                inside[1:, 1:],
+            )
             seconds[-1] = total + self._cut_seconds[position]
             at_edges[-1], inside[-1] = self._live_before[position], 0
             inside[:, -1] = self._workspaces[position]

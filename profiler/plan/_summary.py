@@ -69,7 +69,9 @@ def summarise(budget_bytes: int, jit_bytes: int, layout: Layout, costs: Costs) -
             what = f"{len(action.ops):,} ops, up to {action.ops[-1].describe()}"
             rows.append(Row("run", live, costs.seconds[action], what))
         elif action.move in (Move.OFFLOAD, Move.PREFETCH):
-            what = f"{format_size(graph.sizes[action.value])} from {makers[action.value].describe()}"
+            what = (
+                f"{format_size(graph.sizes[action.value])} from {makers[action.value].describe()}"
+            )
             rows.append(Row(action.move.name.lower(), live, None, what))
     return Plan(
         budget_bytes=budget_bytes,

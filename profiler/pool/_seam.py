@@ -49,7 +49,9 @@ def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
         # One byte off, because the CPU would use an aligned NumPy array in place.
         proof = jax.device_put(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)
     address = proof.block_until_ready().unsafe_buffer_pointer()
-    gpu = native.shoehorn_cuda_device(device.local_hardware_id) if device.platform == "gpu" else None
+    gpu = (
+        native.shoehorn_cuda_device(device.local_hardware_id) if device.platform == "gpu" else None
+    )
     arena = Arena(native.shoehorn_cuda_arena(gpu, False)) if gpu else host
     if not arena.owns(address):
         raise _unsupported(f"an array on {device} didn't come from the pool")

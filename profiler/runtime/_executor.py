@@ -54,7 +54,9 @@ class Executor:
             if not copy or copy.move is Move.PREFETCH:
                 aval = self._graph.avals[copy.value] if copy else None
                 executable = compiler.blank(aval) if copy else next(compiled)
-                sizes: dict[Value | None, int] = {v: self._graph.new_bytes[v] for v in action.writes}
+                sizes: dict[Value | None, int] = {
+                    v: self._graph.new_bytes[v] for v in action.writes
+                }
                 sizes[None] = executable.temporary_bytes
                 blocks += [(*self._locate(position, key), size) for key, size in sizes.items()]
             rows = slice(first_row, len(blocks))
@@ -98,14 +100,18 @@ class Executor:
                 if link:
                     link.lower.free(lower)
 
-    def _run(self, env: dict[Value, Any], in_flight: dict[Value, Any], link: Any, lower: int) -> None:
+    def _run(
+        self, env: dict[Value, Any], in_flight: dict[Value, Any], link: Any, lower: int
+    ) -> None:
         expect, read = self._arena.expect, env.__getitem__
         on_cpu = self._device.platform == "cpu"
         for instruction in self._instructions:
             if instruction.executable:
                 expect(instruction.expected)
                 call = instruction.executable.call
-                env.update(zip(instruction.writes, call(*map(read, instruction.reads)), strict=True))
+                env.update(
+                    zip(instruction.writes, call(*map(read, instruction.reads)), strict=True)
+                )
                 if on_cpu:
                     # Neither a copy nor the next stage's blocks may overtake it.
                     jax.block_until_ready([env[value] for value in instruction.writes[-1:]])
@@ -146,7 +152,9 @@ class Executor:
         """The pool tells blocks of one size apart only by the order in which XLA asks for them."""
         asked = {address: turn for turn, (address, _) in enumerate(self._arena.granted())}
         turns = [
-            asked.pop(env[value].unsafe_buffer_pointer(), -1) if self._graph.new_bytes[value] else -1
+            asked.pop(env[value].unsafe_buffer_pointer(), -1)
+            if self._graph.new_bytes[value]
+            else -1
             for value in instruction.writes
         ]
         turns.append(max(asked.values(), default=-1))

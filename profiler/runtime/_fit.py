@@ -66,7 +66,7 @@ class Fitted(Generic[_Result]):
         device = device_of(leaves)
         try:
             statics = tuple((place, type(arg), arg) for place, arg in static)
-            key = (statics, tree, tuple(map(_jax.aval_of, leaves)), device, _jax.tracing_settings())
+            key = (statics, tree, tuple(map(jax.typeof, leaves)), device, _jax.tracing_settings())
             step = self._steps.get(key)
         except TypeError:
             # An argument is neither an array nor hashable and static. JAX says which.

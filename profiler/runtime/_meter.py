@@ -32,7 +32,9 @@ class DeviceMeter:
 
     def workspaces(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, int]:
         workspaces = {}
-        for stage, made in zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True):
+        for stage, made in zip(
+            stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True
+        ):
             # On the CPU a table of the outputs counts as one of them.
             unplanned = made.output_bytes - sum(graph.new_bytes[value] for value in stage.writes)
             workspaces[stage] = made.temporary_bytes + max(0, unplanned)
@@ -40,7 +42,9 @@ class DeviceMeter:
 
     def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
         found = {}
-        for stage, made in zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True):
+        for stage, made in zip(
+            stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True
+        ):
             if all(can_run_on_zeros(op.equation) for op in stage.ops if op.equation):
                 found[stage] = self.time(made, [graph.avals[value] for value in stage.reads])
         return {stage: seconds for stage, seconds in found.items() if seconds is not None}

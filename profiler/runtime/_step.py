@@ -38,7 +38,11 @@ class _Choice:
 
 class Step:
     def __init__(
-        self, traced: jax.stages.Traced, device: jax.Device, budget: int | Share | None, policy: Policy
+        self,
+        traced: jax.stages.Traced,
+        device: jax.Device,
+        budget: int | Share | None,
+        policy: Policy,
     ) -> None:
         self._device, self._budget, self._policy = device, budget, policy
         self._jaxpr = _jax.traced_jaxpr(traced)
@@ -86,7 +90,9 @@ class Step:
         facts = StepFacts(self._budget_bytes(need), need, 0, 0)
 
         absent = self._absent_bytes(leaves)
-        room = Room.measure(self._arena, facts.budget_bytes, graph.given_bytes, absent, len(graph.given))
+        room = Room.measure(
+            self._arena, facts.budget_bytes, graph.given_bytes, absent, len(graph.given)
+        )
         whole_extent = working_bytes + padded(1) * len(graph.results)
         arguments_bytes = sum(graph.sizes[value] for value in graph.arguments)
         if arguments_bytes + working_bytes <= facts.budget_bytes and whole_extent <= room.in_pool:
@@ -95,8 +101,12 @@ class Step:
             raise room.refusal(whole_extent, None, self._policy)
 
         # The executor puts the arrays that the step closes over in the pool too.
-        constants = (array for array in graph.constants.values() if not isinstance(array, jax.Array))
-        room = replace(room, in_pool=room.in_pool - sum(padded(array.nbytes) for array in constants))
+        constants = (
+            array for array in graph.constants.values() if not isinstance(array, jax.Array)
+        )
+        room = replace(
+            room, in_pool=room.in_pool - sum(padded(array.nbytes) for array in constants)
+        )
         with self._within(facts.budget_bytes, leaves):
             layout = lay_out(graph, room.aim, self._policy, self._meter)
         if layout.placement.extent > room.most:
@@ -116,10 +126,14 @@ class Step:
 
         graph, whole = self._graph, self._compiler.whole(self._jaxpr, self._donated)
         seconds = None
-        if graph.holds_only_arrays and all(can_run_on_zeros(op.equation) for op in graph.ops if op.equation):
+        if graph.holds_only_arrays and all(
+            can_run_on_zeros(op.equation) for op in graph.ops if op.equation
+        ):
             seconds = self._meter.time(whole, [graph.avals[value] for value in graph.arguments])
         if seconds is None:
-            seconds = self._meter.hardware.estimate(graph, make_stage(graph, graph.ops, graph.results))
+            seconds = self._meter.hardware.estimate(
+                graph, make_stage(graph, graph.ops, graph.results)
+            )
         arguments_bytes = sum(graph.sizes[value] for value in graph.arguments)
         peak = arguments_bytes + whole.output_bytes + whole.temporary_bytes
         return summarise_whole(budget, need, peak, seconds)

@@ -1,0 +1,144 @@
+"""Trains a network under a budget, evaluates it, and leaves a run folder."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from shoehorn.convert import DataError, read_mean
+from shoehorn.profiler import fit, install, profile
+
+from . import _data, _loader
+from ._model import Model, State
+from ._networks import NETWORKS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `shoehorn train`."""
+
+    network: str
+    data: str
+    out: Path
+    mean: Path | None
+    budget: str | None
+    policy: Any
+    batch_size: int | None
+    epochs: int | None
+    steps: int | None
+    seed: int
+
+
+def plan_step(name: str, batch_size: int, budget: str | None, policy: Any) -> Any:
+    network = NETWORKS[name]
+    step = fit(Model.train_step, budget, policy=policy, static_argnums=0, donate_argnums=1)
+    model = Model(name, network.image_shape, network.classes)
+    return step.plan(model, *model.abstract_arguments(batch_size))
+
+
+def train(options: Options) -> None:
+    if (options.out / "summary.json").exists():
+        raise DataError(f"{options.out} already holds a run.\nName another --out, or delete it.")
+    batch_size = options.batch_size or NETWORKS[options.network].batch_size
+    data = _open_data(options, batch_size)
+    mean = read_mean(options.mean, data.image_shape) if options.mean else None
+    steps = options.steps or (options.epochs or 1) * (len(data.train) // batch_size)
+    model = Model(
+        options.network, data.image_shape, len(data.classes), mean=mean, seed=options.seed
+    )
+    step, predict = _fitted(model, batch_size, options)
+
+    with profile(options.out) as recording:
+        losses: list[float] = []
+        recording.note(
+            network=options.network,
+            batch_size=batch_size,
+            policy=options.policy,
+            seed=options.seed,
+            classes=data.classes,
+            losses=losses,
+        )
+        batches = _loader.shuffled(data.train, batch_size, steps, options.seed)
+        state, step_seconds = _descend(step, model, batches, steps, losses)
+        recording.note(step_seconds=step_seconds)
+        state = state._replace(solver=None)
+        confusion = _confusion(predict, state, data, batch_size)
+        recording.note(confusion_matrix=confusion, test_accuracy=confusion.trace() / len(data.test))
+
+
+def _open_data(options: Options, batch_size: int) -> _data.DataSet:
+    network = NETWORKS[options.network]
+    if options.data == "synthetic":
+        return _data.synthetic(network.image_shape, network.classes, batch_size, options.seed)
+    data = _data.open_folder(Path(options.data))
+    if len(data.train) < batch_size:
+        raise DataError(
+            f"{options.data} has {len(data.train):,} training images, which don't fill a batch of "
+            f"{batch_size:,}.\nLower --batch-size."
+        )
+    return data
+
+
+def _fitted(model: Model, batch_size: int, options: Options) -> tuple[Any, Any]:
+    """Plans both steps while the pool is empty, and before a refusal could cost any training."""
+    step = fit(model.train_step, options.budget, policy=options.policy, donate_argnums=0)
+    state, images, labels = model.abstract_arguments(batch_size)
+    budget = step.plan(state, images, labels).budget_bytes
+    if options.budget:
+        install(limit=budget)
+    predict = fit(model.predict, budget, policy=options.policy)
+    predict.plan(state.parameters, state.statistics, images)
+    return step, predict
+
+
+def _descend(
+    step: Callable[..., tuple[State, jax.Array]],
+    model: Model,
+    batches: Iterator[_loader.Batch],
+    steps: int,
+    losses: list[float],
+) -> tuple[State, float]:
+    """Returns the trained state and the median time of a step."""
+    state, pending = model.initial_state(), None
+    ends = [time.perf_counter()]
+
+    def collect(loss: jax.Array) -> None:
+        losses.append(float(loss))
+        ends.append(time.perf_counter())
+        bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+        bar.update()
+
+    with tqdm(total=steps, unit=" steps", leave=False, disable=None) as bar:
+        for images, labels in batches:
+            state, loss = step(state, images, labels)
+            if pending is not None:
+                collect(pending)
+            # A GPU gets its next step before we wait for this one.
+            pending = None if jax.default_backend() == "cpu" else loss
+            if pending is None:
+                collect(loss)
+        if pending is not None:
+            collect(pending)
+    seconds = np.diff(ends).tolist()
+    return state, statistics.median(seconds[1:] or seconds)
+
+
+def _confusion(
+    predict: Callable[..., jax.Array], state: State, data: _data.DataSet, batch_size: int
+) -> NDArray[np.int64]:
+    batches = _loader.in_order(data.test, batch_size)
+    total = -(-len(data.test) // batch_size)
+    predicted = [
+        np.array(predict(state.parameters, state.statistics, images))
+        for images, _ in tqdm(batches, "test", total, unit=" batches", leave=False, disable=None)
+    ]
+    confusion = np.zeros((len(data.classes),) * 2, np.int64)
+    np.add.at(confusion, (data.test.labels, np.concatenate(predicted)[: len(data.test)]), 1)
+    return confusion
