@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shoehorn.convert import DataError
 
 from ._layers import TooSmallError, Tree
-from ._networks import NETWORKS
+from ._networks import Network
 
 
 class State(NamedTuple):
@@ -23,14 +23,14 @@ class State(NamedTuple):
 class Model:
     def __init__(
         self,
-        name: str,
+        network: Network,
         image_shape: tuple[int, int, int],
         classes: int,
         *,
         mean: NDArray[np.float32] | None = None,
         seed: int = 0,
     ) -> None:
-        self._network = NETWORKS[name]
+        self._network = network
         self._image_shape, self._mean = image_shape, mean
         self._layers = self._network.layers(classes)
         channels, height, width = image_shape
@@ -38,7 +38,7 @@ class Model:
             self._built = self._layers.build((height, width, channels), np.random.default_rng(seed))
         except TooSmallError:
             raise DataError(
-                f"Images of {height}x{width} are too small for the layers of {name}.\n"
+                f"Images of {height}x{width} are too small for this network's layers.\n"
                 "Use larger images, or a ResNet."
             ) from None
 

@@ -62,19 +62,19 @@ def _normalised(channels: int, size: int, stride: int = 1) -> Layer:
 
 def _resnet20(classes: int) -> Layer:
     """He et al., arXiv 1512.03385, with the shortcuts that have no weights."""
-    layers = [_normalised(16, 3), Relu()]
+    layers = [Chain(_normalised(16, 3), Relu())]
     for stage, channels in enumerate((16, 32, 64)):
         for block in range(3):
             stride = 2 if stage and not block else 1
             body = Chain(_normalised(channels, 3, stride), Relu(), _normalised(channels, 3))
             shortcut = Subsample(channels, stride) if stride > 1 else Chain()
-            layers += [Residual(body, shortcut), Relu()]
+            layers.append(Chain(Residual(body, shortcut), Relu()))
     return Chain(*layers, GlobalAverage(), Dense(classes, xavier))
 
 
 def _resnet50(classes: int) -> Layer:
     """The same paper, with each stride in the 3x3 convolution."""
-    layers = [_normalised(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME")]
+    layers = [Chain(_normalised(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME"))]
     for stage, blocks in enumerate((3, 4, 6, 3)):
         width = 64 << stage
         for block in range(blocks):
@@ -84,7 +84,7 @@ def _resnet50(classes: int) -> Layer:
                 _normalised(4 * width, 1),
             )
             shortcut = Chain() if block else _normalised(4 * width, 1, stride)
-            layers += [Residual(body, shortcut), Relu()]
+            layers.append(Chain(Residual(body, shortcut), Relu()))
     return Chain(*layers, GlobalAverage(), Dense(classes, xavier))
 
 

@@ -39,7 +39,7 @@ class Options:
 def plan_step(name: str, batch_size: int, budget: str | None, policy: Any) -> Any:
     network = NETWORKS[name]
     step = fit(Model.train_step, budget, policy=policy, static_argnums=0, donate_argnums=1)
-    model = Model(name, network.image_shape, network.classes)
+    model = Model(network, network.image_shape, network.classes)
     return step.plan(model, *model.abstract_arguments(batch_size))
 
 
@@ -51,7 +51,7 @@ def train(options: Options) -> None:
     mean = read_mean(options.mean, data.image_shape) if options.mean else None
     steps = options.steps or (options.epochs or 1) * (len(data.train) // batch_size)
     model = Model(
-        options.network, data.image_shape, len(data.classes), mean=mean, seed=options.seed
+        NETWORKS[options.network], data.image_shape, len(data.classes), mean=mean, seed=options.seed
     )
     step, predict = _fitted(model, batch_size, options)
 
