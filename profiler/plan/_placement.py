@@ -4,8 +4,9 @@ First fit as blocks arrive fragments badly. With all lifetimes known, it can tak
 order, such as the largest first, and then ends within a few percent of the live bytes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ import numpy as np
 from ..pool._arena import padded
 from ._actions import Schedule, Stage, tensors_of
 from ._graph import Graph, Value
+
+_Key = tuple[int, Value | None]
+_ROUNDS = 6
 
 
 class Block(NamedTuple):
@@ -29,7 +33,7 @@ class Placement:
     whole. Small results have no offset: the pool puts them beside other small arrays.
     """
 
-    offsets: Mapping[tuple[int, Value | None], int]
+    offsets: Mapping[_Key, int]
     """By the position of an action and the value that it writes, or None for its workspace."""
     results_bytes: int
     working_bytes: int
@@ -52,8 +56,8 @@ _ORDERS: tuple[Callable[[Block], tuple[float, ...]], ...] = (
 def place(graph: Graph, schedule: Schedule, workspaces: Mapping[Stage, int], aim: int) -> Placement:
     """Stops looking for a tighter placement once one is within `aim`."""
     end = len(schedule)
-    results: dict[tuple[int, Value | None], Block] = {}
-    others: dict[tuple[int, Value | None], Block] = {}
+    results: dict[_Key, Block] = {}
+    others: dict[_Key, Block] = {}
     unplaced = 0
     for tensor in tensors_of(graph, schedule):
         size = padded(graph.new_bytes[tensor.value])
@@ -67,19 +71,34 @@ def place(graph: Graph, schedule: Schedule, workspaces: Mapping[Stage, int], aim
             others[position, None] = Block(position, position, padded(workspaces[action]))
 
     results_bytes = sum(block.size for block in results.values())
-    best = None
-    for order in _ORDERS:
-        blocks = results | dict(sorted(others.items(), key=lambda item: order(item[1])))
-        offsets = first_fit(list(blocks.values()), results_bytes)
-        ends = (start + block.size for start, block in zip(offsets, blocks.values(), strict=True))
-        working_bytes = max(ends, default=0) - results_bytes
-        if not best or working_bytes < best.working_bytes:
-            by_key = dict(zip(blocks, offsets, strict=True))
-            best = Placement(by_key, results_bytes, working_bytes, unplaced)
-        if best.extent <= aim:
-            break
-    assert best
-    return best
+    top = aim - unplaced
+    packings = _packings(results, others, top)
+    reach, offsets = next(packings)
+    while reach > top and (packing := next(packings, None)):
+        if packing[0] < reach:
+            reach, offsets = packing
+    return Placement(offsets, results_bytes, reach - results_bytes, unplaced)
+
+
+def _packings(
+    results: dict[_Key, Block], others: dict[_Key, Block], top: int
+) -> Iterator[tuple[int, dict[_Key, int]]]:
+    """The end and the offsets for each order. Blocks that end too high go first in a retry."""
+    blocks, border = results | others, sum(block.size for block in results.values())
+    changes = sorted(
+        change
+        for block in blocks.values()
+        for change in ((block.first, block.size), (block.last + 1, -block.size))
+    )
+    most_live = max(accumulate(size for _, size in changes), default=0)
+    queues = [sorted(others, key=lambda key: order(others[key])) for order in _ORDERS]
+    for _ in range(_ROUNDS if most_live <= top else 1):
+        for queue in queues:
+            keys = [*results, *queue]
+            offsets = dict(zip(keys, first_fit([blocks[key] for key in keys], border), strict=True))
+            ends = {key: offsets[key] + blocks[key].size for key in keys}
+            yield max(ends.values(), default=0), offsets
+            queue.sort(key=lambda key: ends[key] <= top)
 
 
 def first_fit(blocks: Sequence[Block], border: int = 0) -> list[int]:

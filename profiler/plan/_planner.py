@@ -7,6 +7,7 @@ once its stages are compiled and its blocks are placed.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 from ._actions import Action, Copy, Move, Schedule, Stage
@@ -57,7 +58,14 @@ class Layout:
 class _Draft:
     cutter: Cutter
     runs: list[range]
-    seconds: float
+    costs: Costs
+    is_placed: bool = False
+    """Whether its blocks fit by the estimated workspaces."""
+
+    @cached_property
+    def seconds(self) -> float:
+        played = duration(self.cutter.graph, self.cutter.schedule, self.costs)
+        return played + self.cutter.seconds_lost(self.runs)
 
 
 def lay_out(graph: Graph, room: int, policy: Policy, meter: Meter) -> Layout:
@@ -81,9 +89,8 @@ def _fastest(
 
     def draft(rule: Rule, margin: float) -> _Draft | None:
         evicted = evict_to_fit(graph, nodes, costs, int(room * (1 - margin)), rule)
-        return (
-            None if evicted is None else _draft(graph, evicted, costs, int(room * (1 - margin / 3)))
-        )
+        cap = int(room * (1 - margin / 3))
+        return None if evicted is None else _draft(graph, evicted, costs, cap)
 
     drafts: list[_Draft] = []
     rules = _variants(rule)
@@ -93,13 +100,18 @@ def _fastest(
             rules = sorted(found, key=lambda rule: found[rule].seconds)[:_RULES_KEPT]
         drafts += found.values()
 
-    for drafted in sorted(drafts, key=lambda drafted: drafted.seconds):
-        # Compiling is dear, so a draft first has to fit by its estimated workspaces.
-        runs, placement = _split_to_fit(drafted.cutter, drafted.runs, room, _estimated)
-        if placement.extent <= room:
-            layout = _compiled(drafted.cutter, runs, costs, room, meter, tuned=True)
+    while drafts:
+        best = min(drafts, key=lambda drafted: drafted.seconds)
+        drafts.remove(best)
+        if best.is_placed:
+            layout = _compiled(best, room, meter, tuned=True)
             if layout.placement.extent <= room:
                 return layout
+        else:
+            # Compiling is dear, so a draft first has to fit by estimate, and still be the fastest.
+            runs, placement = _split_to_fit(best.cutter, best.runs, room, _estimated)
+            if placement.extent <= room:
+                drafts.append(replace(best, runs=runs, is_placed=True))
     return None
 
 
@@ -117,8 +129,7 @@ def _leanest(graph: Graph, nodes: Sequence[Stage], rule: Rule, meter: Meter) -> 
         else:
             low = room + 1
         room = (low + high) // 2
-    drafted = _draft(graph, leanest, costs, high)
-    return _compiled(drafted.cutter, drafted.runs, costs, high, meter, tuned=False)
+    return _compiled(_draft(graph, leanest, costs, high), high, meter, tuned=False)
 
 
 def _variants(rule: Rule) -> list[Rule]:
@@ -150,8 +161,7 @@ def _edge_bytes(graph: Graph, node: Stage) -> int:
 def _draft(graph: Graph, evicted: Schedule, costs: Costs, cap: int) -> _Draft:
     schedule = overlap_copies(graph, evicted, costs, cap)
     cutter = Cutter(graph, schedule, costs)
-    runs, lost = cutter.cut(range(len(schedule)), cap)
-    return _Draft(cutter, runs, duration(graph, schedule, costs) + lost)
+    return _Draft(cutter, cutter.cut(range(len(schedule)), cap), costs)
 
 
 _Workspaces = Callable[[Cutter, Mapping[Stage, range]], Mapping[Stage, int]]
@@ -181,7 +191,9 @@ def _split_to_fit(
         for run, action, held in zip(runs, schedule, profile, strict=True):
             if isinstance(action, Stage) and len(run) > 1 and held > cap:
                 underestimate = max(0, workspaces[action] - cutter.estimate_workspace(run))
-                split += cutter.cut(run, cap - underestimate // 2, must_cut=True)[0]
+                # Shaving a node off would leave whatever the estimate misses in place.
+                longest = 2 * len(run) // 3 if underestimate else len(run) - 1
+                split += cutter.cut(run, cap - underestimate // 2, longest)
             else:
                 split.append(run)
         if split == runs:
@@ -194,16 +206,16 @@ def _stages(cutter: Cutter, runs: Sequence[range]) -> dict[Stage, range]:
     return {stage: run for run in runs if isinstance(stage := cutter.merge(run), Stage)}
 
 
-def _compiled(
-    cutter: Cutter, runs: list[range], costs: Costs, room: int, meter: Meter, *, tuned: bool
-) -> Layout:
+def _compiled(drafted: _Draft, room: int, meter: Meter, *, tuned: bool) -> Layout:
+    cutter, costs = drafted.cutter, drafted.costs
+
     def measure(_: Cutter, stages: Mapping[Stage, range]) -> Mapping[Stage, int]:
         return meter.workspaces(cutter.graph, list(stages), tuned=tuned)
 
     def nodes_in(actions: Sequence[Action]) -> list[Stage]:
         return [action for action in actions if isinstance(action, Stage)]
 
-    runs, placement = _split_to_fit(cutter, runs, room, measure)
+    runs, placement = _split_to_fit(cutter, drafted.runs, room, measure)
     graph, stages, nodes = cutter.graph, _stages(cutter, runs), nodes_in(cutter.schedule)
     seconds = {
         stage: sum(costs.seconds[node] for node in nodes_in(cutter.schedule[run.start : run.stop]))

@@ -37,20 +37,17 @@ class Cutter:
         self._live_before = [0, *accumulate(changes)]
         self._merged: dict[range, Action] = {}
 
-    def cut(self, run: range, cap: int, *, must_cut: bool = False) -> tuple[list[range], float]:
-        """The runs, and the time that the cuts cost. A single node may exceed the cap."""
-        width = min(_MOST_NODES, len(run) - must_cut)
+    def cut(self, run: range, cap: int, longest: int = _MOST_NODES) -> list[range]:
+        """A single node may exceed the cap."""
+        width = min(longest, len(run))
         # A row is a stage that ends at the present node. The last row starts there too.
         seconds = np.full(width, np.inf)
         at_edges = np.zeros(width, np.int64)
         inside = np.zeros((width, width), np.int64)
         total, starts = 0.0, {}
         for position in run:
-            seconds[:-1], at_edges[:-1], inside[:-1, :-1] = (
-                seconds[1:],
-                at_edges[1:],
-                inside[1:, 1:],
-            )
+            seconds[:-1], at_edges[:-1] = seconds[1:], at_edges[1:]
+            inside[:-1, :-1] = inside[1:, 1:]
             seconds[-1] = total + self._cut_seconds[position]
             at_edges[-1], inside[-1] = self._live_before[position], 0
             inside[:, -1] = self._workspaces[position]
@@ -72,7 +69,13 @@ class Cutter:
         while stop > run.start:
             runs.append(range(starts[stop], stop))
             stop = starts[stop]
-        return runs[::-1], total
+        return runs[::-1]
+
+    def seconds_lost(self, runs: Iterable[range]) -> float:
+        return sum(
+            self._cut_seconds[run.start] + self._output_seconds * len(self.merge(run).writes)
+            for run in runs
+        )
 
     def merge(self, run: range) -> Action:
         if run not in self._merged:

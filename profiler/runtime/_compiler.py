@@ -20,6 +20,8 @@ from ..pool._library import UNLIMITED
 _STAGE_OPTIONS = {"xla_allow_excess_precision": False}
 # A command buffer is rebuilt whenever an address changes, which in a shared stage is every call.
 _GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+# The default order keeps cores busy with independent work, and takes twice the memory for it.
+_CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _UNTUNED = {"xla_gpu_autotune_level": 0}
 
 
@@ -88,7 +90,7 @@ class Compiler:
 
     def _options(self, *, tuned: bool) -> dict[str, Any]:
         if not self._on_gpu:
-            return _STAGE_OPTIONS
+            return _STAGE_OPTIONS | _CPU_STAGE_OPTIONS
         return _STAGE_OPTIONS | _GPU_STAGE_OPTIONS | ({} if tuned else _UNTUNED)
 
     def _lower(
