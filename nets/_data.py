@@ -51,7 +51,10 @@ def synthetic(shape: tuple[int, int, int], classes: int, batch_size: int, seed: 
     rng = np.random.default_rng(seed)
 
     def split(count: int) -> Split:
-        images = rng.integers(0, 256, (count, *shape), np.uint8)
+        try:
+            images = rng.integers(0, 256, (count, *shape), np.uint8)
+        except MemoryError:
+            raise DataError(f"{count:,} images don't fit in memory.\nLower --batch-size.") from None
         return Split([images], rng.integers(0, classes, count, np.int32))
 
     return DataSet(split(8 * batch_size), split(batch_size), list(map(str, range(classes))))

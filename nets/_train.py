@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,26 +107,24 @@ def _descend(
     losses: list[float],
 ) -> tuple[State, float]:
     """Returns the trained state and the median time of a step."""
-    state, pending = model.initial_state(), None
-    ends = [time.perf_counter()]
+    state, ends = model.initial_state(), [time.perf_counter()]
+    # A GPU gets its next step before we wait for the last one's loss.
+    lag = 0 if jax.default_backend() == "cpu" else 1
+    pending: deque[jax.Array] = deque()
 
-    def collect(loss: jax.Array) -> None:
-        losses.append(float(loss))
-        ends.append(time.perf_counter())
-        bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-        bar.update()
+    def collect(leaving: int) -> None:
+        while len(pending) > leaving:
+            losses.append(float(pending.popleft()))
+            ends.append(time.perf_counter())
+            bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+            bar.update()
 
     with tqdm(total=steps, unit=" steps", leave=False, disable=None) as bar:
         for images, labels in batches:
             state, loss = step(state, images, labels)
-            if pending is not None:
-                collect(pending)
-            # A GPU gets its next step before we wait for this one.
-            pending = None if jax.default_backend() == "cpu" else loss
-            if pending is None:
-                collect(loss)
-        if pending is not None:
-            collect(pending)
+            pending.append(loss)
+            collect(leaving=lag)
+        collect(leaving=0)
     seconds = np.diff(ends).tolist()
     return state, statistics.median(seconds[1:] or seconds)
 

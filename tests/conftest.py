@@ -1,0 +1,64 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from shoehorn.profiler import install
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+install()
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def pool():
+    """The pool without a limit, before and after the test."""
+    gc.collect()
+    yield install()
+    install(limit=2**62, host_limit=2**62)
+
+
+@pytest.fixture
+def python():
+    """Runs a program in a process of its own, and returns what it printed."""
+
+    def run(program, **environment):
+        done = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(program)],
+            env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs one of the installed commands in the test's folder."""
+
+    def run(name, *arguments):
+        program = Path(sys.executable).with_name(name)
+        return subprocess.run(
+            [program, *map(str, arguments)], cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cifar_sample():
+    return Path(__file__).parents[1] / "demo" / "cifar-10-batches-bin"

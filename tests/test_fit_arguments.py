@@ -1,0 +1,137 @@
+"""`fit` takes and returns what `jax.jit` does, whether it runs a step whole or in stages."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss
+
+from shoehorn.profiler import fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+
+STAGED = 10 * ROWS * WIDTH * 4
+either_way = pytest.mark.parametrize("budget", [None, STAGED], ids=["whole", "staged"])
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Batch:
+    x: jax.Array
+    nothing: None = None
+
+
+@either_way
+def test_pytrees_keywords_statics_and_numpy(budget):
+    def step(mode, weights, *, batch, scale, name):
+        gradients = jax.grad(mlp_loss)(weights, batch.x * scale)
+        return {name: gradients[0] if mode == "first" else gradients[1]}
+
+    options = {"static_argnums": 0, "static_argnames": "name"}
+    weights, x = jax.tree.map(np.array, mlp_arguments())
+    fitted, jitted = fit(step, budget, **options), jax.jit(step, **options)
+    for mode, scale in [("first", 2.0), ("first", 0.5), ("second", 2)]:
+        keywords = {"scale": scale, "name": "out", "batch": Batch(x)}
+        assert_same(fitted(mode, weights, **keywords), jitted(mode, weights, **keywords))
+
+
+@either_way
+@pytest.mark.parametrize("donated", [(), (0, 2)])
+def test_results_that_no_operation_makes(budget, donated):
+    table = np.arange(5.0, dtype=np.float32)
+
+    def step(weights, x, pair, unused):
+        gradients = jax.grad(mlp_loss)(weights, x)
+        return gradients, gradients[0], pair[::-1], pair[0], 3, 1.5, table, None, jnp.zeros((0, 2))
+
+    def arguments():
+        return *mlp_arguments(), (jnp.arange(3), jnp.arange(3) + 5), jnp.ones(2)
+
+    ours = fit(step, budget, donate_argnums=donated)(*arguments())
+    theirs = jax.jit(step, donate_argnums=donated)(*arguments())
+    assert_same(ours, theirs)
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+
+
+@either_way
+def test_closed_over_arrays_and_integer_gradients(budget):
+    weights, x = mlp_arguments()
+    shift = np.linspace(0, 1, WIDTH, dtype=np.float32)
+
+    def loss(weights, count):
+        return mlp_loss(weights, x + shift) * count
+
+    step = jax.grad(loss, (0, 1), allow_int=True)
+    ours, theirs = fit(step, budget)(weights, 3), jax.jit(step)(weights, 3)
+    assert_same(ours[0], theirs[0])
+    assert ours[1].dtype == theirs[1].dtype == jax.dtypes.float0
+
+
+@pytest.mark.parametrize("policy", ["recompute", "offload"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.1), ("float64", 1e-9)])
+def test_other_precisions(policy, dtype, tolerance):
+    with jax.enable_x64(dtype == "float64"):
+        arguments = jax.tree.map(lambda array: array.astype(dtype), mlp_arguments(20))
+        step = jax.grad(mlp_loss)
+        fitted = fit(step, 14 * arguments[1].nbytes, policy=policy)
+        assert_same(fitted(*arguments), jax.jit(step)(*arguments), tolerance)
+        assert "one executable" not in str(fitted.plan(*arguments))
+
+
+def test_donated_numpy_arguments_stay_as_they_were():
+    weights, x = jax.tree.map(np.array, mlp_arguments())
+    before = [weight.copy() for weight in weights]
+    fit(jax.grad(mlp_loss), STAGED, donate_argnums=0)(weights, x)
+    np.testing.assert_array_equal(weights, before)
+
+
+def test_as_a_decorator_and_on_a_method():
+    @fit(budget="64MiB")
+    def double(x):
+        """Twice."""
+        return 2 * x
+
+    class Scaler:
+        @fit(static_argnums=0)
+        def triple(self, x):
+            return 3 * x
+
+    assert (double(2), double.__doc__, fit(jnp.negative)(1), Scaler().triple(2)) == (
+        4,
+        "Twice.",
+        -1,
+        6,
+    )
+
+
+def test_it_traces_once_for_each_shape():
+    shapes = []
+    step = fit(lambda x: shapes.append(x.shape) or x + 1)
+    for size in (2, 2, 3, 2):
+        step(np.ones(size, np.float32))
+        step.plan(jax.ShapeDtypeStruct((size,), np.float32))
+    assert shapes == [(2,), (3,)]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
+def test_under_a_transformation_it_says_to_wrap_the_outermost_function(transform):
+    x = jnp.ones(3)
+    for function in (fit(jnp.sum), lambda x: fit(lambda: x.sum())()):
+        with pytest.raises(TypeError, match="outermost"):
+            transform(function)(x)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"budget": 0.5}, "50%"), ({"budget": "lots"}, "not a size"), ({"policy": "fast"}, "offload")],
+)
+def test_bad_options_are_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(jnp.sum, **options)
+
+
+def test_an_argument_that_is_no_array_is_named():
+    with pytest.raises(TypeError, match="static_argn"):
+        fit(lambda x, mode: x)(1.0, "train")

@@ -1,0 +1,138 @@
+"""The pool is really under XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from shoehorn.profiler import install
+from shoehorn.profiler.pool._pool import arena_of
+
+MIB = 1 << 20
+
+
+def test_arrays_live_in_the_pool(pool):
+    before = pool.stats()
+    array = jnp.ones(8 * MIB, np.uint8).block_until_ready()
+    assert arena_of().owns(array.unsafe_buffer_pointer())
+    assert pool.stats().live_bytes == before.live_bytes + 8 * MIB
+    assert pool.stats().allocations > before.allocations
+    del array
+    assert pool.stats().live_bytes == before.live_bytes
+    reserved = pool.stats().reserved_bytes
+    pool.trim()
+    assert pool.stats().reserved_bytes <= reserved - 4 * MIB
+
+
+def test_the_temporaries_of_plain_jit_come_from_the_pool(python):
+    printed = python("""
+        from shoehorn.profiler import install
+        pool = install()
+        import jax, jax.numpy as jnp
+
+        x = jnp.ones((1024, 8))
+        compiled = jax.jit(lambda x: jnp.sort(x @ x.T)[:, 3]).lower(x).compile()
+        compiled(x).block_until_ready()
+        print(compiled.memory_analysis().temp_size_in_bytes, pool.stats().peak_bytes)
+    """)
+    temporaries, peak = map(int, printed.split())
+    assert 4 * MIB <= temporaries <= peak
+
+
+def test_running_full_is_an_exception_that_harms_nothing(python):
+    printed = python("""
+        from shoehorn.profiler import install
+        pool = install(limit="64MiB")
+        import jax, jax.numpy as jnp
+
+        kept = jnp.arange(1 << 20)
+        for _ in range(2):
+            try:
+                jnp.ones(1 << 25).block_until_ready()
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                print(str(error).split(":")[0])
+        print(int(kept[-1]), int(jnp.ones(1 << 23).sum()), pool.stats().reserved_bytes <= 64 << 20)
+        assert install(limit="1GiB") is pool
+        print(jnp.ones(1 << 25).block_until_ready().nbytes)
+    """)
+    assert printed.split() == [
+        *["RESOURCE_EXHAUSTED"] * 2,
+        "1048575",
+        "8388608",
+        "True",
+        "134217728",
+    ]
+
+
+def test_after_jax_has_started_it_says_where_the_call_goes(python):
+    printed = python("""
+        import jax.numpy as jnp
+        from shoehorn.profiler import install
+        jnp.ones(3)
+        try:
+            install()
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "at the top of the program" in printed
+
+
+def test_a_seam_that_does_not_take_is_found_out(python):
+    printed = python("""
+        from shoehorn.profiler import install
+        from shoehorn.profiler.pool._library import native
+        native.shoehorn_hook_cpu = native.shoehorn_hook_cuda = lambda *_: True
+        try:
+            install()
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "didn't come from the pool" in printed
+
+
+def test_cpu_devices_share_one_pool_and_a_step_follows_its_arguments(python):
+    program = """
+        from shoehorn.profiler import fit, install
+        pool = install()
+        import jax
+        from steps import assert_same, mlp_arguments, mlp_step
+
+        first, second = jax.devices()
+        weights, x = jax.device_put(mlp_arguments(), second)
+        results = fit(mlp_step, "60%")(weights, x)
+        assert_same(results, jax.jit(mlp_step)(weights, x))
+        print(results[1].device == second, pool.stats(first) == pool.stats(second))
+        try:
+            fit(mlp_step)(weights, jax.device_put(x, first))
+        except ValueError as error:
+            print(error)
+    """
+    printed = python(program, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    assert printed.startswith("True True\nfit runs a step on one device")
+
+
+def test_the_spill_file_lies_in_spill_dir_and_has_no_name(python, tmp_path):
+    program = f"""
+        from shoehorn.profiler import fit, install
+        install(spill_dir={str(tmp_path)!r})
+        from pathlib import Path
+        from steps import mlp_arguments, mlp_step
+
+        fit(mlp_step, "60%", policy="offload")(*mlp_arguments())
+        for link in Path("/proc/self/fd").iterdir():
+            if link.exists() and {str(tmp_path)!r} in str(link.readlink()):
+                print(any(link.read_bytes()))
+    """
+    assert python(program, JAX_PLATFORMS="cpu") == "True\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_settings_are_refused(pool, tmp_path):
+    array = jnp.ones(8 * MIB, np.uint8)
+    with pytest.raises(ValueError, match="already hold"):
+        install(limit=array.nbytes // 2)
+    with pytest.raises(ValueError, match="spill_dir"):
+        install(spill_dir=tmp_path / "missing")
+    with pytest.raises(ValueError, match="limit '50%' is not a size"):
+        install(limit="50%")
+    assert pool.stats(jax.devices()[0]).largest_free_bytes > array.nbytes

@@ -1,0 +1,154 @@
+"""Properties of plans for random graphs. Nothing is compiled: a schedule is replayed by names."""
+
+import random
+from functools import cache
+from itertools import combinations
+
+import jax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from steps import ROWS, WIDTH, mlp_arguments, mlp_step, random_step
+
+from shoehorn.profiler.plan._actions import Move, Stage, tensors_of
+from shoehorn.profiler.plan._costs import HARDWARE, duration, memory_profile
+from shoehorn.profiler.plan._graph import flatten
+from shoehorn.profiler.plan._placement import Block, first_fit
+from shoehorn.profiler.plan._planner import POLICIES, lay_out
+
+ACTIVATION = ROWS * WIDTH * 4
+
+
+class Estimates:
+    hardware = HARDWARE["cpu"]
+
+    def __init__(self, link=2e9, lower_tier=2**40):
+        self.link_bytes_per_second, self.lower_tier_bytes = lambda: link, lambda: lower_tier
+
+    def workspaces(self, graph, stages, *, tuned):
+        """A stage holds one of the values that it makes and doesn't write."""
+        inner = {s: {v for op in s.ops for v in op.outputs} - set(s.writes) for s in stages}
+        return {s: max((graph.sizes[v] for v in inner[s]), default=0) for s in stages}
+
+    def seconds(self, graph, stages, *, tuned):
+        return {}
+
+
+def graph_of(step, arguments, donated):
+    traced = jax.jit(step, donate_argnums=donated).trace(*jax.eval_shape(arguments))
+    return flatten(traced.jaxpr, [info.donated for info in jax.tree.leaves(traced.args_info)])
+
+
+@cache
+def random_graph(seed):
+    return graph_of(*random_step(seed), (0,) if seed % 2 else ())
+
+
+def replay(layout):
+    graph = layout.graph
+    on_device, below, going, coming = set(graph.given), set(), set(), set()
+    tensors = tensors_of(graph, layout.schedule)
+    for position, action in enumerate(layout.schedule):
+        if isinstance(action, Stage):
+            assert set(action.reads) <= on_device - coming
+            known = set(action.reads)
+            for op in action.ops:
+                assert known.issuperset(op.inputs)
+                known.update(op.outputs)
+            assert known.issuperset(action.writes)
+            assert on_device.isdisjoint(action.writes)
+            on_device -= {graph.overwrites.get(value) for value in action.writes}
+            on_device.update(action.writes)
+        elif action.move is Move.OFFLOAD:
+            assert action.value in on_device - coming
+            going.add(action.value)
+        elif action.move is Move.RELEASE:
+            going.remove(action.value)
+            below.add(action.value)
+        elif action.move is Move.PREFETCH:
+            assert action.value in below - on_device
+            coming.add(action.value)
+            on_device.add(action.value)
+        else:
+            coming.remove(action.value)
+        dying = {tensor.value for tensor in tensors if tensor.last == position}
+        assert dying.isdisjoint(going | coming)
+        on_device -= dying
+    assert on_device - graph.given == set(graph.results)
+
+
+def assert_apart(blocks, offsets):
+    for (a, at), (b, bt) in combinations(zip(blocks, offsets, strict=True), 2):
+        assert a.last < b.first or b.last < a.first or at + a.size <= bt or bt + b.size <= at
+
+
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 29),
+    layers=st.floats(2, 24),
+    policy=st.sampled_from(POLICIES),
+    link=st.sampled_from([1e8, 2e9, 1e12]),
+)
+def test_a_layout_can_be_run_and_its_blocks_stay_apart(seed, layers, policy, link):
+    layout = lay_out(random_graph(seed), int(layers * ACTIVATION), policy, Estimates(link))
+    replay(layout)
+
+    graph, offsets, workspaces = layout.graph, layout.placement.offsets, layout.costs.workspaces
+    blocks = {
+        (t.first, t.value): Block(t.first, t.last, graph.new_bytes[t.value])
+        for t in tensors_of(graph, layout.schedule)
+    }
+    for position, action in enumerate(layout.schedule):
+        blocks[position, None] = Block(position, position, workspaces.get(action, 0))
+    assert_apart([blocks[key] for key in offsets], offsets.values())
+    assert memory_profile(graph, layout.schedule, workspaces).max() <= layout.placement.extent
+    assert not layout.offloaded or policy in ("auto", "offload")
+    assert not layout.recomputed_ops or policy in ("auto", "recompute")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_leanest_layout_is_met_when_asked_for(seed):
+    policy = random.Random(seed).choice(POLICIES)
+    least = lay_out(random_graph(seed), 0, policy, Estimates()).placement.extent
+    for room in (least, int(1.2 * least)):
+        assert lay_out(random_graph(seed), room, policy, Estimates()).placement.extent <= room
+
+
+def test_more_room_buys_time():
+    graph = graph_of(mlp_step, lambda: mlp_arguments(32), ())
+    layouts = [lay_out(graph, n * ACTIVATION, "recompute", Estimates()) for n in (9, 16, 80)]
+    seconds = [duration(layout.graph, layout.schedule, layout.costs) for layout in layouts]
+    assert seconds[0] > seconds[1] > seconds[2]
+    assert not layouts[2].recomputed_ops
+
+
+def test_auto_weighs_the_link_against_recomputation():
+    graph = graph_of(mlp_step, lambda: mlp_arguments(24), ())
+    assert not lay_out(graph, 12 * ACTIVATION, "auto", Estimates(link=1e6)).offloaded
+    roomless = lay_out(graph, 12 * ACTIVATION, "auto", Estimates(1e13, 3 * ACTIVATION))
+    assert roomless.offloaded_bytes <= 3 * ACTIVATION
+
+
+def test_copies_run_beside_the_computation():
+    graph = graph_of(mlp_step, lambda: mlp_arguments(24), ())
+    schedule = lay_out(graph, 20 * ACTIVATION, "offload", Estimates()).schedule
+    in_flight, covered = set(), set()
+    for action in schedule:
+        if isinstance(action, Stage):
+            covered |= in_flight
+        elif action.move in (Move.OFFLOAD, Move.PREFETCH):
+            in_flight.add((action.move, action.value))
+        else:
+            in_flight -= {(Move.OFFLOAD, action.value), (Move.PREFETCH, action.value)}
+    assert {move for move, _ in covered} == {Move.OFFLOAD, Move.PREFETCH}
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8), st.integers(1, 50)), max_size=25),
+    st.integers(0, 100),
+)
+def test_first_fit_keeps_blocks_apart_and_off_the_border(spans, border):
+    blocks = [Block(first, first + length, size) for first, length, size in spans]
+    offsets = first_fit(blocks, border)
+    assert_apart(blocks, offsets)
+    assert not any(at < border < at + b.size for b, at in zip(blocks, offsets, strict=True))
