@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,9 +52,8 @@ class _IdxFile:
                 f"{plain} is missing, and so is {zipped.name}.\n"
                 "Name the folder that holds MNIST's four files."
             )
-        self._file = files.enter_context(
-            gzip.open(zipped) if self.path is zipped else plain.open("rb")
-        )
+        opener: Any = gzip.open if self.path is zipped else open
+        self._file = files.enter_context(opener(self.path, "rb"))
         layout = struct.Struct(f">{rank + 1}I")
         magic, records, *shape = layout.unpack(self._exactly(layout.size, "its header"))
         if magic != _UNSIGNED_BYTES + rank:

@@ -71,7 +71,7 @@ def traced_jaxpr(traced: jax.stages.Traced) -> Jaxpr:
     return traced.jaxpr
 
 
-def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+def opened(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     """The equations, and the values of their `constvars`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 

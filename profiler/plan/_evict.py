@@ -83,7 +83,8 @@ class _Play:
         self.locks: Counter[Value] = Counter()
 
     def run(self) -> list[Action]:
-        for self.now, node in enumerate(self.nodes):
+        for position, node in enumerate(self.nodes):
+            self.now = position
             self._run_with_sources(node)
             for value in node.reads + node.writes:
                 is_done = not self.uses[value] or self.uses[value][-1] == self.now
@@ -227,7 +228,7 @@ def _is_plain_bytes(dtype: np.dtype[np.generic]) -> bool:
     """Keys wrap another array, and XLA may pack types of less than a byte."""
     if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
         return False
-    return dtype == bool or jax.dtypes.itemsize_bits(dtype) >= 8
+    return dtype == np.bool or jax.dtypes.itemsize_bits(dtype) >= 8
 
 
 def _keep_what_fits(graph: Graph, schedule: list[Action], costs: Costs, room: int) -> list[Action]:

@@ -158,8 +158,8 @@ class _Builder:
             if (body := _jax.called_jaxpr(equation)) is not None:
                 outputs: Sequence[Operand] = self.inline(body, inputs, (equation, *callers))
             else:
-                outputs = tuple(self.new_value(var.aval) for var in equation.outvars)
-                self.ops.append(self._mask_from_output(Op(equation, inputs, outputs, callers)))
+                outputs = made = tuple(self.new_value(var.aval) for var in equation.outvars)
+                self.ops.append(self._mask_from_output(Op(equation, inputs, made, callers)))
             env.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 

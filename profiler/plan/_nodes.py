@@ -65,7 +65,7 @@ def _choose_anchors(graph: Graph) -> set[Value]:
 
 def _library_operands(graph: Graph) -> set[Value]:
     viewed: dict[Value, Value] = {}
-    operands = set()
+    operands: set[Value] = set()
     for op in graph.ops:
         if op.name in VIEWS and op.inputs:
             viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])

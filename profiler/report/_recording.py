@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ class StepFacts:
     jit_bytes: int
     offloaded_bytes: int
     recomputed_ops: int
+
+
+_NO_STEP = {"budget_bytes": None, "jit_bytes": None, "offloaded_bytes": 0, "recomputed_ops": 0}
 
 
 class Recording:
@@ -46,8 +49,6 @@ class Recording:
         return self._samples
 
     def _summary(self) -> dict[str, Any]:
-        no_step = {field.name: None for field in fields(StepFacts)}
-        no_step |= {"offloaded_bytes": 0, "recomputed_ops": 0}
         facts, samples = self._step or (None, self._samples)
         backend = jax.default_backend()
         return self._notes | {
@@ -55,7 +56,7 @@ class Recording:
             "backend": backend,
             "device": jax.local_devices()[0].device_kind,
             "peak_bytes": self.peak_bytes,
-            **(asdict(facts) if facts else no_step),
+            **(asdict(facts) if facts else _NO_STEP),
             "library_scratch_bytes": cpu_scratch_peak() if backend == "cpu" else None,
             "live_bytes": samples,
         }

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, overload
 
 import jax
@@ -33,7 +33,7 @@ class Fitted(Generic[_Result]):
         self._static_numbers, self._static_names = _jax.static_arguments(
             function, options["static_argnums"], options["static_argnames"]
         )
-        self._steps: dict[Hashable, Step] = {}
+        self._steps: dict[Any, Step] = {}
         install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> _Result:
@@ -42,7 +42,7 @@ class Fitted(Generic[_Result]):
             return step(leaves)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """Compiles and times what a call would run. `jax.ShapeDtypeStruct`s may stand for arrays."""
+        """Compiles and times what a call would run. It also takes `jax.ShapeDtypeStruct`s."""
         with one_step_at_a_time:
             step, leaves = self._step(args, kwargs)
             return step.plan(leaves)
@@ -52,7 +52,7 @@ class Fitted(Generic[_Result]):
 
     def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Step, list[Any]]:
         numbers = {n % len(args) for n in self._static_numbers if -len(args) <= n < len(args)}
-        static = [(number, args[number]) for number in sorted(numbers)]
+        static: list[tuple[int | str, Any]] = [(number, args[number]) for number in sorted(numbers)]
         static += [(name, kwargs[name]) for name in self._static_names if name in kwargs]
         leaves, tree = jax.tree.flatten(
             (

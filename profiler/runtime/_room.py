@@ -9,6 +9,7 @@ from ..pool._arena import Arena
 # The limit counts whole pages. A step's two leases, its small results and its NumPy arguments each
 # end inside one.
 _ROUNDING_PAGES = 4
+_LEAST_SLACK_PAGES = 3
 _MOST_SLACK = 24 << 20
 
 
@@ -40,11 +41,13 @@ class Room:
     """What the pool has left once they are in it."""
     slack: int
     """For the pages that the arguments fill only in part, wherever they come to lie."""
+    page: int
 
     @classmethod
     def measure(cls, arena: Arena, budget: int, given: int, absent: int, arrays: int) -> "Room":
-        slack = min(_MOST_SLACK, (2 * arrays + 2 + _ROUNDING_PAGES) * arena.stats().page)
-        return cls(budget, given, left_in_pool(arena, arena.obtainable()) - absent, slack)
+        page = arena.stats().page
+        slack = min(_MOST_SLACK, (2 * arrays + 2 + _ROUNDING_PAGES) * page)
+        return cls(budget, given, left_in_pool(arena, arena.obtainable()) - absent, slack, page)
 
     @property
     def most(self) -> int:
@@ -53,7 +56,9 @@ class Room:
     @property
     def aim(self) -> int:
         """Leaves slack, so that a plan still holds when the pool's limit becomes the budget."""
-        return self.most - min(self.slack, self.budget // 16)
+        under_limit = self.budget - self.given - _ROUNDING_PAGES * self.page
+        slack = max(_LEAST_SLACK_PAGES * self.page, min(self.slack, self.budget // 64))
+        return min(under_limit, self.in_pool) - slack
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
         least = min(whole, leanest.placement.extent) if leanest else whole
