@@ -191,8 +191,11 @@ def test_a_failure_inside_a_step_frees_its_blocks(pool):
     fitted = fit(step, layers(9), policy="offload")
     fitted.plan(*arguments)
     live = pool.stats().live_bytes
-    with pytest.raises(Exception, match="division by zero"):
+    with pytest.raises(Exception, match="division by zero") as kept:
         jax.block_until_ready(fitted(*arguments))
+    assert kept.tb
+    # On a GPU, XLA lets go of a failed launch's buffers once its stream has moved on.
+    jnp.ones(2).block_until_ready()
     assert pool.stats().live_bytes <= live + layers(0.1)
     assert link_below(jax.devices()[0]).lower.stats().live == 0
     divisor = 2

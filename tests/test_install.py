@@ -42,25 +42,25 @@ def test_the_temporaries_of_plain_jit_come_from_the_pool(python):
 def test_running_full_is_an_exception_that_harms_nothing(python):
     printed = python("""
         from shoehorn.profiler import install
-        pool = install(limit="64MiB")
+        pool = install(limit="256MiB")
         import jax, jax.numpy as jnp
 
         kept = jnp.arange(1 << 20)
         for _ in range(2):
             try:
-                jnp.ones(1 << 25).block_until_ready()
+                jnp.ones(1 << 27).block_until_ready()
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 print(str(error).split(":")[0])
-        print(int(kept[-1]), int(jnp.ones(1 << 23).sum()), pool.stats().reserved_bytes <= 64 << 20)
+        print(int(kept[-1]), int(jnp.ones(1 << 23).sum()), pool.stats().reserved_bytes <= 256 << 20)
         assert install(limit="1GiB") is pool
-        print(jnp.ones(1 << 25).block_until_ready().nbytes)
+        print(jnp.ones(1 << 27).block_until_ready().nbytes)
     """)
     assert printed.split() == [
         *["RESOURCE_EXHAUSTED"] * 2,
         "1048575",
         "8388608",
         "True",
-        "134217728",
+        "536870912",
     ]
 
 

@@ -1,6 +1,7 @@
 """Properties of plans for random graphs. Nothing is compiled: a schedule is replayed by names."""
 
 import random
+from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
@@ -127,6 +128,18 @@ def test_auto_weighs_the_link_against_recomputation():
     assert not lay_out(graph, 12 * ACTIVATION, "auto", Estimates(link=1e6)).offloaded
     roomless = lay_out(graph, 12 * ACTIVATION, "auto", Estimates(1e13, 3 * ACTIVATION))
     assert roomless.offloaded_bytes <= 3 * ACTIVATION
+
+
+def test_auto_offloads_less_where_stages_run_faster_than_their_nodes():
+    def offloaded_bytes(*seconds):
+        """With these times for a node, and then for a stage."""
+        meter, times = Estimates(), iter(seconds)
+        meter.hardware = replace(meter.hardware, launch_seconds=1e-6)
+        meter.seconds = lambda graph, stages, tuned: dict.fromkeys(stages, next(times))
+        return lay_out(graph, 16 * ACTIVATION, "auto", meter).offloaded_bytes
+
+    graph = graph_of(mlp_step, lambda: mlp_arguments(24), ())
+    assert offloaded_bytes(1e-2, 1.0) > offloaded_bytes(1e-2, 1e-5)
 
 
 def test_copies_run_beside_the_computation():

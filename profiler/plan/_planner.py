@@ -26,6 +26,7 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 # Shares of the room. Rules are compared at the first at which any of them fits.
 _MARGINS = (0.08, 0.04, 0.015, 0.0, 0.12, 0.18, 0.26)
 _RULES_KEPT = 2
+_CLOSE_ENOUGH = 0.85
 _MOST_SPLITTING_ROUNDS = 8
 _LEANEST_WITHIN = 0.01
 
@@ -86,7 +87,23 @@ def _fastest(
     if rule.lower_tier_bytes:
         link = meter.link_bytes_per_second()
         costs = replace(costs, hardware=replace(costs.hardware, link_bytes_per_second=link))
+    layout = _search(graph, nodes, costs, room, rule, meter)
+    if not layout or not layout.offloaded:
+        return layout
 
+    # Nodes run faster fused in a stage than alone, which leaves less time to hide copies in.
+    timed = meter.seconds(graph, list(layout.costs.seconds), tuned=True)
+    expected = sum(layout.costs.seconds[stage] for stage in timed)
+    if sum(timed.values()) >= _CLOSE_ENOUGH * expected:
+        return layout
+    scale = sum(timed.values()) / expected
+    costs = replace(costs, seconds={node: scale * alone for node, alone in costs.seconds.items()})
+    return _search(graph, nodes, costs, room, rule, meter) or layout
+
+
+def _search(
+    graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, rule: Rule, meter: Meter
+) -> Layout | None:
     def draft(rule: Rule, margin: float) -> _Draft | None:
         evicted = evict_to_fit(graph, nodes, costs, int(room * (1 - margin)), rule)
         cap = int(room * (1 - margin / 3))
@@ -149,7 +166,7 @@ def _node_costs(graph: Graph, nodes: Sequence[Stage], meter: Meter, *, tuned: bo
     seconds = {node: hardware.estimate(graph, node) for node in nodes}
     if tuned:
         # A clock would show little but the launch of the others.
-        slow = [node for node in large if 2 * seconds[node] > hardware.launch_seconds]
+        slow = [node for node in large if seconds[node] > 2 * hardware.launch_seconds]
         seconds |= meter.seconds(graph, slow, tuned=tuned)
     return Costs(hardware, seconds, workspaces)
 

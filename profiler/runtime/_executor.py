@@ -1,5 +1,6 @@
 """Runs a layout: launches its stages and copies, and tells the pool where each block goes."""
 
+import traceback
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -89,6 +90,10 @@ class Executor:
             self._run(env, in_flight, link, lower)
             self._knows_request_order = True
             return [env[value] for value in self._graph.results]
+        except BaseException as error:
+            # Whoever keeps the exception would keep the failed stage's inputs with it.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
             try:
                 # A copy may still be using a block, so blocks are freed only after the fences.
