@@ -45,6 +45,10 @@ class Layer(Protocol):
         """The output and the new running statistics."""
 
 
+def gaussian(deviation: float) -> Deviation:
+    return lambda fan_in, fan_out: deviation
+
+
 def he(fan_in: int, fan_out: int) -> float:
     return math.sqrt(2 / fan_in)
 

@@ -19,6 +19,7 @@ from ._layers import (
     Residual,
     Subsample,
     Tree,
+    gaussian,
     xavier,
 )
 
@@ -37,14 +38,12 @@ class Network:
 
 
 def _cifar10(classes: int) -> Layer:
-    def gaussian(fan_in: int, fan_out: int) -> float:
-        return 0.02
-
-    conv, norm = Conv(64, 5, deviation=gaussian), BatchNorm(per_activation=True)
+    weights = gaussian(0.02)
+    conv, norm = Conv(64, 5, deviation=weights), BatchNorm(per_activation=True)
     return Chain(
         *(conv, Relu(), Pool("max", 3, 2), norm),
         *(conv, Relu(), Pool("average", 3, 2), norm),
-        *(Dense(384, gaussian), Relu(), Dense(192, gaussian), Relu(), Dense(classes, gaussian)),
+        *(Dense(384, weights), Relu(), Dense(192, weights), Relu(), Dense(classes, weights)),
     )
 
 
@@ -69,7 +68,7 @@ def _resnet20(classes: int) -> Layer:
             body = Chain(_normalised(channels, 3, stride), Relu(), _normalised(channels, 3))
             shortcut = Subsample(channels, stride) if stride > 1 else Chain()
             layers.append(Chain(Residual(body, shortcut), Relu()))
-    return Chain(*layers, GlobalAverage(), Dense(classes, xavier))
+    return Chain(*layers, GlobalAverage(), Dense(classes, gaussian(0.01)))
 
 
 def _resnet50(classes: int) -> Layer:
@@ -85,7 +84,7 @@ def _resnet50(classes: int) -> Layer:
             )
             shortcut = Chain() if block else _normalised(4 * width, 1, stride)
             layers.append(Chain(Residual(body, shortcut), Relu()))
-    return Chain(*layers, GlobalAverage(), Dense(classes, xavier))
+    return Chain(*layers, GlobalAverage(), Dense(classes, gaussian(0.01)))
 
 
 def _momentum(

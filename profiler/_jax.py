@@ -45,6 +45,11 @@ def default_device() -> jax.Device:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return make(device) if make else jax.sharding.SingleDeviceSharding(device)
+
+
 def is_under_jit() -> bool:
     return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
 

@@ -49,5 +49,6 @@ def check_alive_and_distinct(arguments: Sequence[Any], donated: Sequence[int]) -
 
 def _is_committed(leaf: Any) -> bool:
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+        mesh = getattr(leaf.sharding, "mesh", None)
+        return leaf.sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
     return getattr(leaf, "committed", False)

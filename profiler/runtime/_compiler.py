@@ -103,7 +103,7 @@ class Compiler:
         where: dict[str, Any] = {}
         # Results on the default device stay uncommitted, as those of `jax.jit` do.
         if self.device != _jax.default_device():
-            sharding = jax.sharding.SingleDeviceSharding(self.device)
+            sharding = _jax.sharding_on(self.device)
             where = {"in_shardings": sharding, "out_shardings": sharding}
         jitted = jax.jit(function, donate_argnums=tuple(donated), keep_unused=keep_unused, **where)
         return jitted.lower(*map(_jax.abstract_argument, avals))
