@@ -178,7 +178,10 @@ def test_recomputation_really_repeats_work():
     assert 12 < len(calls) < 36
 
 
-def test_a_failure_inside_a_step_frees_its_blocks(pool):
+def test_a_failure_inside_a_step_frees_its_blocks(pool, caplog):
+    # JAX logs the callback's exception, and pytest would keep the record with its frames' arrays.
+    caplog.set_level("CRITICAL", "jax._src.callback")
+
     def step(weights, x):
         def late(gradients):
             loss = jax.ShapeDtypeStruct((), np.float32)
@@ -194,12 +197,28 @@ def test_a_failure_inside_a_step_frees_its_blocks(pool):
     with pytest.raises(Exception, match="division by zero") as kept:
         jax.block_until_ready(fitted(*arguments))
     assert kept.tb
-    # On a GPU, XLA lets go of a failed launch's buffers once its stream has moved on.
-    jnp.ones(2).block_until_ready()
     assert pool.stats().live_bytes <= live + layers(0.1)
     assert link_below(jax.devices()[0]).lower.stats().live == 0
     divisor = 2
     assert fitted(*arguments)[1] == 0.5
+
+
+def test_an_interrupt_between_copies_frees_its_blocks(pool, monkeypatch):
+    step, arguments = fit(mlp_step, layers(9), policy="offload"), mlp_arguments()
+    expected = on_host(step(*arguments))
+    link, live, turns = link_below(jax.devices()[0]), pool.stats().live_bytes, iter(range(3))
+
+    def start(*copy, start=link.start):
+        if next(turns, None) is None:
+            raise KeyboardInterrupt
+        return start(*copy)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
+        patch.setattr(link, "start", start)
+        step(*arguments)
+    assert kept.tb
+    assert (pool.stats().live_bytes, link.lower.stats().live) == (live, 0)
+    assert_same(step(*arguments), expected)
 
 
 def test_threads_take_turns():
