@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
-STEPS ?= 42
+STEPS ?= 28
 DATA ?= demo/cifar-10-batches-bin
 # A folder's name reaches the recipe through the environment, so that it stays text.
 override DATA := $(value DATA)

@@ -213,9 +213,10 @@ def test_an_interrupt_between_copies_frees_its_blocks(pool, monkeypatch):
             raise KeyboardInterrupt
         return start(*copy)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
-        patch.setattr(link, "start", start)
+    monkeypatch.setattr(link, "start", start)
+    with pytest.raises(KeyboardInterrupt) as kept:
         step(*arguments)
+    monkeypatch.undo()
     assert kept.tb
     assert (pool.stats().live_bytes, link.lower.stats().live) == (live, 0)
     assert_same(step(*arguments), expected)
