@@ -82,7 +82,8 @@ class Watch:
 
 def as_ranges(rows: NDArray[np.int64]) -> "ctypes.Array[Range]":
     """A view of rows of an address and a size, for `Arena.expect`."""
-    return (Range * len(rows)).from_buffer(rows)
+    # NumPy declares the buffer protocol only from Python 3.12 on.
+    return (Range * len(rows)).from_buffer(rows)  # type: ignore[arg-type]
 
 
 @contextmanager
