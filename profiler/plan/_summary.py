@@ -66,7 +66,9 @@ def summarise(budget_bytes: int, jit_bytes: int, layout: Layout, costs: Costs) -
     rows = []
     for action, live in zip(schedule, profile, strict=True):
         if isinstance(action, Stage):
-            what = f"{len(action.ops):,} ops, up to {action.ops[-1].describe()}"
+            what = action.ops[-1].describe()
+            if len(action.ops) > 1:
+                what = f"{len(action.ops):,} ops, up to {what}"
             rows.append(Row("run", live, costs.seconds[action], what))
         elif action.move in (Move.OFFLOAD, Move.PREFETCH):
             what = (
