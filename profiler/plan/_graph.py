@@ -69,6 +69,10 @@ class Graph:
         return frozenset((*self.arguments, *self.constants))
 
     @cached_property
+    def argument_bytes(self) -> int:
+        return sum(self.sizes[value] for value in self.arguments)
+
+    @cached_property
     def given_bytes(self) -> int:
         return sum(self.sizes[value] for value in self.given)
 

@@ -33,6 +33,11 @@ class Executable:
     """Without those that take a donated argument's memory."""
     temporary_bytes: int
 
+    @property
+    def working_bytes(self) -> int:
+        """What a call takes beside its arguments."""
+        return self.output_bytes + self.temporary_bytes
+
 
 class Compiler:
     def __init__(self, device: jax.Device) -> None:

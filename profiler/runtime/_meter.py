@@ -52,8 +52,7 @@ class DeviceMeter:
     def time(self, executable: Executable, avals: Sequence[Any]) -> float | None:
         """Runs it on zeros, if there is room."""
         if executable not in self._seconds:
-            working_bytes = executable.output_bytes + executable.temporary_bytes
-            if not self._has_room(sum(map(size_of, avals)) + working_bytes, len(avals)):
+            if not self._has_room(sum(map(size_of, avals)) + executable.working_bytes, len(avals)):
                 return None
             self._seconds[executable] = self._time(executable, avals)
         return self._seconds[executable]

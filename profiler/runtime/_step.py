@@ -85,17 +85,16 @@ class Step:
         graph = self._graph
         with self._within(self._budget if isinstance(self._budget, int) else None, leaves):
             whole = self._compiler.whole(self._jaxpr, self._donated)
-        working_bytes = whole.output_bytes + whole.temporary_bytes
-        need = whole.argument_bytes + working_bytes
+        need = whole.argument_bytes + whole.working_bytes
         facts = StepFacts(self._budget_bytes(need), need, 0, 0)
 
         absent = self._absent_bytes(leaves)
         room = Room.measure(
             self._arena, facts.budget_bytes, graph.given_bytes, absent, len(graph.given)
         )
-        whole_extent = working_bytes + padded(1) * len(graph.results)
-        arguments_bytes = sum(graph.sizes[value] for value in graph.arguments)
-        if arguments_bytes + working_bytes <= facts.budget_bytes and whole_extent <= room.in_pool:
+        whole_extent = whole.working_bytes + padded(1) * len(graph.results)
+        whole_peak = graph.argument_bytes + whole.working_bytes
+        if whole_peak <= facts.budget_bytes and whole_extent <= room.in_pool:
             return _Choice(None, whole_extent, facts, whole.call)
         if not graph.ops or not graph.holds_only_arrays:
             raise room.refusal(whole_extent, None, self._policy)
@@ -134,9 +133,7 @@ class Step:
             seconds = self._meter.hardware.estimate(
                 graph, make_stage(graph, graph.ops, graph.results)
             )
-        arguments_bytes = sum(graph.sizes[value] for value in graph.arguments)
-        peak = arguments_bytes + whole.output_bytes + whole.temporary_bytes
-        return summarise_whole(budget, need, peak, seconds)
+        return summarise_whole(budget, need, graph.argument_bytes + whole.working_bytes, seconds)
 
     def _budget_bytes(self, need: int) -> int:
         if isinstance(self._budget, Share):
