@@ -24,6 +24,7 @@ from shoehorn.nets._layers import Built, Chain, Layer
 from shoehorn.nets._model import Model
 from shoehorn.nets._networks import NETWORKS
 from shoehorn.profiler import BudgetError, fit, install, profile
+from shoehorn.profiler.plan._planner import POLICIES
 
 _WARM_UP_STEPS = 3
 _COLUMNS = "Method|Limit, MiB|Peak, MiB|Step, ms|Time|Offloaded, MiB|First step, s|Second loss"
@@ -124,7 +125,7 @@ def _print_row(method: str, limit: int | None, result: Result, jit: Result) -> N
 @click.option(
     "--fit",
     "cases",
-    type=(click.Choice(["auto", "recompute", "offload", "none"]), click.IntRange(min=1)),
+    type=(click.Choice(POLICIES), click.IntRange(min=1)),
     multiple=True,
     default=[("auto", 60), ("auto", 40)],
     metavar="POLICY PERCENT",
