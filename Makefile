@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	@$(BIN)/python demo/run.py "$$DATA" build/demo $(STEPS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # mypy finds packages by their folders, so it gets one called shoehorn.
 lint: $(INSTALLED)
