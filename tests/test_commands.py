@@ -19,6 +19,7 @@ def test_the_main_job(command, cifar_sample, tmp_path):
     command("convert_cifar10", cifar_sample, "data", 1, 1)
     command("compute_image_mean", "data/cifar10_train_image_0.bin", "data/mean")
     plain = train("plain", "--policy", "none")
+    assert plain["peak_bytes"] == pytest.approx(plain["jit_bytes"], rel=0.02)
     budget = plain["peak_bytes"] * 6 // 10
     labels = read_labels(tmp_path / "data" / "cifar10_test_label_0.bin")
     for policy, work in {"recompute": "recomputed_ops", "offload": "offloaded_bytes"}.items():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss
+from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss, mlp_step
 
 from shoehorn.profiler import fit
 
@@ -85,6 +85,29 @@ def test_donated_numpy_arguments_stay_as_they_were():
     before = [weight.copy() for weight in weights]
     fit(jax.grad(mlp_loss), STAGED, donate_argnums=0)(weights, x)
     np.testing.assert_array_equal(weights, before)
+
+
+def unaligned_ones(count):
+    """XLA has to copy it, which for a large array goes on after `device_put` has returned."""
+    spare = np.ones(count + 1, np.float32)
+    return spare[:-1] if spare.ctypes.data % 8 else spare[1:]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU frees in its stream's order")
+@pytest.mark.parametrize("pending", ["numpy", "device_put", "another call"])
+def test_pending_work_does_not_make_a_call_outlive_its_return(pending):
+    weights, x = mlp_arguments()
+    step = fit(lambda weights, x, large: mlp_step(weights, x * large[0]))
+    large, other = unaligned_ones(1 << 23), jax.jit(jnp.sum)
+    ready = jax.block_until_ready(jnp.array(large))
+    arguments = {
+        "numpy": lambda: large,
+        "device_put": lambda: jax.device_put(large),
+        "another call": lambda: (other(large), ready)[1],
+    }
+    for _ in range(3):
+        _, loss = step(weights, x, arguments[pending]())
+        assert loss.is_ready()
 
 
 def test_as_a_decorator_and_on_a_method():

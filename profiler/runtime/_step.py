@@ -24,6 +24,8 @@ from ._executor import Executor
 from ._meter import DeviceMeter
 from ._room import Room, left_in_pool
 
+_NOTHING = jax.core.ShapedArray((0,), bool)
+
 
 @dataclass
 class _Choice:
@@ -60,6 +62,9 @@ class Step:
             assert choice.layout
             choice.run = Executor(choice.layout, self._compiler)
         arguments = [in_pool(leaf, self._device) for leaf in leaves]
+        if self._device.platform == "cpu":
+            # An earlier call that is still queued would hold ours up as an unready input does.
+            jax.block_until_ready(self._compiler.blank(_NOTHING).call())
         with watching_step(self._arena, choice.facts):
             return self._results_tree.unflatten(choice.run(*arguments))
 
