@@ -24,15 +24,8 @@ def device_of(leaves: Sequence[Any]) -> jax.Device:
 
 
 def in_pool(leaf: Any, device: jax.Device) -> Any:
-    """On the CPU it is also ready. XLA would run a call whose input isn't on another thread, which
-    frees the call's working memory only some time after its results are ready."""
-    array = leaf if isinstance(leaf, jax.Array) else _put(leaf, device)
-    if device.platform == "cpu" and not array.is_deleted():
-        array.block_until_ready()
-    return array
-
-
-def _put(leaf: Any, device: jax.Device) -> jax.Array:
+    if isinstance(leaf, jax.Array):
+        return leaf
     array = jax.device_put(leaf, None if device == _jax.default_device() else device)
     if device.platform != "cpu" or not array.size:
         return array

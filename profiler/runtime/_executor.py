@@ -39,6 +39,8 @@ class Executor:
         self._constants = {
             value: in_pool(array, self._device) for value, array in layout.graph.constants.items()
         }
+        # A call waits for its arguments alone.
+        jax.block_until_ready(self._constants)
         self._donated = [self._graph.arguments.index(v) for v in self._graph.overwrites.values()]
         starts = [0, *accumulate(padded(self._graph.sizes[value]) for value in layout.offloaded)]
         self._lower_offsets = dict(zip(layout.offloaded, starts, strict=False))

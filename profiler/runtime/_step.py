@@ -63,8 +63,7 @@ class Step:
             choice.run = Executor(choice.layout, self._compiler)
         arguments = [in_pool(leaf, self._device) for leaf in leaves]
         if self._device.platform == "cpu":
-            # An earlier call that is still queued would hold ours up as an unready input does.
-            jax.block_until_ready(self._compiler.blank(_NOTHING).call())
+            self._wait_for_pending_work(arguments)
         with watching_step(self._arena, choice.facts):
             return self._results_tree.unflatten(choice.run(*arguments))
 
@@ -74,6 +73,14 @@ class Step:
             with self._within(choice.facts.budget_bytes, leaves):
                 choice.plan = self._timed(choice)
         return choice.plan
+
+    def _wait_for_pending_work(self, arguments: Sequence[jax.Array]) -> None:
+        """XLA moves a call that would have to wait to another thread, which frees the call's
+        working memory only some time after its results are ready."""
+        after_earlier_calls = self._compiler.blank(_NOTHING).call()
+        # The call itself says what to do about a deleted argument.
+        alive = [array for array in arguments if not array.is_deleted()]
+        jax.block_until_ready([*after_earlier_calls, *alive])
 
     def _choose(self, leaves: Sequence[Any]) -> _Choice:
         """Plans anew if the budget has changed, or if other arrays have taken the room."""
