@@ -31,6 +31,11 @@ _policy = click.option(
     show_default=True,
     help="What may be done to a value that there is no room for.",
 )
+_offload_state = click.option(
+    "--offload-state",
+    is_flag=True,
+    help="Let parameters and solver state stay below the device, and stream through the budget.",
+)
 
 
 @click.command()
@@ -50,6 +55,7 @@ _policy = click.option(
 )
 @_budget
 @_policy
+@_offload_state
 @_batch_size
 @click.option("--epochs", type=_COUNT, metavar="N", help="Passes over the data.  [default: 1]")
 @click.option("--steps", type=_COUNT, metavar="N", help="In place of --epochs.")
@@ -82,17 +88,42 @@ def train(**options: Any) -> None:
 @_batch_size
 @_budget
 @_policy
+@_offload_state
 @click.option("--json", "as_json", is_flag=True, help="Print the totals as JSON.")
 def plan(
-    network: str, batch_size: int | None, budget: str | None, policy: str, as_json: bool
+    network: str, batch_size: int | None, budget: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Show what a training step would do within a budget."""
+    """Show what a training step would do within a budget, or without one what each budget costs."""
     batch_size = batch_size or NETWORKS[network].batch_size
     with _errors_as_messages():
-        made = _train.plan_step(network, batch_size, budget, policy)
-    totals = {name: getattr(made, name) for name in _PLAN_FIELDS.split()}
+        plans = _train.plans(network, batch_size, budget, **options)
+    totals = [{name: getattr(made, name) for name in _PLAN_FIELDS.split()} for made in plans]
     about = {"network": network, "batch_size": batch_size, "backend": jax.default_backend()}
-    click.echo(json.dumps(about | totals, indent=2) if as_json else made)
+    curve = {} if budget else {"minimum_bytes": plans[0].budget_bytes, "curve": totals}
+    if as_json:
+        click.echo(json.dumps(about | totals[-1] | curve, indent=2))
+    else:
+        click.echo(plans[0] if budget else _curve_table(plans))
+
+
+def _curve_table(plans: list[Any]) -> str:
+    whole = plans[-1]
+    rows = [("Budget", "Of jax.jit", "Peak", "Step", "Time", "Recomputed", "Offloaded")]
+    rows += [
+        (
+            _mib(made.budget_bytes),
+            f"{made.budget_bytes / whole.jit_bytes:.0%}",
+            _mib(made.peak_bytes),
+            f"{1e3 * made.seconds:,.1f} ms",
+            f"{made.seconds / whole.seconds:.2f}",
+            f"{made.recomputed_ops:,} ops",
+            _mib(made.offloaded_bytes),
+        )
+        for made in plans
+    ]
+    least = plans[0].budget_bytes
+    heading = f"The least budget is {_mib(least)} ({least} bytes). Times are predicted.\n"
+    return "\n".join([heading, *("".join(f"{cell:>14}" for cell in row) for row in rows)])
 
 
 def _mib(size: int) -> str:

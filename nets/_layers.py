@@ -208,6 +208,21 @@ class Chain:
         return x, updated
 
 
+class TracedOnce:
+    """A layer that stands in many places, each with arrays of its own."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer, self._apply = layer, jax.jit(layer.apply, static_argnums=3)
+
+    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
+        return self._layer.build(shape, rng)
+
+    def apply(
+        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
+        return self._apply(parameters, statistics, x, training)
+
+
 @dataclass(frozen=True)
 class Residual:
     body: Layer

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from ._layers import (
     Relu,
     Residual,
     Subsample,
+    TracedOnce,
     Tree,
     gaussian,
     xavier,
@@ -71,19 +73,21 @@ def _resnet20(classes: int) -> Layer:
     return Chain(*layers, GlobalAverage(), Dense(classes, gaussian(0.01)))
 
 
-def _resnet50(classes: int) -> Layer:
+def _bottleneck(width: int, stride: int, projects: bool) -> Layer:
+    body = Chain(
+        *(_normalised(width, 1), Relu(), _normalised(width, 3, stride), Relu()),
+        _normalised(4 * width, 1),
+    )
+    return Chain(Residual(body, _normalised(4 * width, 1, stride) if projects else Chain()), Relu())
+
+
+def _bottleneck_resnet(depths: tuple[int, ...], classes: int) -> Layer:
     """The same paper, with each stride in the 3x3 convolution."""
-    layers = [Chain(_normalised(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME"))]
-    for stage, blocks in enumerate((3, 4, 6, 3)):
+    layers: list[Layer] = [Chain(_normalised(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME"))]
+    for stage, blocks in enumerate(depths):
         width = 64 << stage
-        for block in range(blocks):
-            stride = 2 if stage and not block else 1
-            body = Chain(
-                *(_normalised(width, 1), Relu(), _normalised(width, 3, stride), Relu()),
-                _normalised(4 * width, 1),
-            )
-            shortcut = Chain() if block else _normalised(4 * width, 1, stride)
-            layers.append(Chain(Residual(body, shortcut), Relu()))
+        layers.append(_bottleneck(width, 2 if stage else 1, True))
+        layers += [TracedOnce(_bottleneck(width, 1, False))] * (blocks - 1)
     return Chain(*layers, GlobalAverage(), Dense(classes, gaussian(0.01)))
 
 
@@ -121,9 +125,16 @@ NETWORKS = {
         image_shape=(3, 32, 32),
     ),
     "resnet50": Network(
-        layers=_resnet50,
+        layers=partial(_bottleneck_resnet, (3, 4, 6, 3)),
         solver=_momentum({0: 0.05, 300_000: 0.005, 600_000: 0.0005}, l2=1e-4),
         batch_size=128,
+        image_shape=(3, 224, 224),
+        classes=1000,
+    ),
+    "resnet2498": Network(
+        layers=partial(_bottleneck_resnet, (6, 32, 788, 6)),
+        solver=_momentum({0: 0.001}, l2=1e-4),
+        batch_size=16,
         image_shape=(3, 224, 224),
         classes=1000,
     ),

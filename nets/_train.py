@@ -31,17 +31,20 @@ class Options:
     mean: Path | None
     budget: str | None
     policy: Any
+    offload_state: bool
     batch_size: int | None
     epochs: int | None
     steps: int | None
     seed: int
 
 
-def plan_step(name: str, batch_size: int, budget: str | None, policy: Any) -> Any:
+def plans(name: str, batch_size: int, budget: str | None, **options: Any) -> list[Any]:
+    """The plan for the budget, or without one the whole curve."""
     network = NETWORKS[name]
-    step = fit(Model.train_step, budget, policy=policy, static_argnums=0, donate_argnums=1)
+    step = fit(Model.train_step, budget, **options, static_argnums=0, donate_argnums=1)
     model = Model(network, network.image_shape, network.classes)
-    return step.plan(model, *model.abstract_arguments(batch_size))
+    arguments = model, *model.abstract_arguments(batch_size)
+    return [step.plan(*arguments)] if budget else step.curve(*arguments)
 
 
 def train(options: Options) -> None:
@@ -54,6 +57,8 @@ def train(options: Options) -> None:
     model = Model(
         NETWORKS[options.network], data.image_shape, len(data.classes), mean=mean, seed=options.seed
     )
+    # State that may be larger than the budget is made before that becomes the limit.
+    on_host = [jax.tree.map(np.array, model.initial_state())] if options.offload_state else []
     step, predict = _fitted(model, batch_size, options)
 
     with profile(options.out) as recording:
@@ -62,12 +67,15 @@ def train(options: Options) -> None:
             network=options.network,
             batch_size=batch_size,
             policy=options.policy,
+            offload_state=options.offload_state,
             seed=options.seed,
             classes=data.classes,
             losses=losses,
         )
         batches = _loader.shuffled(data.train, batch_size, steps, options.seed)
-        state, step_seconds = _descend(step, model, batches, steps, losses)
+        state, step_seconds = _descend(
+            step, on_host.pop if on_host else model.initial_state, batches, steps, losses
+        )
         recording.note(step_seconds=step_seconds)
         state = state._replace(solver=None)
         confusion = _confusion(predict, state, data, batch_size)
@@ -89,25 +97,26 @@ def _open_data(options: Options, batch_size: int) -> _data.DataSet:
 
 def _fitted(model: Model, batch_size: int, options: Options) -> tuple[Any, Any]:
     """Plans both steps while the pool is empty, and before a refusal could cost any training."""
-    step = fit(model.train_step, options.budget, policy=options.policy, donate_argnums=0)
+    how = {"policy": options.policy, "offload_state": options.offload_state}
+    step = fit(model.train_step, options.budget, **how, donate_argnums=0)
     state, images, labels = model.abstract_arguments(batch_size)
     budget = step.plan(state, images, labels).budget_bytes
     if options.budget:
         install(limit=budget)
-    predict = fit(model.predict, budget, policy=options.policy)
+    predict = fit(model.predict, budget, **how)
     predict.plan(state.parameters, state.statistics, images)
     return step, predict
 
 
 def _descend(
     step: Callable[..., tuple[State, jax.Array]],
-    model: Model,
+    initial_state: Callable[[], State],
     batches: Iterator[_loader.Batch],
     steps: int,
     losses: list[float],
 ) -> tuple[State, float]:
     """Returns the trained state and the median time of a step."""
-    state, ends = model.initial_state(), [time.perf_counter()]
+    state, ends = initial_state(), [time.perf_counter()]
     # A GPU gets its next step before we wait for the last one's loss.
     lag = 0 if jax.default_backend() == "cpu" else 1
     pending: deque[jax.Array] = deque()

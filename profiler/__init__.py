@@ -3,6 +3,7 @@
 from .pool._pool import install
 from .report._recording import profile
 from .runtime._fit import fit
+from .runtime._host_array import HostArray
 from .runtime._room import BudgetError
 
-__all__ = ["BudgetError", "fit", "install", "profile"]
+__all__ = ["BudgetError", "HostArray", "fit", "install", "profile"]

@@ -1,25 +1,24 @@
 """All that leans on JAX's private modules or differs between its versions."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-from jax._src import api_util, config, source_info_util, xla_bridge
+from jax._src import api_util, config, source_info_util, util, xla_bridge
+from jax._src import array as _jax_array
 from jax.extend import core
 
 Jaxpr = Any
 """A `ClosedJaxpr` in JAX 0.10, and a `Jaxpr` that holds its constants after that."""
 
-_CALLED_JAXPR = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+Array = _jax_array.ArrayImpl
+"""The type of a concrete `jax.Array`, which is far quicker to test for."""
+
+_CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
 
 
 def backends_have_started() -> bool:
@@ -48,6 +47,26 @@ def default_device() -> jax.Device:
 def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
     make = getattr(jax.sharding, "make_single_device_sharding", None)
     return make(device) if make else jax.sharding.SingleDeviceSharding(device)
+
+
+def committed_shardings(leaves: Iterable[Any]) -> set[jax.sharding.Sharding]:
+    """Of the concrete arrays among them."""
+    return {leaf._sharding for leaf in leaves if type(leaf) is Array and leaf._committed}
+
+
+def compilation_cache_folder() -> Path | None:
+    """If JAX has one, and it isn't in a cloud's bucket."""
+    folder = config.enable_compilation_cache.value and config.compilation_cache_dir.value
+    return Path(folder) if folder and "://" not in str(folder) else None
+
+
+def caching_quick_compilations() -> AbstractContextManager[Any]:
+    """JAX's own threshold is meant for whole programs, and would pass over nearly every stage."""
+    return config.persistent_cache_min_compile_time_secs(0.0)
+
+
+def compiler_version(device: jax.Device) -> tuple[str, ...]:
+    return jax.__version__, jaxlib.__version__, device.client.platform_version
 
 
 def is_under_jit() -> bool:
@@ -87,8 +106,9 @@ def as_function(jaxpr: Jaxpr) -> Callable[..., Any]:
 
 def called_jaxpr(equation: core.JaxprEqn) -> Jaxpr | None:
     """The body of an equation that does nothing but call it once."""
-    parameter = _CALLED_JAXPR.get(equation.primitive.name)
-    return equation.params[parameter] if parameter else None
+    if equation.primitive.name not in _CALLS:
+        return None
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
 
 
 def nested_equations(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
@@ -105,6 +125,21 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
     ):
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
+
+
+def trace_as(origin: core.JaxprEqn, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+    """Traces a function as if the line that made an equation had called it."""
+    source = origin.source_info
+    with source_info_util.user_context(source.traceback), origin.ctx.manager:
+        return jax.make_jaxpr(function)(*map(abstract_argument, avals))
+
+
+def scan_operands(scan: core.JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
+    """The constants, the carry and what is scanned over."""
+    if "ft_in" in scan.params:
+        return list(map(list, scan.params["ft_in"].update(operands).unpack()))
+    consts, carry = scan.params["num_consts"], scan.params["num_carry"]
+    return [list(part) for part in util.split_list(operands, [consts, carry])]
 
 
 def source_line(equation: core.JaxprEqn) -> str | None:

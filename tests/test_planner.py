@@ -13,9 +13,9 @@ from steps import ROWS, WIDTH, mlp_arguments, mlp_step, random_step
 
 from shoehorn.profiler.plan._actions import Move, Stage, tensors_of
 from shoehorn.profiler.plan._costs import HARDWARE, duration, memory_profile
-from shoehorn.profiler.plan._graph import flatten
+from shoehorn.profiler.plan._flatten import flatten
 from shoehorn.profiler.plan._placement import Block, first_fit
-from shoehorn.profiler.plan._planner import POLICIES, lay_out
+from shoehorn.profiler.plan._planner import POLICIES, Planner
 
 ACTIVATION = ROWS * WIDTH * 4
 
@@ -33,6 +33,10 @@ class Estimates:
 
     def seconds(self, graph, stages, *, tuned):
         return {}
+
+
+def lay_out(graph, room, policy, meter):
+    return Planner(graph, policy, meter).lay_out(room)
 
 
 def graph_of(step, arguments, donated):

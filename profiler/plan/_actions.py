@@ -18,6 +18,8 @@ class Stage:
     reads: tuple[Value, ...]
     """With the donated arguments that it overwrites."""
     writes: tuple[Value, ...]
+    donations: int
+    """That many of its first writes take the memory of its first reads."""
 
 
 class Move(Enum):
@@ -50,7 +52,7 @@ Schedule = Sequence[Action]
 """An action reads the latest writing of a value, so one that is written again was dropped."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Tensor:
     """One writing of a value. It is live from `first` to `last`, both included."""
 
@@ -61,35 +63,36 @@ class Tensor:
 
 
 def tensors_of(graph: Graph, schedule: Schedule) -> list[Tensor]:
-    """A result's `last` is one past the end."""
+    """The `last` of a result that stays on the device is one past the end."""
     tensors: list[Tensor] = []
     latest: dict[Value, Tensor] = {}
     for position, action in enumerate(schedule):
         for value in action.reads:
-            if value not in graph.given:
+            if value in latest:
                 latest[value].last = position
         for value in action.writes:
             latest[value] = Tensor(value, position, position, latest.get(value))
             tensors.append(latest[value])
     for value in graph.results:
-        latest[value].last = len(schedule)
+        if value not in graph.stored:
+            latest[value].last = len(schedule)
     return tensors
 
 
 def live_bytes(graph: Graph, tensors: Iterable[Tensor], length: int) -> NDArray[np.int64]:
     """The bytes of these tensors during each action."""
-    changes = np.zeros(length + 2, np.int64)
+    changes, sizes = [0] * (length + 2), graph.new_bytes
     for tensor in tensors:
-        changes[tensor.first] += graph.new_bytes[tensor.value]
-        changes[tensor.last + 1] -= graph.new_bytes[tensor.value]
-    return changes.cumsum()[:length]
+        changes[tensor.first] += sizes[tensor.value]
+        changes[tensor.last + 1] -= sizes[tensor.value]
+    return np.cumsum(changes[:length], dtype=np.int64)
 
 
 def make_stage(graph: Graph, ops: Iterable[Op], writes: Iterable[Value]) -> Stage:
     """Puts overwritten arguments and their results first: `jax.jit` pairs donations by order."""
     ops = tuple(dict.fromkeys(ops))
-    writes = tuple(sorted(writes, key=lambda value: value not in graph.overwrites))
+    writes = tuple(sorted(writes, key=lambda value: value not in graph.in_place))
     made = {value for op in ops for value in op.outputs}
-    donated = [graph.overwrites[value] for value in writes if value in graph.overwrites]
+    donated = [graph.in_place[value] for value in writes if value in graph.in_place]
     reads = [value for op in ops for value in op.inputs if value not in made]
-    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes)
+    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes, len(donated))

@@ -5,7 +5,6 @@ back. So a copy is hidden only as far as there is room.
 """
 
 from collections import defaultdict
-from itertools import accumulate
 
 import numpy as np
 
@@ -16,9 +15,12 @@ from ._graph import Graph, Value
 
 def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) -> list[Action]:
     """Turns each bare prefetch into all four moves. A value goes down only once."""
-    fetched = [t for t in tensors_of(graph, schedule) if isinstance(schedule[t.first], Copy)]
+    if not graph.stored and not any(isinstance(action, Copy) for action in schedule):
+        return list(schedule)
+    tensors = tensors_of(graph, schedule)
+    fetched = [tensor for tensor in tensors if isinstance(schedule[tensor.first], Copy)]
     free = room - memory_profile(graph, schedule, costs.workspaces)
-    starts = [0.0, *accumulate(costs.seconds[a] if isinstance(a, Stage) else 0 for a in schedule)]
+    starts = np.cumsum([0, *(costs.seconds[a] if isinstance(a, Stage) else 0 for a in schedule)])
     ahead_of: dict[int, list[Copy]] = defaultdict(list)
 
     def seconds(tensor: Tensor) -> float:
@@ -33,15 +35,19 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) ->
             free[position] -= size
         return len(positions)
 
-    sources: dict[Value, tuple[Tensor, Tensor]] = {}
+    # What goes down, with the position at which it is first fetched back.
+    sources: dict[Value, tuple[Tensor, int]] = {}
     for tensor in fetched:
-        assert tensor.earlier
-        sources.setdefault(tensor.value, (tensor.earlier, tensor))
+        if tensor.earlier and tensor.value not in graph.streamed:
+            sources.setdefault(tensor.value, (tensor.earlier, tensor.first))
+    for tensor in tensors:
+        if tensor.value in graph.stored:
+            sources.setdefault(tensor.value, (tensor, len(schedule)))
 
     lane, ends = 0.0, []
     for source, back in sorted(sources.values(), key=lambda pair: pair[0].first):
         lane = max(lane, starts[source.first + 1]) + seconds(source)
-        ends.append((source, min(back.first, int(np.searchsorted(starts, lane)))))
+        ends.append((source, min(back, int(np.searchsorted(starts, lane)))))
         ahead_of[source.first + 1].append(Copy(Move.OFFLOAD, source.value))
     # When room is short, the step had better wait for the copy that ends first.
     for source, end in reversed(ends):
@@ -54,8 +60,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) ->
         wanted.append(int(np.searchsorted(starts, lane, "right")) - 1)
     position = 0
     for tensor, start in zip(fetched, reversed(wanted), strict=True):
-        assert tensor.earlier
-        earliest = max(start, position, tensor.earlier.last + 1)
+        earliest = max(start, position, tensor.earlier.last + 1 if tensor.earlier else 0)
         position = tensor.first - hold(tensor, range(tensor.first - 1, earliest - 1, -1))
         ahead_of[position].append(Copy(Move.PREFETCH, tensor.value))
 
@@ -63,4 +68,4 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) ->
     for position, action in enumerate(schedule):
         actions += ahead_of[position]
         actions.append(Copy(Move.AWAIT, action.value) if isinstance(action, Copy) else action)
-    return actions
+    return actions + ahead_of[len(schedule)]

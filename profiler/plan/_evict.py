@@ -13,13 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-import jax
-import numpy as np
-
 from ..pool._arena import padded
-from ._actions import Action, Copy, Move, Stage, Tensor, tensors_of
-from ._costs import Costs, memory_profile
+from ._actions import Action, Copy, Move, Stage
+from ._costs import Costs
 from ._graph import Graph, Value
+from ._pruning import keep_what_fits, last_chances_to_recompute
 
 # A schedule that runs more nodes than this, for each of the step's own, is of no use.
 _MOST_RUNS_PER_NODE = 12
@@ -43,7 +41,7 @@ def evict_to_fit(
         schedule = _Play(graph, nodes, costs, room, rule).run()
     except _NoRoomError:
         return None
-    return _keep_what_fits(graph, schedule, costs, room)
+    return keep_what_fits(graph, schedule, costs, room)
 
 
 class _NoRoomError(Exception):
@@ -55,12 +53,13 @@ class _Play:
         self, graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, rule: Rule
     ) -> None:
         self.graph, self.nodes, self.costs, self.room, self.rule = graph, nodes, costs, room, rule
-        self.results = set(graph.results)
+        self.results = set(graph.results) - graph.stored
         self.maker = {value: node for node in nodes for value in node.writes}
         # Small values count as always there: the schedule keeps one for as long as it is read.
         self.managed = {
             value for value in self.maker if value not in self.results and not graph.is_small(value)
         }
+        self.managed |= graph.streamed | graph.stored
         self.sources = {node: [v for v in node.reads if v in self.managed] for node in nodes}
         self.uses: dict[Value, list[int]] = defaultdict(list)
         self.dependents: dict[Value, list[Value]] = defaultdict(list)
@@ -69,7 +68,7 @@ class _Play:
                 self.uses[value].append(position)
                 self.dependents[value] += [v for v in node.writes if v in self.managed]
         self.starts = [0.0, *accumulate(costs.seconds[node] for node in nodes)]
-        self.deadlines = self._last_chances_to_recompute()
+        self.deadlines = last_chances_to_recompute(graph, nodes) if rule.recompute else {}
 
         self.schedule: list[Action] = []
         self.now = 0
@@ -78,7 +77,7 @@ class _Play:
         self.lane_free_at = 0.0
         self.resident: dict[Value, float] = {}  # with the time at which each was made
         self.made: set[Value] = set()
-        self.offloaded: set[Value] = set()
+        self.offloaded = set(graph.streamed)
         self.offloaded_bytes = 0
         self.locks: Counter[Value] = Counter()
 
@@ -91,17 +90,6 @@ class _Play:
                 if is_done and value not in self.managed and value not in self.results:
                     self.live -= self.graph.new_bytes[value]
         return self.schedule
-
-    def _last_chances_to_recompute(self) -> dict[Value, int]:
-        """A value can be made again until something that it comes from is overwritten."""
-        deadlines = {old: self.uses[old][-1] for old in self.graph.overwrites.values()}
-        end = len(self.nodes)
-        for node in self.nodes:
-            once = node.ops[-1].has_effects or not self.results.isdisjoint(node.writes)
-            deadline = min((deadlines.get(value, end) for value in node.reads), default=end)
-            for value in self.managed.intersection(node.writes):
-                deadlines[value] = -1 if once or not self.rule.recompute else deadline
-        return deadlines
 
     def _run_with_sources(self, goal: Stage) -> None:
         stack: list[tuple[Stage, list[Value]]] = [(goal, [])]
@@ -142,50 +130,76 @@ class _Play:
                 self.made.add(value)
             elif not again:
                 self.live += sizes[value]
+            if value in self.graph.stored and not again:
+                self._offload(value)
 
     def _make_room(self, size: int) -> None:
         while self.live + size > self.room:
-            best, victim, offload = math.inf, None, False
-            for value in self.resident:
-                if self.locks[value]:
-                    continue
-                next_use, dependents_cost, last_need = self._demand(value)
-                if next_use is None:
-                    victim, offload = value, False
-                    break
-                distance = self.starts[next_use] - self.starts[self.now]
-                gain = self.graph.sizes[value] * (distance + 1e-6) ** self.rule.distance_power
-                if (cost := self._cost_to_offload(value)) < best * gain:
-                    best, victim, offload = cost / gain, value, True
-                if last_need <= self.deadlines[value] and value not in self.offloaded:
-                    cost = self.rule.dependents_weight * dependents_cost
+            victims = [value for value in self.resident if self._is_dead(value)]
+            for victim in victims or [self._cheapest_to_lose()]:
+                if self.live + size > self.room:
+                    del self.resident[victim]
+                    self.live -= self.graph.sizes[victim]
+
+    def _is_dead(self, value: Value) -> bool:
+        uses = self.uses[value]
+        is_past = (not uses or uses[-1] < self.now) and not self.locks[value]
+        return is_past and self._demand(value)[0] is None
+
+    def _cheapest_to_lose(self) -> Value:
+        """Offloads it, if that is the cheaper way."""
+        best, victim, offload = math.inf, None, False
+        for value in self.resident:
+            if self.locks[value]:
+                continue
+            next_use, dependents_cost, last_need = self._demand(value)
+            assert next_use is not None
+            distance = self.starts[next_use] - self.starts[self.now]
+            gain = self.graph.sizes[value] * (distance + 1e-6) ** self.rule.distance_power
+            if (cost := self._cost_to_offload(value)) < best * gain:
+                best, victim, offload = cost / gain, value, True
+            if last_need <= self.deadlines.get(value, -1) and value not in self.offloaded:
+                cost = self.rule.dependents_weight * dependents_cost
+                if not self._is_remade_by(value, next_use):
                     cost += self._cost_to_remake(value, best * gain - cost)
-                    if cost < best * gain:
-                        best, victim, offload = cost / gain, value, False
-            if victim is None:
-                raise _NoRoomError
-            if offload and victim not in self.offloaded:
-                self.lane_free_at = self._copied_at(victim)
-                self.offloaded.add(victim)
-                self.offloaded_bytes += padded(self.graph.sizes[victim])
-            del self.resident[victim]
-            self.live -= self.graph.sizes[victim]
+                if cost < best * gain:
+                    best, victim, offload = cost / gain, value, False
+        if victim is None:
+            raise _NoRoomError
+        if offload and victim not in self.offloaded:
+            self._offload(victim)
+            self.offloaded_bytes += padded(self.graph.sizes[victim])
+        return victim
+
+    def _offload(self, value: Value) -> None:
+        self.lane_free_at = self._copied_at(value)
+        self.offloaded.add(value)
+
+    def _is_remade_by(self, value: Value, position: int) -> bool:
+        """Whether its node has to run again by then anyway, for another of its outputs."""
+        return any(
+            self._was_dropped(other) and self.now <= max(self.uses[other], default=-1) <= position
+            for other in self.maker[value].writes
+            if other != value
+        )
 
     def _demand(self, value: Value) -> tuple[int | None, float, int]:
         """When the value is next needed, what the dropped values that come from it cost to make,
         and when it is last needed. Making those counts as a need."""
-        first, last, cost = len(self.nodes), -1, 0.0
+        first, last, makers = len(self.nodes), -1, set[Stage]()
         seen, stack = {value}, [value]
         while stack:
             current = stack.pop()
             uses = self.uses[current]
-            if uses[-1] >= self.now:
+            if uses and uses[-1] >= self.now:
                 first, last = min(first, uses[bisect_left(uses, self.now)]), max(last, uses[-1])
-                cost += self.costs.seconds[self.maker[current]] * (current != value)
+                if current != value:
+                    makers.add(self.maker[current])
             for dependent in self.dependents[current]:
                 if dependent not in seen and self._was_dropped(dependent):
                     seen.add(dependent)
                     stack.append(dependent)
+        cost = math.fsum(map(self.costs.seconds.__getitem__, makers))
         return (None if last < 0 else first), cost, last
 
     def _was_dropped(self, value: Value) -> bool:
@@ -211,7 +225,7 @@ class _Play:
             return seconds
         if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.rule.lower_tier_bytes:
             return math.inf
-        if not _is_plain_bytes(self.graph.avals[value].dtype):
+        if not self.graph.can_offload(value):
             return math.inf
         # The way back is taken to hide as well as the way down does.
         exposed = min(seconds, max(0, self._copied_at(value) - self.clock))
@@ -222,56 +236,3 @@ class _Play:
 
     def _copied_at(self, value: Value) -> float:
         return max(self.lane_free_at, self.resident[value]) + self._copy_seconds(value)
-
-
-def _is_plain_bytes(dtype: np.dtype[np.generic]) -> bool:
-    """Keys wrap another array, and XLA may pack types of less than a byte."""
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
-        return False
-    return dtype == np.bool or jax.dtypes.itemsize_bits(dtype) >= 8
-
-
-def _keep_what_fits(graph: Graph, schedule: list[Action], costs: Costs, room: int) -> list[Action]:
-    """Takes back evictions for which there is room after all, the dearest per byte first."""
-
-    def saving(tensor: Tensor) -> float:
-        action = schedule[tensor.first]
-        if isinstance(action, Copy):
-            return 1 / costs.hardware.link_bytes_per_second
-        return costs.seconds[action] / max(1, graph.sizes[tensor.value])
-
-    while True:
-        schedule = _without_unread(graph, schedule)
-        profile = memory_profile(graph, schedule, costs.workspaces)
-        remade = [
-            tensor
-            for tensor in tensors_of(graph, schedule)
-            if tensor.earlier and len(schedule[tensor.first].writes) == 1
-        ]
-        needless = set()
-        for tensor in sorted(remade, key=saving, reverse=True):
-            assert tensor.earlier
-            gap = profile[tensor.earlier.last + 1 : tensor.first]
-            if gap.max(initial=0) + graph.sizes[tensor.value] <= room:
-                gap += graph.sizes[tensor.value]
-                needless.add(tensor.first)
-        if not needless:
-            return schedule
-        schedule = [action for position, action in enumerate(schedule) if position not in needless]
-
-
-def _without_unread(graph: Graph, schedule: Sequence[Action]) -> list[Action]:
-    read, fetched, kept = set(graph.results), set[Value](), []
-    for action in reversed(schedule):
-        if isinstance(action, Copy):
-            if action.value not in read:
-                continue
-            fetched.add(action.value)
-        elif action.ops[-1].has_effects or any(v in read or v in fetched for v in action.writes):
-            fetched.difference_update(action.writes)
-        else:
-            continue
-        read.difference_update(action.writes)
-        read.update(action.reads)
-        kept.append(action)
-    return kept[::-1]

@@ -13,6 +13,7 @@ from ._graph import Graph, Op, Value, with_copied_results
 from ._primitives import CHEAP, LIBRARY_CALLS, VIEWS
 
 _LONGEST_REDONE_CHAIN = 32
+_MOST_FUSED_INPUTS = 8
 # Keeping a value's inputs in its place may take this many times its own bytes.
 _MOST_HELD_PER_BYTE = 1.5
 
@@ -38,7 +39,7 @@ def _choose_anchors(graph: Graph) -> set[Value]:
     sources: dict[Value, set[Value]] = {}
     chains: dict[Value, set[Op]] = {}
     for position, op in enumerate(graph.ops):
-        if op.name not in CHEAP or op.outputs[0] in anchors:
+        if op.name not in CHEAP or op.outputs[0] in anchors or len(op.inputs) > _MOST_FUSED_INPUTS:
             anchors.update(value for value in op.outputs if value in uses)
             continue
         (value,) = op.outputs

@@ -103,12 +103,17 @@ def _packings(
 
 def first_fit(blocks: Sequence[Block], border: int = 0) -> list[int]:
     """The lowest offset for each block in turn, at which it doesn't span the border."""
-    firsts, lasts, sizes = np.array([(0, 2**62, 0), *blocks], np.int64).T
-    offsets = np.full_like(sizes, border)
-    for index, block in enumerate(blocks, 1):
-        beside = np.flatnonzero((firsts[:index] <= block.last) & (lasts[:index] >= block.first))
-        beside = beside[offsets[beside].argsort(kind="stable")]
-        hole_starts = np.maximum.accumulate(np.append(0, offsets[beside] + sizes[beside]))
-        fits = np.append(offsets[beside] - hole_starts[:-1] >= block.size, True)
-        offsets[index] = hole_starts[fits.argmax()]
-    return offsets[1:].tolist()
+    # The first and last positions, starts and ends of the blocks so far, lowest first.
+    placed = np.zeros((4, len(blocks) + 1), np.int64)
+    placed[:, 0] = 0, 2**62, border, border
+    offsets = []
+    for count, block in enumerate(blocks, 1):
+        firsts, lasts, starts, ends = placed[:, :count]
+        beside = np.flatnonzero((firsts <= block.last) & (lasts >= block.first))
+        hole_starts = np.maximum.accumulate(np.append(0, ends[beside]))
+        fits = np.append(starts[beside] - hole_starts[:-1] >= block.size, True)
+        offsets.append(offset := int(hole_starts[fits.argmax()]))
+        column = starts.searchsorted(offset, "right")
+        placed[:, column + 1 : count + 1] = placed[:, column:count]
+        placed[:, column] = block.first, block.last, offset, offset + block.size
+    return offsets

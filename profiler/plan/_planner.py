@@ -1,250 +1,221 @@
-"""The planner's pipeline: nodes, evictions, copies, stages, placement.
+"""The planner's pipeline: loops, nodes, evictions, and then a layout.
 
 Evictions, hidden copies, long stages and holes all compete for the same room. So the planner drafts
 schedules that evict down to several margins below it, and takes the fastest one that still fits
 once its stages are compiled and its blocks are placed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Literal, get_args
 
-from ._actions import Action, Copy, Move, Schedule, Stage
-from ._copies import overlap_copies
-from ._costs import Costs, Meter, duration, memory_profile
+from ._actions import Action, Schedule, Stage, tensors_of
+from ._costs import Costs, Meter, memory_profile
 from ._evict import Rule, evict_to_fit
-from ._graph import Graph, Value
+from ._graph import Graph
+from ._layout import Draft, Layout, edge_bytes
+from ._loops import open_loops
 from ._nodes import group_into_nodes
 from ._order import order_for_memory
-from ._placement import Placement, place
-from ._stages import Cutter
+from ._segments import recompute_segments
 
 Policy = Literal["auto", "recompute", "offload", "none"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
 
-# Shares of the room. Rules are compared at the first at which any of them fits.
+# Shares of the room. Evictors are compared at the first at which any of them fits.
 _MARGINS = (0.08, 0.04, 0.015, 0.0, 0.12, 0.18, 0.26)
-_RULES_KEPT = 2
+_KEPT_STATE_SHARES = (0.9, 0.75, 0.5, 0.25, 0)
+_EVICTORS_KEPT = 2
 _CLOSE_ENOUGH = 0.85
-_MOST_SPLITTING_ROUNDS = 8
 _LEANEST_WITHIN = 0.01
+# Past these, the first draft that fits is taken, and evicting one value at a time is too slow.
+_MOST_NODES_SEARCHED = 6000
+_MOST_VALUES_WEIGHED = 1000
+
+_Evictor = Callable[[Graph, Sequence[Stage], Costs, int], list[Action] | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """All that it takes to run a step in stages."""
-
+class Prepared:
     graph: Graph
-    schedule: Schedule
-    costs: Costs
-    """Of the stages. Their times are the sums of their nodes'."""
-    placement: Placement
-    tuned: bool
-    """Whether XLA may try out algorithms, which makes workspaces differ from run to run."""
-    recomputed_ops: int
-    largest_node: tuple[Stage, int]
-    """With the bytes that it holds beside the given ones."""
-
-    @property
-    def offloaded(self) -> list[Value]:
-        return [a.value for a in self.schedule if isinstance(a, Copy) and a.move is Move.OFFLOAD]
-
-    @property
-    def offloaded_bytes(self) -> int:
-        return sum(self.graph.sizes[value] for value in self.offloaded)
-
-
-@dataclass(frozen=True)
-class _Draft:
-    cutter: Cutter
-    runs: list[range]
-    costs: Costs
-    is_placed: bool = False
-    """Whether its blocks fit by the estimated workspaces."""
+    """With nothing streamed: nodes are the same whatever is."""
+    nodes: Sequence[Stage]
 
     @cached_property
-    def seconds(self) -> float:
-        played = duration(self.cutter.graph, self.cutter.schedule, self.costs)
-        return played + self.cutter.seconds_lost(self.runs)
+    def unmanaged_peak(self) -> tuple[int, int]:
+        """The most bytes live beside the arguments if nothing is evicted, and the large values."""
+        profile = memory_profile(self.graph, self.nodes, dict.fromkeys(self.nodes, 0))
+        turn = profile.argmax()
+        live = (t for t in tensors_of(self.graph, self.nodes) if t.first <= turn <= t.last)
+        return int(profile[turn]), sum(not self.graph.is_small(tensor.value) for tensor in live)
 
 
-def lay_out(graph: Graph, room: int, policy: Policy, meter: Meter) -> Layout:
-    """The fastest layout found that takes `room` beside the given bytes, or else the leanest."""
+class Planner:
+    """Room is what a layout may take beside the graph's given bytes."""
+
+    def __init__(self, graph: Graph, policy: Policy, meter: Meter) -> None:
+        self._graph, self._policy, self._meter = graph, policy, meter
+        self._resident = replace(graph, streamed=frozenset())
+        self._prepare = lru_cache(2)(_prepare)
+
+    def lay_out(self, room: int) -> Layout:
+        """The fastest layout found that fits, or else the leanest."""
+        layout = self._fastest(self.prepare(room), room) if room > 0 else None
+        return replace(layout, opened_for=room) if layout else self._leanest
+
+    def prepare(self, room: int) -> Prepared:
+        return self._prepare(open_loops(self._resident, room))
+
+    def _fastest(self, prepared: Prepared, room: int) -> Layout | None:
+        all_streamed = replace(prepared.graph, streamed=self._graph.streamed)
+        if any(edge_bytes(all_streamed, node) > room for node in prepared.nodes):
+            return None
+        costs, evictors = self._node_costs(prepared, tuned=True), self._evictors(prepared)
+        if self._graph.streamed or self._lower_tier_bytes():
+            link = self._meter.link_bytes_per_second()
+            costs = replace(costs, hardware=replace(costs.hardware, link_bytes_per_second=link))
+        for graph in _ways_to_keep_state(all_streamed, prepared.nodes, costs, room, evictors[0]):
+            kept = graph.given_bytes - all_streamed.given_bytes
+            search = partial(_search, graph, prepared.nodes, room - kept, evictors, self._meter)
+            if layout := search(costs):
+                if layout.offloaded and (closer := _closer_costs(layout, costs, self._meter)):
+                    layout = search(closer) or layout
+                return replace(layout, kept_bytes=kept)
+        return None
+
+    @cached_property
+    def _leanest(self) -> Layout:
+        """Rests on no timing and no budget, so that the same step always gets the same one."""
+        prepared = self.prepare(0)
+        graph, nodes = replace(prepared.graph, streamed=self._graph.streamed), prepared.nodes
+        costs, evictors = self._node_costs(prepared, tuned=False), self._evictors(prepared)
+
+        def evicted(room: int) -> Schedule | None:
+            return next(
+                filter(None, (evict(graph, nodes, costs, room) for evict in evictors)), None
+            )
+
+        low = max(edge_bytes(graph, node) + costs.workspaces[node] for node in nodes)
+        high = int(memory_profile(graph, nodes, costs.workspaces).max())
+        high += graph.bytes_of(graph.streamed)
+        leanest, room = None, low
+        while high - low > _LEANEST_WITHIN * high:
+            if schedule := evicted(room):
+                leanest, high = schedule, room
+            else:
+                low = room + 1
+            room = (low + high) // 2
+        leanest = leanest or evict_to_fit(graph, nodes, costs, high, Rule(False, 0)) or nodes
+        return Draft.of(graph, leanest, costs, high).compiled(high, self._meter, tuned=False)
+
+    def _lower_tier_bytes(self) -> int:
+        if self._policy not in ("auto", "offload"):
+            return 0
+        return max(0, self._meter.lower_tier_bytes() - self._graph.bytes_of(self._graph.stored))
+
+    def _evictors(self, prepared: Prepared) -> list[_Evictor]:
+        lower_tier_bytes = self._lower_tier_bytes()
+        if self._policy in ("offload", "none"):
+            return [partial(evict_to_fit, rule=Rule(False, lower_tier_bytes))]
+        evictors: list[_Evictor] = [
+            partial(evict_to_fit, rule=Rule(True, offloadable, distance_power, dependents_weight))
+            for offloadable in dict.fromkeys((lower_tier_bytes, 0))
+            for distance_power, dependents_weight in ((1, 1), (0.5, 1), (0.25, 1), (0.5, 3))
+        ]
+        if self._graph.streamed:
+            return evictors
+        is_deep = prepared.unmanaged_peak[1] > _MOST_VALUES_WEIGHED
+        return [recompute_segments] if is_deep else [*evictors, recompute_segments]
+
+    def _node_costs(self, prepared: Prepared, *, tuned: bool) -> Costs:
+        graph, nodes, meter = prepared.graph, prepared.nodes, self._meter
+        large = [node for node in nodes if not all(map(graph.is_small, node.reads + node.writes))]
+        workspaces = dict.fromkeys(nodes, 0) | meter.workspaces(graph, large, tuned=tuned)
+        seconds = {node: meter.hardware.estimate(graph, node) for node in nodes}
+        if tuned:
+            # A clock would show little but the launch of the others.
+            slow = [node for node in large if seconds[node] > 2 * meter.hardware.launch_seconds]
+            seconds |= meter.seconds(graph, slow, tuned=tuned)
+        return Costs(meter.hardware, seconds, workspaces)
+
+
+def _prepare(graph: Graph) -> Prepared:
     graph, nodes = group_into_nodes(graph)
-    nodes = order_for_memory(graph, nodes)
-    lower_tier_bytes = meter.lower_tier_bytes() if policy in ("auto", "offload") else 0
-    rule = Rule(policy in ("auto", "recompute"), lower_tier_bytes)
-    is_hopeless = any(_edge_bytes(graph, node) > room for node in nodes)
-    fastest = None if is_hopeless else _fastest(graph, nodes, room, rule, meter)
-    return fastest or _leanest(graph, nodes, rule, meter)
+    return Prepared(graph, order_for_memory(graph, nodes))
 
 
-def _fastest(
-    graph: Graph, nodes: Sequence[Stage], room: int, rule: Rule, meter: Meter
-) -> Layout | None:
-    costs = _node_costs(graph, nodes, meter, tuned=True)
-    if rule.lower_tier_bytes:
-        link = meter.link_bytes_per_second()
-        costs = replace(costs, hardware=replace(costs.hardware, link_bytes_per_second=link))
-    layout = _search(graph, nodes, costs, room, rule, meter)
-    if not layout or not layout.offloaded:
-        return layout
-
-    # Nodes run faster fused in a stage than alone, which leaves less time to hide copies in.
-    timed = meter.seconds(graph, list(layout.costs.seconds), tuned=True)
-    expected = sum(layout.costs.seconds[stage] for stage in timed)
-    if sum(timed.values()) >= _CLOSE_ENOUGH * expected:
-        return layout
-    scale = sum(timed.values()) / expected
-    costs = replace(costs, seconds={node: scale * alone for node, alone in costs.seconds.items()})
-    return _search(graph, nodes, costs, room, rule, meter) or layout
+def _ways_to_keep_state(
+    graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, evict: _Evictor
+) -> list[Graph]:
+    """State that stays on the device saves copies, and takes room from all else. Fastest first."""
+    if not graph.stored:
+        return [graph]
+    reads = Counter(value for node in nodes for value in node.reads)
+    state = sorted((graph.overwrites[new] for new in graph.stored), key=lambda v: (-reads[v], v))
+    seconds, tried = {}, set()
+    for share in _KEPT_STATE_SHARES:
+        kept, left = set(), room
+        for value in state:
+            if left - graph.sizes[value] >= (1 - share) * room:
+                kept.add(value)
+                left -= graph.sizes[value]
+        if left not in tried:
+            tried.add(left)
+            way, cap = replace(graph, streamed=graph.streamed - kept), int(left * (1 - _MARGINS[0]))
+            if evicted := evict(way, nodes, costs, cap):
+                seconds[way] = Draft.of(way, evicted, costs, cap).seconds
+    return sorted(seconds, key=seconds.__getitem__) or [graph]
 
 
 def _search(
-    graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, rule: Rule, meter: Meter
+    graph: Graph,
+    nodes: Sequence[Stage],
+    room: int,
+    evictors: Sequence[_Evictor],
+    meter: Meter,
+    costs: Costs,
 ) -> Layout | None:
-    def draft(rule: Rule, margin: float) -> _Draft | None:
-        evicted = evict_to_fit(graph, nodes, costs, int(room * (1 - margin)), rule)
-        cap = int(room * (1 - margin / 3))
-        return None if evicted is None else _draft(graph, evicted, costs, cap)
+    def draft(evict: _Evictor, margin: float) -> Draft | None:
+        evicted = evict(graph, nodes, costs, int(room * (1 - margin)))
+        return Draft.of(graph, evicted, costs, int(room * (1 - margin / 3))) if evicted else None
 
-    drafts: list[_Draft] = []
-    rules = _variants(rule)
-    for margin in _MARGINS:
-        found = {rule: drafted for rule in rules if (drafted := draft(rule, margin))}
-        if found and not drafts:
-            rules = sorted(found, key=lambda rule: found[rule].seconds)[:_RULES_KEPT]
-        drafts += found.values()
+    def all_drafts() -> Iterator[Draft]:
+        rivals, compared = evictors, False
+        for margin in _MARGINS:
+            found = {evict: drafted for evict in rivals if (drafted := draft(evict, margin))}
+            if found and not compared:
+                rivals = sorted(found, key=lambda evict: found[evict].seconds)[:_EVICTORS_KEPT]
+                compared = True
+            yield from found.values()
 
+    if len(nodes) <= _MOST_NODES_SEARCHED:
+        return _fastest_that_fits(list(all_drafts()), room, meter)
+    drafts = (draft(evict, margin) for margin in _MARGINS for evict in evictors)
+    layouts = (drafted.compiled(room, meter, tuned=True) for drafted in drafts if drafted)
+    return next((layout for layout in layouts if layout.placement.extent <= room), None)
+
+
+def _fastest_that_fits(drafts: list[Draft], room: int, meter: Meter) -> Layout | None:
     while drafts:
         best = min(drafts, key=lambda drafted: drafted.seconds)
         drafts.remove(best)
         if best.is_placed:
-            layout = _compiled(best, room, meter, tuned=True)
+            layout = best.compiled(room, meter, tuned=True)
             if layout.placement.extent <= room:
                 return layout
-        else:
-            # Compiling is dear, so a draft first has to fit by estimate, and still be the fastest.
-            runs, placement = _split_to_fit(best.cutter, best.runs, room, _estimated)
-            if placement.extent <= room:
-                drafts.append(replace(best, runs=runs, is_placed=True))
+        # Compiling is dear, so a draft first has to fit by estimate, and still be the fastest.
+        elif placed := best.placed(room):
+            drafts.append(placed)
     return None
 
 
-def _leanest(graph: Graph, nodes: Sequence[Stage], rule: Rule, meter: Meter) -> Layout:
-    """Rests on no timing and no budget, so that the same step always gets the same one."""
-    costs = _node_costs(graph, nodes, meter, tuned=False)
-    leanest: Schedule = nodes
-    low = max(_edge_bytes(graph, node) + costs.workspaces[node] for node in nodes)
-    high = int(memory_profile(graph, nodes, costs.workspaces).max())
-    room = low
-    while high - low > _LEANEST_WITHIN * high:
-        tries = (evict_to_fit(graph, nodes, costs, room, variant) for variant in _variants(rule))
-        if evicted := next(filter(None, tries), None):
-            leanest, high = evicted, room
-        else:
-            low = room + 1
-        room = (low + high) // 2
-    return _compiled(_draft(graph, leanest, costs, high), high, meter, tuned=False)
-
-
-def _variants(rule: Rule) -> list[Rule]:
-    if not rule.recompute:
-        return [rule]
-    return [
-        Rule(True, lower_tier_bytes, distance_power, dependents_weight)
-        for lower_tier_bytes in dict.fromkeys((rule.lower_tier_bytes, 0))
-        for distance_power, dependents_weight in ((1, 1), (0.5, 1), (0.25, 1), (0.5, 3))
-    ]
-
-
-def _node_costs(graph: Graph, nodes: Sequence[Stage], meter: Meter, *, tuned: bool) -> Costs:
-    hardware = meter.hardware
-    large = [node for node in nodes if not all(map(graph.is_small, node.reads + node.writes))]
-    workspaces = dict.fromkeys(nodes, 0) | meter.workspaces(graph, large, tuned=tuned)
-    seconds = {node: hardware.estimate(graph, node) for node in nodes}
-    if tuned:
-        # A clock would show little but the launch of the others.
-        slow = [node for node in large if seconds[node] > 2 * hardware.launch_seconds]
-        seconds |= meter.seconds(graph, slow, tuned=tuned)
-    return Costs(hardware, seconds, workspaces)
-
-
-def _edge_bytes(graph: Graph, node: Stage) -> int:
-    return sum(graph.new_bytes[value] for value in node.reads + node.writes)
-
-
-def _draft(graph: Graph, evicted: Schedule, costs: Costs, cap: int) -> _Draft:
-    schedule = overlap_copies(graph, evicted, costs, cap)
-    cutter = Cutter(graph, schedule, costs)
-    return _Draft(cutter, cutter.cut(range(len(schedule)), cap), costs)
-
-
-_Workspaces = Callable[[Cutter, Mapping[Stage, range]], Mapping[Stage, int]]
-
-
-def _estimated(cutter: Cutter, stages: Mapping[Stage, range]) -> Mapping[Stage, int]:
-    return {stage: cutter.estimate_workspace(run) for stage, run in stages.items()}
-
-
-def _split_to_fit(
-    cutter: Cutter, runs: list[range], room: int, measure: _Workspaces
-) -> tuple[list[range], Placement]:
-    """Splits the stages that hold the most until the blocks fit. Returns the closest it came."""
-    tried = []
-    cap = room
-    for _ in range(_MOST_SPLITTING_ROUNDS):
-        schedule = [cutter.merge(run) for run in runs]
-        workspaces = measure(cutter, _stages(cutter, runs))
-        placement = place(cutter.graph, schedule, workspaces, room)
-        tried.append((runs, placement))
-        if placement.extent <= room:
-            break
-        profile = memory_profile(cutter.graph, schedule, workspaces).tolist()
-        if max(profile) <= cap:
-            cap = max(profile) - min(placement.extent - room, room // 16)
-        split = []
-        for run, action, held in zip(runs, schedule, profile, strict=True):
-            if isinstance(action, Stage) and len(run) > 1 and held > cap:
-                underestimate = max(0, workspaces[action] - cutter.estimate_workspace(run))
-                # Shaving a node off would leave whatever the estimate misses in place.
-                longest = 2 * len(run) // 3 if underestimate else len(run) - 1
-                split += cutter.cut(run, cap - underestimate // 2, longest)
-            else:
-                split.append(run)
-        if split == runs:
-            break
-        runs = split
-    return min(tried, key=lambda pair: pair[1].extent)
-
-
-def _stages(cutter: Cutter, runs: Sequence[range]) -> dict[Stage, range]:
-    return {stage: run for run in runs if isinstance(stage := cutter.merge(run), Stage)}
-
-
-def _compiled(drafted: _Draft, room: int, meter: Meter, *, tuned: bool) -> Layout:
-    cutter, costs = drafted.cutter, drafted.costs
-
-    def measure(_: Cutter, stages: Mapping[Stage, range]) -> Mapping[Stage, int]:
-        return meter.workspaces(cutter.graph, list(stages), tuned=tuned)
-
-    def nodes_in(actions: Sequence[Action]) -> list[Stage]:
-        return [action for action in actions if isinstance(action, Stage)]
-
-    runs, placement = _split_to_fit(cutter, drafted.runs, room, measure)
-    graph, stages, nodes = cutter.graph, _stages(cutter, runs), nodes_in(cutter.schedule)
-    seconds = {
-        stage: sum(costs.seconds[node] for node in nodes_in(cutter.schedule[run.start : run.stop]))
-        for stage, run in stages.items()
-    }
-    held = {node: _edge_bytes(graph, node) + costs.workspaces[node] for node in nodes}
-    return Layout(
-        graph,
-        [cutter.merge(run) for run in runs],
-        Costs(costs.hardware, seconds, measure(cutter, stages)),
-        placement,
-        tuned,
-        recomputed_ops=sum(len(node.ops) for node in nodes) - sum(len(node.ops) for node in held),
-        largest_node=max(held.items(), key=lambda item: item[1]),
-    )
+def _closer_costs(layout: Layout, costs: Costs, meter: Meter) -> Costs | None:
+    """Nodes run faster fused in a stage than alone, which leaves less time to hide copies in."""
+    timed = meter.seconds(layout.graph, list(layout.costs.seconds), tuned=True)
+    expected = sum(layout.costs.seconds[stage] for stage in timed)
+    if sum(timed.values()) >= _CLOSE_ENOUGH * expected:
+        return None
+    scale = sum(timed.values()) / expected
+    return replace(costs, seconds={node: scale * alone for node, alone in costs.seconds.items()})

@@ -1,24 +1,27 @@
 """What the planner knows about JAX's primitives. One that is in no list is simply opaque."""
 
 import math
+from collections.abc import Iterable
 
 from jax.extend import core
 
 from .. import _jax
-from ._graph import size_of
+from ._graph import Op, size_of
 
 LIBRARY_CALLS = frozenset({"conv_general_dilated", "dot_general"})
 """Their operands and results exist in memory whatever XLA fuses."""
 
-VIEWS = frozenset({"broadcast_in_dim", "name", "reshape", "rev", "squeeze", "transpose"})
+VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "rev", "squeeze", "transpose"})
 
 CHEAP = VIEWS | frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
-    clamp complex concatenate conj convert_element_type copy cos cosh div eq erf erfc exp exp2
-    expm1 floor ge gt imag integer_pow iota is_finite le log log1p logistic lt max min mul ne neg
-    not or pad pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh slice sqrt square stop_gradient sub tan tanh xor
+    clamp clz complex concatenate conj convert_element_type cos cosh div dynamic_slice eq eq_to erf
+    erfc exp exp2 expm1 floor fma fmuladd ge gt imag integer_pow iota is_finite le le_to log log1p
+    log2 logistic lt lt_to max min mul ne neg nextafter not one_minus_square or pad polynomial
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh slice sqrt square stack stop_gradient
+    sub tan tanh tile xor
     """.split()  # noqa: SIM905
 )
 """They fuse into their consumer, where redoing them costs next to nothing."""
@@ -26,12 +29,16 @@ CHEAP = VIEWS | frozenset(
 _NEED_REAL_INPUTS = frozenset({"while", "pure_callback", "ffi_call", "pallas_call"})
 
 
-def can_run_on_zeros(equation: core.JaxprEqn) -> bool:
+def can_be_tried(ops: Iterable[Op]) -> bool:
     """A trial run must end, and must reach none of the user's own code."""
+    return all(_can_run_on_zeros(op.equation) for op in ops if op.equation)
+
+
+def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
     return (
         not equation.effects
         and equation.primitive.name not in _NEED_REAL_INPUTS
-        and all(map(can_run_on_zeros, _jax.nested_equations(equation)))
+        and all(map(_can_run_on_zeros, _jax.nested_equations(equation)))
     )
 
 

@@ -5,8 +5,8 @@ that it writes from its start. A dynamic programme finds the cheapest cuts under
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Hashable, Iterable
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from ._graph import Graph
 from ._primitives import LIBRARY_CALLS
 
 _MOST_NODES = 128
+_LONGEST_CUT_AT_ONCE = 6000
+_FEWEST_NODES_ALIKE = 12
+_CONTEXT = 8
 _LAUNCHES_PER_OUTPUT = 0.1
 # A cut between nodes that XLA could fuse costs this share of the shorter side's time.
 _LOST_FUSION = 0.3
@@ -35,7 +38,12 @@ class Cutter:
         positions = range(len(schedule))
         changes = (self._bytes(self._born[at]) - self._bytes(self._dying[at]) for at in positions)
         self._live_before = [0, *accumulate(changes)]
+        self._earliest_starts = self._find_earliest_starts()
         self._merged: dict[range, Action] = {}
+
+    def cut_all(self, cap: int) -> list[range]:
+        end = len(self.schedule)
+        return self.cut(range(end), cap) if end <= _LONGEST_CUT_AT_ONCE else self._cut_alike(cap)
 
     def cut(self, run: range, cap: int, longest: int = _MOST_NODES) -> list[range]:
         """A single node may exceed the cap."""
@@ -59,7 +67,7 @@ class Cutter:
                     seconds[:rows] -= self._output_seconds
                     at_edges[:rows] -= size
                     inside[:rows, rows - 1 :] += size
-            seconds[: max(0, width - 1 - (position - self._earliest_start(position)))] = np.inf
+            seconds[: max(0, width - 1 - (position - self._earliest_starts[position]))] = np.inf
             fits = at_edges + inside.max(1) <= cap
             fits[-1] = True
             row = int(np.where(fits, seconds, np.inf).argmin())
@@ -94,11 +102,52 @@ class Cutter:
             live -= self._bytes(t for t in self._dying[position] if t.first >= run.start)
         return peak
 
-    def _earliest_start(self, position: int) -> int:
-        if any(isinstance(a, Copy) for a in self.schedule[max(0, position - 1) : position + 1]):
-            return position
-        # XLA would undo a recomputation in a stage that still has the value.
-        return max((t.earlier.last + 1 for t in self._born[position] if t.earlier), default=0)
+    def _cut_alike(self, cap: int) -> list[range]:
+        """A long schedule repeats itself, and each stage that looks new has to be compiled. So it
+        is cut before one kind of node, where few bytes cross, and into stages of one repeat."""
+        numbers: dict[Hashable, int] = {}
+        looks = [numbers.setdefault(self._look(at), len(numbers)) for at in range(len(self.schedule))]
+        # With the nodes that lead up to it, a node's look tells its place in the repeat.
+        places = [hash(tuple(looks[max(0, at - _CONTEXT) : at + 1])) for at in range(len(looks))]
+        cuts, known, latest = [0], set[int](), dict[int, int]()
+        for position, place in enumerate(places):
+            if position - cuts[-1] >= _FEWEST_NODES_ALIKE:
+                if place in known:
+                    cuts.append(position)
+                elif (start := latest.get(place, -1)) >= cuts[-1]:
+                    cheapest = min(range(start, position), key=self._cut_seconds.__getitem__)
+                    known.add(places[cheapest])
+                    cuts += [cheapest] if cheapest > cuts[-1] else []
+            latest[place] = position
+        runs = [range(*ends) for ends in pairwise([*cuts, len(places)])]
+        return [part for run in runs for part in ([run] if self._fits(run, cap) else self.cut(run, cap))]
+
+    def _look(self, position: int) -> Hashable:
+        action = self.schedule[position]
+        names = tuple(op.name for op in action.ops) if isinstance(action, Stage) else action.move
+        return names, tuple(self.graph.sizes[value] for value in action.writes)
+
+    def _fits(self, run: range, cap: int) -> bool:
+        if len(run) > _MOST_NODES or any(self._earliest_starts[at] > run.start for at in run):
+            return False
+        written = self._bytes(t for at in run for t in self._born[at] if t.last >= run.stop)
+        return self._live_before[run.start] + written + self.estimate_workspace(run) <= cap
+
+    def _find_earliest_starts(self) -> list[int]:
+        """For each position, the first with which it may share a stage."""
+        starts, after_copy, after_loop = [], 0, 0
+        for position, action in enumerate(self.schedule):
+            if isinstance(action, Copy):
+                starts.append(position)
+                after_copy = position + 1
+                continue
+            # XLA would undo a recomputation in a stage that still has the value.
+            undone = [t.earlier.last + 1 for t in self._born[position] if t.earlier]
+            starts.append(max([after_copy, *undone]))
+            # Loops are dear to compile, and the pieces of one share an executable only if apart.
+            if action.ops[-1].name == "scan":
+                starts[-1], after_loop = max(starts[-1], after_loop), position + 1
+        return starts
 
     def _bytes(self, tensors: Iterable[Tensor]) -> int:
         return sum(self.graph.new_bytes[tensor.value] for tensor in tensors)

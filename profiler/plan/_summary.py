@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .._sizes import format_size
 from ._actions import Move, Stage
 from ._costs import Costs, duration, memory_profile
-from ._planner import Layout
+from ._layout import Layout
 
 
 class Row(NamedTuple):
@@ -71,9 +71,9 @@ def summarise(budget_bytes: int, jit_bytes: int, layout: Layout, costs: Costs) -
                 what = f"{len(action.ops):,} ops, up to {what}"
             rows.append(Row("run", live, costs.seconds[action], what))
         elif action.move in (Move.OFFLOAD, Move.PREFETCH):
-            what = (
-                f"{format_size(graph.sizes[action.value])} from {makers[action.value].describe()}"
-            )
+            maker = makers.get(action.value)
+            origin = maker.describe() if maker else f"argument {action.value}"
+            what = f"{format_size(graph.sizes[action.value])} from {origin}"
             rows.append(Row(action.move.name.lower(), live, None, what))
     return Plan(
         budget_bytes=budget_bytes,

@@ -3,10 +3,14 @@
 import ctypes
 import os
 import tempfile
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+from numpy.typing import NDArray
+
+from .._sizes import format_size
 from ._arena import Arena
 from ._library import native
 
@@ -18,11 +22,53 @@ class Link(Protocol):
     def start(self, to_lower: bool, device_address: int, lower_address: int, size: int) -> Any:
         """Starts a copy, after the work that was launched so far. Returns its ticket."""
 
+    def start_from(self, array: NDArray[Any], device_address: int) -> Any:
+        """The same, up from a contiguous array, which must last until `synchronize`."""
+
     def fence(self, ticket: Any) -> None:
         """Work that is launched from now on runs after the copy. Uses the ticket up."""
 
     def synchronize(self) -> None:
-        """Waits for all launched work and all fenced copies."""
+        """Waits for all launched work and all copies, fenced or not."""
+
+    def copy_now(self, to_lower: bool, host_address: int, lower_address: int, size: int) -> None:
+        """Between the lower tier and ordinary memory."""
+
+
+class LowerBlock:
+    """A block of the lower tier, which is freed with this object."""
+
+    def __init__(self, link: Link, size: int) -> None:
+        self.link, self._addresses = link, list[int]()
+        weakref.finalize(self, _free, link.lower, self._addresses).atexit = False
+        # Pinning takes long, and an interrupt is raised as it returns. This way it comes after the
+        # address has been noted.
+        self._addresses.extend(
+            filter(None, map(native.shoehorn_allocate, [link.lower.handle], [size]))
+        )
+        if not self._addresses:
+            raise MemoryError(
+                f"There is no room in {link.name} for {format_size(size)} that this step offloads."
+                "\nRaise host_limit, free some space, or raise the budget."
+            )
+
+    @property
+    def address(self) -> int:
+        return self._addresses[0]
+
+    def free(self) -> None:
+        _free(self.link.lower, self._addresses)
+
+    def read(self, into: NDArray[Any]) -> None:
+        self.link.copy_now(False, into.ctypes.data, self.address, into.nbytes)
+
+    def write(self, array: NDArray[Any]) -> None:
+        self.link.copy_now(True, array.ctypes.data, self.address, array.nbytes)
+
+
+def _free(arena: Arena, addresses: list[int]) -> None:
+    if addresses:
+        native.shoehorn_free(arena.handle, addresses.pop())
 
 
 class FileLink:
@@ -36,26 +82,36 @@ class FileLink:
         self._file = tempfile.TemporaryFile(prefix="shoehorn-", dir=folder)  # noqa: SIM115
         self.lower = Arena(native.shoehorn_file_arena(self._file.fileno()))
         self._lanes = {to_lower: ThreadPoolExecutor(1, "shoehorn-copy") for to_lower in (0, 1)}
+        self._was_used = False
 
     def start(
         self, to_lower: bool, device_address: int, lower_address: int, size: int
     ) -> Future[None]:
-        block = memoryview((ctypes.c_char * size).from_address(device_address))
-        return self._lanes[to_lower].submit(self._copy, to_lower, block, lower_address)
+        self._was_used, copy = True, (to_lower, device_address, lower_address, size)
+        return self._lanes[to_lower].submit(self.copy_now, *copy)
+
+    def start_from(self, array: NDArray[Any], device_address: int) -> Future[Any]:
+        self._was_used, copy = True, (device_address, array.ctypes.data, array.nbytes)
+        return self._lanes[False].submit(ctypes.memmove, *copy)
 
     def fence(self, ticket: Future[None]) -> None:
         ticket.result()
 
     def synchronize(self) -> None:
-        """Nothing is pending: dispatch on the CPU is synchronous, and so is a fence."""
+        """Dispatch on the CPU is synchronous, so only copies can be pending."""
+        if self._was_used:
+            for lane in self._lanes.values():
+                lane.submit(int).result()
+            self._was_used = False
 
-    def _copy(self, to_lower: bool, block: memoryview, offset: int) -> None:
+    def copy_now(self, to_lower: bool, host_address: int, lower_address: int, size: int) -> None:
+        block = memoryview((ctypes.c_char * size).from_address(host_address))
         move = os.pwritev if to_lower else os.preadv
         while block:
-            done = move(self._file.fileno(), [block], offset)
+            done = move(self._file.fileno(), [block], lower_address)
             if not done:
                 raise OSError(f"The offloaded tensors in {self.name} were cut short.")
-            block, offset = block[done:], offset + done
+            block, lower_address = block[done:], lower_address + done
 
 
 class CudaLink:
@@ -78,11 +134,19 @@ class CudaLink:
         )
         return ticket
 
+    def start_from(self, array: NDArray[Any], device_address: int) -> ctypes.c_void_p:
+        return self.start(False, device_address, array.ctypes.data, array.nbytes)
+
     def fence(self, ticket: ctypes.c_void_p) -> None:
         _check(native.shoehorn_cuda_fence(self._device, ticket))
 
     def synchronize(self) -> None:
         _check(native.shoehorn_cuda_synchronize(self._device))
+
+    def copy_now(self, to_lower: bool, host_address: int, lower_address: int, size: int) -> None:
+        self.synchronize()
+        ends = lower_address, host_address
+        ctypes.memmove(*(ends if to_lower else ends[::-1]), size)
 
 
 def _check(result: int) -> None:

@@ -141,6 +141,10 @@ def link_below(device: jax.Device) -> Link:
     return install()._link(device)
 
 
+def host_limit() -> int:
+    return install()._host_limit
+
+
 def cpu_scratch_peak() -> int:
     """The most that the CPU's kernel libraries have held outside the pool."""
     return native.shoehorn_cpu_scratch_peak()

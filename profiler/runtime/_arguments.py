@@ -1,50 +1,81 @@
 """Gets a call's arguments onto their device, and refuses those that would fail it halfway."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .. import _jax
 from ..pool._pool import arena_of
+from ._host_array import HostArray
 
 
-def device_of(leaves: Sequence[Any]) -> jax.Device:
-    """Where `jax.jit` would run: with the arrays that are committed to a device, if any are."""
-    shardings = {leaf.sharding for leaf in leaves if _is_committed(leaf)}
-    devices = {device for sharding in shardings for device in sharding.device_set}
-    if len(devices) > 1:
-        raise ValueError(
-            f"fit runs a step on one device, and these arguments lie on {len(devices)}.\n"
-            "Put them on one with jax.device_put."
-        )
-    return devices.pop() if devices else _jax.default_device()
+class Arguments:
+    """The leaves of one call. A step has thousands, so only those that are no plain array are
+    looked at one by one."""
+
+    def __init__(self, leaves: list[Any]) -> None:
+        self.leaves = leaves
+        self.unusual = [n for n, leaf in enumerate(leaves) if type(leaf) is not _jax.Array]
+        self.absent = [n for n in self.unusual if not isinstance(leaves[n], jax.Array)]
+        """The numbers of those that aren't on a device."""
+
+    def avals(self) -> list[Any]:
+        return [x.aval if type(x) is _jax.Array else jax.typeof(traceable(x)) for x in self.leaves]
+
+    def device(self) -> jax.Device:
+        """Where `jax.jit` would run: with the arrays that are committed to a device, if any are."""
+        shardings = _jax.committed_shardings(self.leaves)
+        others = (self.leaves[number] for number in self.unusual)
+        shardings.update(leaf.sharding for leaf in others if _is_committed(leaf))
+        devices = {device for sharding in shardings for device in sharding.device_set}
+        if len(devices) > 1:
+            raise ValueError(
+                f"fit runs a step on one device, and these arguments lie on {len(devices)}.\n"
+                "Put them on one with jax.device_put."
+            )
+        return devices.pop() if devices else _jax.default_device()
+
+    def check_alive_and_distinct(self, donated: Sequence[int]) -> None:
+        leaves = self.leaves
+        arrays = [x for x in leaves if hasattr(x, "is_deleted")] if self.absent else leaves
+        if any([array.is_deleted() for array in arrays]):  # noqa: C419
+            raise RuntimeError(
+                "An argument has been deleted, probably because an earlier call was given it as a "
+                "donation.\nPass that call's result in its place."
+            )
+        if len(set(map(id, arrays))) < len(arrays):
+            uses = Counter(map(id, arrays))
+            if any(uses[id(leaves[number])] > 1 for number in donated):
+                raise ValueError(
+                    "A donated array appears twice among the arguments, so it can't be "
+                    "overwritten.\nGive one of the two places a copy, made with jnp.copy."
+                )
+
+    def delete_host_arrays(self, donated: Iterable[int]) -> None:
+        for number in set(self.absent).intersection(donated) if self.absent else ():
+            if isinstance(self.leaves[number], HostArray):
+                self.leaves[number].delete()
+
+
+def traceable(leaf: Any) -> Any:
+    return _jax.abstract_argument(leaf._aval) if isinstance(leaf, HostArray) else leaf
 
 
 def in_pool(leaf: Any, device: jax.Device) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
-    array = jax.device_put(leaf, None if device == _jax.default_device() else device)
+    array = jax.device_put(
+        np.asarray(leaf) if isinstance(leaf, HostArray) else leaf,
+        None if device == _jax.default_device() else device,
+    )
     if device.platform != "cpu" or not array.size:
         return array
     # The CPU uses an aligned NumPy array in place, where it can be neither counted nor donated.
     return array if arena_of(device).owns(array.unsafe_buffer_pointer()) else jnp.copy(array)
-
-
-def check_alive_and_distinct(arguments: Sequence[Any], donated: Sequence[int]) -> None:
-    if any(array.is_deleted() for array in arguments):
-        raise RuntimeError(
-            "An argument has been deleted, probably because an earlier call was given it as a "
-            "donation.\nPass that call's result in its place."
-        )
-    uses = Counter(map(id, arguments))
-    if any(uses[id(arguments[number])] > 1 for number in donated):
-        raise ValueError(
-            "A donated array appears twice among the arguments, so it can't be overwritten.\n"
-            "Give one of the two places a copy, made with jnp.copy."
-        )
 
 
 def _is_committed(leaf: Any) -> bool:

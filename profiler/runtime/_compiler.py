@@ -1,17 +1,17 @@
 """Turns stages into executables. Stages that do the same to other values share one."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from .. import _jax
 from ..plan._actions import Stage
-from ..plan._graph import Graph, Op, Operand, Value
+from ..plan._graph import Graph, evaluate
+from ..plan._identity import Identities
 from ..plan._primitives import LIBRARY_CALLS
 from ..pool._arena import ceiling
 from ..pool._library import UNLIMITED
@@ -23,6 +23,7 @@ _GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
 # The default order keeps cores busy with independent work, and takes twice the memory for it.
 _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _UNTUNED = {"xla_gpu_autotune_level": 0}
+_NOTHING = jax.core.ShapedArray((0,), bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +47,13 @@ class Compiler:
         """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
         self._on_gpu = device.platform == "gpu"
         self._executables: dict[Hashable, Executable] = {}
-        self._shapes: dict[Stage, Hashable] = {}
+        self.identities = Identities()
 
-    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[bool]) -> Executable:
+    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[int]) -> Executable:
         """Just what `jax.jit` would compile."""
         if jaxpr not in self._executables:
             avals = [var.aval for var in _jax.opened(jaxpr)[0].invars]
-            numbers = [number for number, gives in enumerate(donated) if gives]
-            lowered = self._lower(_jax.as_function(jaxpr), avals, numbers, False)
+            lowered = self._lower(_jax.as_function(jaxpr), avals, donated, False)
             self._executables[jaxpr] = self._compile(lowered, {})
         return self._executables[jaxpr]
 
@@ -64,17 +64,22 @@ class Compiler:
             self._executables[aval] = self._compile(lowered, self._options(tuned=False))
         return self._executables[aval]
 
+    def wait_for_pending_work(self, arguments: Iterable[jax.Array]) -> None:
+        """On the CPU, XLA moves a call that would have to wait to another thread, which frees the
+        call's working memory only some time after its results are ready."""
+        if not self._on_gpu:
+            # The call itself says what to do about a deleted argument.
+            alive = [array for array in arguments if not array.is_deleted()]
+            jax.block_until_ready([*self.blank(_NOTHING).call(), *alive])
+
     def stages(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> list[Executable]:
         options = self._options(tuned=tuned)
-        for stage in stages:
-            if stage not in self._shapes:
-                self._shapes[stage] = _shape(graph, stage)
-        keys = [(self._shapes[stage], tuned and self._on_gpu) for stage in stages]
+        keys = [(self.identities.of(graph, stage), tuned and self._on_gpu) for stage in stages]
         new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
 
         def lower(stage: Stage) -> jax.stages.Lowered:
             avals = [graph.avals[value] for value in stage.reads]
-            return self._lower(_function(stage), avals, range(donations(graph, stage)), True)
+            return self._lower(_function(stage), avals, range(stage.donations), True)
 
         # Algorithms that were timed beside other work would be picked badly. XLA remembers its
         # picks, so the stages that these nodes later join can be compiled side by side.
@@ -123,7 +128,7 @@ class Compiler:
             return self._try(lowered, options | _UNTUNED)
 
     def _try(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
-        with ceiling(self.most_live_bytes):
+        with ceiling(self.most_live_bytes), _jax.caching_quick_compilations():
             compiled = lowered.compile(options or None)
         memory: Any = compiled.memory_analysis()
         return Executable(
@@ -134,42 +139,13 @@ class Compiler:
         )
 
 
-def donations(graph: Graph, stage: Stage) -> int:
-    """That many of the stage's first writes take the memory of its first reads."""
-    return sum(value in graph.overwrites for value in stage.writes)
-
-
 def _is_one_library_call(stage: Stage) -> bool:
     return [op for op in stage.ops if op.name in LIBRARY_CALLS] == [stage.ops[-1]]
 
 
 def _function(stage: Stage) -> Callable[..., tuple[Any, ...]]:
     def shoehorn_stage(*inputs: Any) -> tuple[Any, ...]:
-        env = dict(zip(stage.reads, inputs, strict=True))
-        for op in stage.ops:
-            operands = [env[x] if isinstance(x, Value) else x.val for x in op.operands]
-            outputs = _jax.bind(op.equation, operands) if op.equation else operands
-            env.update(zip(op.outputs, outputs, strict=True))
+        env = evaluate(stage.ops, dict(zip(stage.reads, inputs, strict=True)))
         return tuple(env[value] for value in stage.writes)
 
     return shoehorn_stage
-
-
-def _shape(graph: Graph, stage: Stage) -> Hashable:
-    """All about a stage but the numbers of its values."""
-    names = {value: index for index, value in enumerate(stage.reads)}
-
-    def name(operand: Operand) -> Hashable:
-        if isinstance(operand, Value):
-            return names.setdefault(operand, len(names))
-        return operand.aval, np.asarray(operand.val).tobytes()
-
-    ops = tuple((_kind(op), *map(name, op.operands), *map(name, op.outputs)) for op in stage.ops)
-    avals = tuple(graph.avals[value] for value in stage.reads)
-    return avals, donations(graph, stage), ops, tuple(map(name, stage.writes))
-
-
-def _kind(op: Op) -> Hashable:
-    if not op.equation:
-        return None
-    return op.equation.primitive, tuple(sorted(op.equation.params.items())), op.equation.ctx

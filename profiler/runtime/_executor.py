@@ -1,6 +1,7 @@
 """Runs a layout: launches its stages and copies, and tells the pool where each block goes."""
 
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._sizes import format_size
 from ..plan._actions import Copy, Move, Stage, tensors_of
 from ..plan._graph import Value
 from ..plan._planner import Layout
 from ..pool._arena import as_ranges, padded
 from ..pool._pool import arena_of, link_below
-from ._arguments import check_alive_and_distinct, in_pool
+from ._arguments import Arguments, in_pool
 from ._compiler import Compiler, Executable
+from ._traffic import Traffic
 
 _RESULTS, _WORKING, _ANYWHERE = range(3)
 
@@ -33,17 +34,17 @@ class _Instruction:
 
 
 class Executor:
-    def __init__(self, layout: Layout, compiler: Compiler) -> None:
+    def __init__(self, layout: Layout, compiler: Compiler, donated: Sequence[int]) -> None:
         self._graph, self._placement, self._device = layout.graph, layout.placement, compiler.device
         self._arena = arena_of(self._device)
         self._constants = {
             value: in_pool(array, self._device) for value, array in layout.graph.constants.items()
         }
-        # A call waits for its arguments alone.
-        jax.block_until_ready(self._constants)
-        self._donated = [self._graph.arguments.index(v) for v in self._graph.overwrites.values()]
-        starts = [0, *accumulate(padded(self._graph.sizes[value]) for value in layout.offloaded)]
-        self._lower_offsets = dict(zip(layout.offloaded, starts, strict=False))
+        self._compiler, self._donated = compiler, donated
+        self._has_copies = any(isinstance(action, Copy) for action in layout.schedule)
+        passing = [value for value in layout.offloaded if value not in self._graph.stored]
+        starts = [0, *accumulate(padded(self._graph.sizes[value]) for value in passing)]
+        self._lower_offsets = dict(zip(passing, starts, strict=False))
         self._lower_bytes = starts[-1]
         self._knows_request_order = False
 
@@ -75,41 +76,48 @@ class Executor:
         for instruction in self._instructions:
             instruction.expected = as_ranges(self._addresses[instruction.rows])
 
-    def __call__(self, *arguments: Any) -> list[Any]:
+    def __call__(self, arguments: Arguments) -> list[Any]:
         # A failure halfway would come after some of the state has been overwritten.
-        check_alive_and_distinct(arguments, self._donated)
-        env = self._constants | dict(zip(self._graph.arguments, arguments, strict=True))
-        in_flight: dict[Value, Any] = {}
-        link = link_below(self._device) if self._lower_bytes else None
-        lower = link.lower.allocate(self._lower_bytes) if link else 0
-        if link and not lower:
-            raise MemoryError(
-                f"This step offloads {format_size(self._lower_bytes)}, and {link.name} has no room "
-                "for that.\nRaise host_limit, free some space, or use policy='recompute'."
-            )
+        arguments.check_alive_and_distinct(self._donated)
+        env = self._constants | dict(enumerate(arguments.leaves))
+        traffic = Traffic(self._graph, link_below(self._device)) if self._has_copies else None
         try:
+            self._take_in(arguments, env, traffic)
             self._lease_addresses()
-            self._run(env, in_flight, link, lower)
+            self._run(env, traffic)
             self._knows_request_order = True
-            return [env[value] for value in self._graph.results]
+            env |= traffic.results() if traffic else {}
+            results = [env[value] for value in self._graph.results]
+            self._close(env, traffic, failed=False)
         except BaseException as error:
+            self._close(env, traffic, failed=True)
             # Whoever keeps the exception would keep the failed stage's inputs with it.
             traceback.clear_frames(error.__traceback__)
+            results = []
             raise
-        finally:
-            try:
-                # A copy may still be using a block, so blocks are freed only after the fences.
-                while link and in_flight:
-                    link.fence(in_flight.popitem()[1])
-            finally:
-                env.clear()
-                self._arena.end_leases()
-                if link:
-                    link.lower.free(lower)
+        return results
 
-    def _run(
-        self, env: dict[Value, Any], in_flight: dict[Value, Any], link: Any, lower: int
+    def _take_in(
+        self, arguments: Arguments, env: dict[Value, Any], traffic: Traffic | None
     ) -> None:
+        if traffic:
+            traffic.reserve(self._lower_offsets, self._lower_bytes, arguments.leaves)
+            if traffic.move_state_down():
+                self._arena.trim()
+        for value in arguments.absent:
+            if value not in self._graph.streamed:
+                env[value] = in_pool(env[value], self._device)
+        arguments.delete_host_arrays(self._donated)
+        self._compiler.wait_for_pending_work(env[value] for value in self._graph.given)
+
+    def _close(self, env: dict[Value, Any], traffic: Traffic | None, *, failed: bool) -> None:
+        """It may be interrupted itself, and is then called again."""
+        if traffic:
+            traffic.close(failed=failed)
+        env.clear()
+        self._arena.end_leases()
+
+    def _run(self, env: dict[Value, Any], traffic: Traffic | None) -> None:
         expect, read = self._arena.expect, env.__getitem__
         on_cpu = self._device.platform == "cpu"
         for instruction in self._instructions:
@@ -124,17 +132,8 @@ class Executor:
                     jax.block_until_ready([env[value] for value in instruction.writes[-1:]])
                 if not self._knows_request_order:
                     self._learn_request_order(instruction, env)
-            if copy := instruction.copy:
-                if copy.move in (Move.RELEASE, Move.AWAIT):
-                    link.fence(in_flight[copy.value])
-                    del in_flight[copy.value]
-                else:
-                    in_flight[copy.value] = link.start(
-                        copy.move is Move.OFFLOAD,
-                        env[copy.value].unsafe_buffer_pointer(),
-                        lower + self._lower_offsets[copy.value],
-                        self._graph.sizes[copy.value],
-                    )
+            if traffic and instruction.copy:
+                traffic.perform(instruction.copy, env[instruction.copy.value])
             for value in instruction.dying:
                 del env[value]
 

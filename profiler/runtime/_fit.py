@@ -12,7 +12,8 @@ from .._sizes import Size, parse_budget
 from ..plan._planner import POLICIES, Policy
 from ..plan._summary import Plan
 from ..pool._pool import install, one_step_at_a_time
-from ._arguments import device_of
+from ._arguments import Arguments, traceable
+from ._chooser import Wishes
 from ._step import Step
 
 _Result = TypeVar("_Result")
@@ -22,61 +23,87 @@ _Names = str | Iterable[str] | None
 
 class Fitted(Generic[_Result]):
     def __init__(
-        self, function: Callable[..., _Result], budget: Size | None, policy: Policy, **options: Any
+        self,
+        function: Callable[..., _Result],
+        budget: Size | None,
+        policy: Policy,
+        offload_state: bool,
+        **options: Any,
     ) -> None:
         # Without the function's own attributes, which could shadow ours.
         functools.update_wrapper(self, function, updated=())
         if policy not in POLICIES:
             raise ValueError(f"The policy {policy!r} is not one of {', '.join(POLICIES)}.")
-        self._budget, self._policy = None if budget is None else parse_budget(budget), policy
+        self._wishes = Wishes(
+            None if budget is None else parse_budget(budget), policy, offload_state
+        )
         self._jitted = jax.jit(function, **options)
         self._static_numbers, self._static_names = _jax.static_arguments(
             function, options["static_argnums"], options["static_argnames"]
         )
         self._steps: dict[Any, Step] = {}
+        self._latest: tuple[Any, Step] | None = None
         install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> _Result:
         with one_step_at_a_time:
-            step, leaves = self._step(args, kwargs)
-            return step(leaves)
+            step, arguments = self._step(args, kwargs)
+            return step(arguments)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Compiles and times what a call would run. It also takes `jax.ShapeDtypeStruct`s."""
         with one_step_at_a_time:
-            step, leaves = self._step(args, kwargs)
-            return step.plan(leaves)
+            step, arguments = self._step(args, kwargs)
+            return step.plan(arguments)
+
+    def curve(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
+        """Plans for rising budgets, from the least one to what holds the whole step."""
+        with one_step_at_a_time:
+            step, arguments = self._step(args, kwargs)
+            return step.curve(arguments)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Step, list[Any]]:
+    def _step(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Step, Arguments]:
         numbers = {n % len(args) for n in self._static_numbers if -len(args) <= n < len(args)}
         static: list[tuple[int | str, Any]] = [(number, args[number]) for number in sorted(numbers)]
         static += [(name, kwargs[name]) for name in self._static_names if name in kwargs]
         leaves, tree = jax.tree.flatten(
             (
-                [arg for number, arg in enumerate(args) if number not in numbers],
+                [None if number in numbers else arg for number, arg in enumerate(args)],
                 {name: arg for name, arg in kwargs.items() if name not in self._static_names},
             )
         )
         if _jax.is_under_jit():
             raise _not_outermost()
-        _refuse_tracers(leaves)
-        device = device_of(leaves)
+        arguments = Arguments(leaves)
+        _refuse_tracers(leaves[number] for number in arguments.unusual)
+        device = arguments.device()
+
+        def trace() -> jax.stages.Traced:
+            positional, named = jax.tree.unflatten(tree, map(traceable, leaves))
+            positional = [args[n] if n in numbers else arg for n, arg in enumerate(positional)]
+            return self._jitted.trace(*positional, **kwargs | named)
+
         try:
             statics = tuple((place, type(arg), arg) for place, arg in static)
-            key = (statics, tree, tuple(map(jax.typeof, leaves)), device, _jax.tracing_settings())
-            step = self._steps.get(key)
+            key = (statics, tree, tuple(arguments.avals()), device, _jax.tracing_settings())
+            # Comparing is far quicker than hashing.
+            hash(statics)
+            step = (
+                self._latest[1] if self._latest and self._latest[0] == key else self._steps.get(key)
+            )
         except TypeError:
             # An argument is neither an array nor hashable and static. JAX says which.
-            self._jitted.trace(*args, **kwargs)
+            trace()
             raise
         if not step:
-            traced = self._jitted.trace(*args, **kwargs)
+            traced = trace()
             _refuse_tracers(_jax.closed_over(traced))
-            step = self._steps[key] = Step(traced, device, self._budget, self._policy)
-        return step, leaves
+            step = self._steps[key] = Step(traced, device, self._wishes)
+        self._latest = key, step
+        return step, arguments
 
 
 def _refuse_tracers(arrays: Iterable[Any]) -> None:
@@ -98,6 +125,7 @@ def fit(
     budget: Size | None = None,
     *,
     policy: Policy = "auto",
+    offload_state: bool = False,
     static_argnums: _Numbers = None,
     static_argnames: _Names = None,
     donate_argnums: _Numbers = None,
@@ -110,6 +138,7 @@ def fit(
     *,
     budget: Size | None = None,
     policy: Policy = "auto",
+    offload_state: bool = False,
     static_argnums: _Numbers = None,
     static_argnames: _Names = None,
     donate_argnums: _Numbers = None,
@@ -123,6 +152,7 @@ def fit(
     budget: Size | None = None,
     *,
     policy: Policy = "auto",
+    offload_state: bool = False,
     static_argnums: _Numbers = None,
     static_argnames: _Names = None,
     donate_argnums: _Numbers = None,
@@ -136,6 +166,8 @@ def fit(
             `"50%"`. Without it, the pool's limit or else the device's size.
         policy: What may be done to a value that there is no room for: `"recompute"`, `"offload"`,
             whichever is faster (`"auto"`), or nothing (`"none"`).
+        offload_state: Lets donated state and NumPy arguments stay below the device, and count only
+            while a stage holds them. Donated state may then come back as `HostArray`s.
 
     The other options are those of `jax.jit`. A call raises `BudgetError` if the budget can't be
     met, and `.plan(*args)` says what a call would do.
@@ -144,6 +176,7 @@ def fit(
         Fitted,
         budget=budget,
         policy=policy,
+        offload_state=offload_state,
         static_argnums=static_argnums,
         static_argnames=static_argnames,
         donate_argnums=donate_argnums,

@@ -12,19 +12,23 @@ import numpy as np
 from ..plan._actions import Stage
 from ..plan._costs import HARDWARE
 from ..plan._graph import Graph, size_of
-from ..plan._primitives import can_run_on_zeros
+from ..plan._primitives import can_be_tried
 from ..pool._arena import Arena
 from ..pool._pool import arena_of, link_below
+from ._arguments import in_pool
+from ._cache import DiskCache
 from ._compiler import Compiler, Executable
 
 _LINK_TRIAL_BYTES = 16 << 20
 _SPARE_PAGES = 8
+_STEADY_SECONDS = 0.01
 
 
 class DeviceMeter:
     """The planner's `Meter`."""
 
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: Compiler, cache: DiskCache) -> None:
+        self._cache = cache
         self._compiler, self._device = compiler, compiler.device
         self._arena: Arena = arena_of(self._device)
         self._seconds: dict[Executable, float] = {}
@@ -41,13 +45,18 @@ class DeviceMeter:
         return workspaces
 
     def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
-        found = {}
-        for stage, made in zip(
-            stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True
-        ):
-            if all(can_run_on_zeros(op.equation) for op in stage.ops if op.equation):
-                found[stage] = self.time(made, [graph.avals[value] for value in stage.reads])
-        return {stage: seconds for stage, seconds in found.items() if seconds is not None}
+        compiled = dict(zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True))
+        for executable, stage in {made: stage for stage, made in compiled.items()}.items():
+            if executable in self._seconds or not can_be_tried(stage.ops):
+                continue
+            key = "time", tuned, self._cache and self._compiler.identities.digest(graph, stage)
+            if self._cache and (seconds := self._cache.read(*key)):
+                self._seconds[executable] = seconds
+            elif (
+                seconds := self.time(executable, [graph.avals[v] for v in stage.reads])
+            ) and self._cache:
+                self._cache.write(seconds, *key)
+        return {s: self._seconds[made] for s, made in compiled.items() if made in self._seconds}
 
     def time(self, executable: Executable, avals: Sequence[Any]) -> float | None:
         """Runs it on zeros, if there is room."""
@@ -88,8 +97,7 @@ class DeviceMeter:
         )
 
     def _time(self, executable: Executable, avals: Sequence[Any]) -> float:
-        with jax.default_device(self._device):
-            inputs = [_zeros(aval) for aval in avals]
+        inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
         outputs = jax.block_until_ready(executable.call(*inputs))
         heirs = _heirs(inputs, outputs)
 
@@ -105,11 +113,19 @@ class DeviceMeter:
             return (time.perf_counter() - start) / times
 
         # Launches on a GPU overlap the work before them, as they do in a step.
-        return run(4) if self._device.platform == "gpu" else min(run(1), run(1))
+        if self._device.platform == "gpu":
+            return run(4)
+        seconds = run(1)
+        return min(seconds, run(1)) if seconds < _STEADY_SECONDS else seconds
 
-
-def _zeros(aval: Any) -> Any:
-    return (np if aval.dtype == jax.dtypes.float0 else jnp).zeros(aval.shape, aval.dtype)
+    def _zeros(self, aval: Any) -> Any:
+        if aval.dtype == jax.dtypes.float0:
+            return np.zeros(aval.shape, aval.dtype)
+        # Making them on the CPU would mean compiling for each shape.
+        if self._device.platform == "cpu" and isinstance(aval.dtype, np.dtype):
+            return in_pool(np.zeros(aval.shape, aval.dtype), self._device)
+        with jax.default_device(self._device):
+            return jnp.zeros(aval.shape, aval.dtype)
 
 
 def _heirs(inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[int, int]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from .._sizes import format_size
-from ..plan._planner import Layout, Policy
+from ..plan._layout import Layout
+from ..plan._planner import Policy
 from ..pool._arena import Arena
 
 # The limit counts whole pages. A step's two leases, its small results and its NumPy arguments each
@@ -61,7 +62,7 @@ class Room:
         return min(under_limit, self.in_pool) - slack
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
-        least = min(whole, leanest.placement.extent) if leanest else whole
+        least = min(whole, leanest.extent) if leanest else whole
         minimum = self.given + least + self.slack
         lines = [
             f"this step needs at least {format_size(minimum)}, and the budget is "
@@ -77,7 +78,7 @@ class Room:
         elif policy != "auto":
             advice = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."
         holds = f"Its arguments hold {format_size(self.given)}"
-        if leanest:
+        if leanest and leanest.largest_node:
             node, size = leanest.largest_node
             holds += f", and the {node.ops[-1].describe()} holds {format_size(size)} beside them"
         return BudgetError("\n".join([*lines, f"{holds}. {advice}"]), minimum)

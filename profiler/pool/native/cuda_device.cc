@@ -145,6 +145,12 @@ Result Device::Fence(Handle ticket) {
   return result;
 }
 
-Result Device::Synchronize() { return driver().StreamSynchronize(compute_); }
+Result Device::Synchronize() {
+  Result result = driver().StreamSynchronize(compute_);
+  for (Handle lane : lanes_) {
+    if (lane && !result) result = driver().StreamSynchronize(lane);
+  }
+  return result;
+}
 
 }  // namespace shoehorn::cuda

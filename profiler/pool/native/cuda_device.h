@@ -16,7 +16,7 @@ class Device {
                    Handle* ticket);
   // What goes on the compute stream from now on runs after the copy. Uses the ticket up.
   Result Fence(Handle ticket);
-  // The host waits for the compute stream.
+  // The host waits for the compute stream and for all copies.
   Result Synchronize();
 
   Arena memory, pinned;

@@ -1,0 +1,152 @@
+"""Turns a jaxpr into a graph."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .. import _jax
+from ._graph import Graph, Op, Operand, Value, needed_ops
+from ._rewrites import leaner_form
+
+
+def flatten(jaxpr: _jax.Jaxpr, donated: Sequence[bool] = ()) -> Graph:
+    """Inlines calls and drops dead code. A loop or a branch stays one operation."""
+    builder = Builder()
+    arguments = tuple(builder.new_value(var.aval) for var in _jax.opened(jaxpr)[0].invars)
+    results = builder.own_results(builder.inline(jaxpr, arguments, ()), arguments)
+    donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
+    overwrites = _pair(builder.avals, donors, results)
+    return builder.finish(Graph((), (), arguments, {}, results, overwrites))
+
+
+class Builder:
+    def __init__(self, graph: Graph | None = None) -> None:
+        """Starts with a graph's values, and none of its operations."""
+        self.avals: list[Any] = list(graph.avals) if graph else []
+        self.ops: list[Op] = []
+        self._constants: dict[Value, Any] = dict(graph.constants) if graph else {}
+        self._constant_values = {id(array): value for value, array in self._constants.items()}
+        self._rectified: dict[Value, Value] = {}
+        self._zeros: set[Value] = set()
+
+    def finish(self, graph: Graph) -> Graph:
+        """That graph, with what was built here."""
+        ops = tuple(needed_ops(self.ops, graph.results))
+        used = {value for op in ops for value in op.inputs}
+        constants = {value: array for value, array in self._constants.items() if value in used}
+        return replace(graph, avals=tuple(self.avals), ops=ops, constants=constants)
+
+    def new_value(self, aval: Any) -> Value:
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def aval_of(self, operand: Operand) -> Any:
+        return self.avals[operand] if isinstance(operand, Value) else operand.aval
+
+    def constant(self, array: Any, aval: Any) -> Value:
+        if id(array) not in self._constant_values:
+            value = self._constant_values[id(array)] = self.new_value(aval)
+            self._constants[value] = array
+        return self._constant_values[id(array)]
+
+    def trace(
+        self, function: Callable[..., Any], operands: Sequence[Operand], origin: core.JaxprEqn
+    ) -> _jax.Jaxpr:
+        """Its equations get the source line of the one that they stand for."""
+        return _jax.trace_as(origin, function, [self.aval_of(operand) for operand in operands])
+
+    def inline(
+        self,
+        closed: _jax.Jaxpr,
+        operands: Sequence[Operand],
+        callers: tuple[core.JaxprEqn, ...],
+        *,
+        as_it_is: bool = False,
+    ) -> list[Operand]:
+        jaxpr, constants = _jax.opened(closed)
+        env: dict[core.Var, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, array in zip(jaxpr.constvars, constants, strict=True):
+            env[var] = self.constant(array, var.aval)
+
+        def read(atom: Any) -> Operand:
+            if not isinstance(atom, core.Literal):
+                return env[atom]
+            return self.constant(atom.val, atom.aval) if atom.aval.shape else atom  # type: ignore[attr-defined]
+
+        for equation in jaxpr.eqns:
+            inputs = tuple(map(read, equation.invars))
+            if as_it_is:
+                outputs = self._add(equation, inputs, callers)
+            elif (body := _jax.called_jaxpr(equation)) is not None:
+                outputs = self.inline(body, inputs, (equation, *callers))
+            elif form := leaner_form(equation, bool(inputs) and self._is_zero(inputs[0])):
+                body = self.trace(form, inputs, equation)
+                outputs = self.inline(body, inputs, (equation, *callers), as_it_is=True)
+            else:
+                outputs = self._add(equation, inputs, callers)
+            env.update(zip(equation.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def own_results(
+        self, results: Sequence[Operand], arguments: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        """Copies literals, arguments and repeats, since each result has its own block."""
+        taken = {*arguments, *self._constants}
+        owned = []
+        for result in results:
+            if not isinstance(result, Value) or result in taken:
+                self.ops.append(Op(None, (result,), (self.new_value(self.aval_of(result)),)))
+                result = self.ops[-1].outputs[0]
+            taken.add(result)
+            owned.append(result)
+        return tuple(owned)
+
+    def _add(
+        self,
+        equation: core.JaxprEqn,
+        inputs: tuple[Operand, ...],
+        callers: tuple[core.JaxprEqn, ...],
+    ) -> Sequence[Operand]:
+        outputs = tuple([self.new_value(var.aval) for var in equation.outvars])
+        name = equation.primitive.name
+        if name == "broadcast_in_dim" and self._is_zero(inputs[0]):
+            self._zeros.add(outputs[0])
+        elif name in ("max", "gt") and isinstance(inputs[0], Value) and _is_literal_zero(inputs[1]):
+            # `x > 0` becomes `max(x, 0) > 0`, so that a ReLU's gradient doesn't keep its input.
+            if name == "max":
+                self._rectified[inputs[0]] = outputs[0]
+            else:
+                inputs = self._rectified.get(inputs[0], inputs[0]), inputs[1]
+        self.ops.append(Op(equation, inputs, outputs, callers))
+        return outputs
+
+    def _is_zero(self, operand: Operand) -> bool:
+        return operand in self._zeros if isinstance(operand, Value) else _is_literal_zero(operand)
+
+
+def _is_literal_zero(operand: Operand) -> bool:
+    return (
+        isinstance(operand, core.Literal)
+        and jax.dtypes.issubdtype(operand.aval.dtype, np.number)  # type: ignore[attr-defined]
+        and operand.val == 0
+    )
+
+
+def _pair(
+    avals: Sequence[Any], donors: Sequence[Value], results: Sequence[Value]
+) -> dict[Value, Value]:
+    """Gives each result the first donated argument of its shape and type, as `jax.jit` does."""
+
+    def kind(value: Value) -> Any:
+        aval = avals[value]
+        return (aval.shape, aval.dtype) if isinstance(aval, jax.core.ShapedArray) else value
+
+    waiting: dict[Any, deque[Value]] = defaultdict(deque)
+    for donor in donors:
+        waiting[kind(donor)].append(donor)
+    return {result: waiting[kind(result)].popleft() for result in results if waiting[kind(result)]}

@@ -1,0 +1,134 @@
+"""Other forms of two gradients that XLA computes by scattering, in blocks of their own.
+
+The values are the same. An operation in a nested `jax.jit` here stays one operation of the graph.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+_LARGEST_WINDOW = 27
+
+_Sizes = tuple[int, ...]
+_Padding = tuple[tuple[int, int], ...]
+
+
+def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
+    """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
+    name, parameters = equation.primitive.name, equation.params
+    if name == "scatter-add" and onto_zeros and _sets_one_in_each_row(equation):
+        return partial(_by_comparison, axis=parameters["dimension_numbers"].inserted_window_dims[0])
+    if name == "select_and_scatter_add" and _is_small_max_pooling(equation):
+        window, strides = parameters["window_dimensions"], parameters["window_strides"]
+        layout = tuple(window), tuple(strides), tuple(map(tuple, parameters["padding"]))
+        return lambda gradient, x: max_pool_spread(
+            gradient, max_pool_choice(x, gradient.shape, *layout), x.shape, *layout
+        )
+    return None
+
+
+def _sets_one_in_each_row(equation: Any) -> bool:
+    """As the gradient of a cross-entropy with integer labels does."""
+    target, indices, updates = (var.aval for var in equation.invars)
+    numbers = equation.params["dimension_numbers"]
+    if len(numbers.inserted_window_dims) != 1 or numbers.update_window_dims:
+        return False
+    (axis,) = numbers.inserted_window_dims
+    rows = tuple(other for other in range(target.ndim) if other != axis)
+    return (
+        tuple(numbers.scatter_dims_to_operand_dims) == (axis,)
+        and tuple(numbers.operand_batching_dims) == rows
+        and list(numbers.scatter_indices_batching_dims)
+        == sorted(numbers.scatter_indices_batching_dims)
+        and updates.size == math.prod(target.shape[row] for row in rows)
+        and target.shape[axis] <= np.iinfo(indices.dtype).max
+        and equation.params["mode"] != lax.GatherScatterMode.CLIP
+    )
+
+
+def _by_comparison(zeros: jax.Array, indices: jax.Array, updates: jax.Array, axis: int) -> Any:
+    """Elementwise, so it fuses with the rest of the loss's gradient."""
+    rows = [other for other in range(zeros.ndim) if other != axis]
+
+    def along_rows(array: jax.Array) -> jax.Array:
+        array = lax.reshape(array, [zeros.shape[row] for row in rows])
+        return lax.broadcast_in_dim(array, zeros.shape, rows)
+
+    places = lax.broadcasted_iota(indices.dtype, zeros.shape, axis)
+    return lax.select(lax.eq(places, along_rows(indices)), along_rows(updates), zeros)
+
+
+def _is_small_max_pooling(equation: Any) -> bool:
+    gradient, parameters = equation.invars[0].aval, equation.params
+    return (
+        parameters["select_prim"].name == "ge"
+        and jnp.issubdtype(gradient.dtype, jnp.floating)
+        and gradient.size > 0
+        and math.prod(parameters["window_dimensions"]) <= _LARGEST_WINDOW
+        and math.prod(parameters["window_strides"]) <= _LARGEST_WINDOW
+    )
+
+
+def _offsets(sizes: Sequence[int]) -> list[_Sizes]:
+    return list(itertools.product(*map(range, sizes)))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def max_pool_choice(
+    x: jax.Array, pooled: _Sizes, window: _Sizes, strides: _Sizes, padding: _Padding
+) -> jax.Array:
+    """The number of each window's first largest element."""
+    x = lax.pad(x, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
+    spans = (np.array(pooled) - 1) * strides + 1
+    best, *others = (lax.slice(x, at, (spans + at).tolist(), strides) for at in _offsets(window))
+    choice = jnp.zeros(pooled, np.uint8)
+    for number, other in enumerate(others, 1):
+        stays = best >= other
+        best, choice = jnp.where(stays, best, other), jnp.where(stays, choice, np.uint8(number))
+    return choice
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def max_pool_spread(
+    gradient: jax.Array,
+    choice: jax.Array,
+    shape: _Sizes,
+    window: _Sizes,
+    strides: _Sizes,
+    padding: _Padding,
+) -> jax.Array:
+    """Each element gathers from the few windows that cover it.
+
+    An axis is taken as tiles of one stride. The window that starts in a tile also reaches into the
+    tiles after it, so there is one term for each tile that a window spans.
+    """
+    lows = [low for low, _ in padding]
+    tiles = [-(-(size + low) // step) for size, low, step in zip(shape, lows, strides, strict=True)]
+    tiled = [size for pair in zip(tiles, strides, strict=True) for size in pair]
+
+    def term(reach: _Sizes) -> jax.Array:
+        def from_its_window(array: jax.Array) -> jax.Array:
+            edges = [(r, t - p - r, 0) for r, t, p in zip(reach, tiles, array.shape, strict=True)]
+            array = lax.pad(array, np.zeros((), array.dtype), edges)
+            return lax.broadcast_in_dim(array, tiled, range(0, len(tiled), 2))
+
+        # An element's number in that window, or -1 if it lies outside.
+        numbers = np.full(strides, -1, np.int8)
+        for inside in _offsets(strides):
+            at = np.multiply(reach, strides) + inside
+            if (at < window).all():
+                numbers[inside] = np.ravel_multi_index(tuple(at), window)
+        own = lax.broadcast_in_dim(numbers.view(np.uint8), tiled, range(1, len(tiled), 2))
+        return jnp.where(from_its_window(choice) == own, from_its_window(gradient), 0)
+
+    reaches = _offsets([-(-size // step) for size, step in zip(window, strides, strict=True)])
+    spread = reduce(lax.add, map(term, reaches)).reshape(np.multiply(tiles, strides))
+    return lax.slice(spread, lows, np.add(lows, shape).tolist())

@@ -1,0 +1,187 @@
+"""Decides how a step runs within a budget: whole, or by a layout that is made or read from disk."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+
+from .. import _jax
+from .._sizes import Share
+from ..plan._actions import Stage, make_stage
+from ..plan._graph import Graph
+from ..plan._layout import Layout
+from ..plan._planner import Planner, Policy
+from ..plan._primitives import can_be_tried
+from ..plan._stored import from_values, to_values
+from ..plan._summary import Plan, summarise, summarise_whole
+from ..pool._arena import padded
+from ..pool._library import UNLIMITED
+from ..pool._pool import arena_of, host_limit
+from ..report._recording import StepFacts
+from ._arguments import Arguments
+from ._cache import DiskCache
+from ._compiler import Compiler, Executable
+from ._meter import DeviceMeter
+from ._room import Room, left_in_pool
+
+# XLA takes many minutes over a longer step, so it is compiled whole only if it may well fit.
+_MOST_OPS_COMPILED_IN_VAIN = 30_000
+_HOPELESS_NEED_PER_BUDGET = 1.5
+_CACHED_ROOMS_PER_BUDGET = 64
+
+
+@dataclass(frozen=True)
+class Wishes:
+    budget: int | Share | None
+    policy: Policy
+    offload_state: bool
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout | None
+    """None for the whole step as one executable."""
+    extent: int
+    """What it takes beside the graph's given bytes, holes included."""
+    facts: StepFacts
+
+
+class Chooser:
+    def __init__(
+        self,
+        jaxpr: _jax.Jaxpr,
+        donated: Sequence[int],
+        graph: Graph,
+        policy: Policy,
+        compiler: Compiler,
+    ) -> None:
+        self._jaxpr, self._donated, self._graph, self._policy = jaxpr, donated, graph, policy
+        self._compiler, self._arena = compiler, arena_of(compiler.device)
+        self._cache = DiskCache(compiler.device)
+        self._meter = DeviceMeter(compiler, self._cache)
+        self._planner = Planner(graph, policy, self._meter)
+
+    @property
+    def whole(self) -> Executable:
+        return self._compiler.whole(self._jaxpr, self._donated)
+
+    @property
+    def whole_peak_bytes(self) -> int:
+        """With the arguments that XLA leaves out of its need, because they are unused."""
+        return self._graph.argument_bytes + self.whole.working_bytes
+
+    def choose(self, wanted: int | Share | None, arguments: Arguments) -> Choice:
+        graph = self._graph
+        with self._within(wanted if isinstance(wanted, int) else None, arguments):
+            hopeless_need = self._hopeless_need(wanted, arguments)
+            need = hopeless_need or self.whole.argument_bytes + self.whole.working_bytes
+        facts = StepFacts(self._budget_bytes(wanted, need), need, 0, 0)
+        room = self._room(facts.budget_bytes, arguments)
+
+        working = need - graph.argument_bytes if hopeless_need else self.whole.working_bytes
+        whole_extent = working + padded(1) * len(graph.results) + graph.bytes_of(graph.streamed)
+        if graph.argument_bytes + working <= facts.budget_bytes and whole_extent <= room.in_pool:
+            return Choice(None, whole_extent, facts)
+        if not graph.ops or not graph.holds_only_arrays:
+            raise room.refusal(whole_extent, None, self._policy)
+
+        room = self._less_constants(room)
+        with self._within(facts.budget_bytes, arguments):
+            layout = self._lay_out(room)
+        if layout.extent > room.most:
+            raise room.refusal(whole_extent, layout, self._policy)
+        facts = replace(
+            facts, offloaded_bytes=layout.offloaded_bytes, recomputed_ops=layout.recomputed_ops
+        )
+        return Choice(layout, layout.extent, facts)
+
+    def still_holds(self, choice: Choice, wanted: int | Share | None, arguments: Arguments) -> bool:
+        """Not if the budget has changed, or if other arrays have taken the room."""
+        facts = choice.facts
+        has_room = choice.extent + self._absent_bytes(arguments) <= left_in_pool(self._arena)
+        return has_room and facts.budget_bytes == self._budget_bytes(wanted, facts.jit_bytes)
+
+    def timed(self, choice: Choice, arguments: Arguments) -> Plan:
+        budget, need = choice.facts.budget_bytes, choice.facts.jit_bytes
+        graph, meter = self._graph, self._meter
+        with self._within(budget, arguments):
+            if layout := choice.layout:
+                stages = [action for action in layout.schedule if isinstance(action, Stage)]
+                measured = meter.seconds(layout.graph, stages, tuned=layout.tuned)
+                costs = replace(layout.costs, seconds={**layout.costs.seconds, **measured})
+                return summarise(budget, need, layout, costs)
+            seconds = None
+            if graph.holds_only_arrays and can_be_tried(graph.ops):
+                seconds = meter.time(self.whole, [graph.avals[value] for value in graph.arguments])
+        seconds = seconds or meter.hardware.estimate(graph, self._as_one_stage)
+        return summarise_whole(budget, need, self.whole_peak_bytes, seconds)
+
+    def _hopeless_need(self, wanted: int | Share | None, arguments: Arguments) -> int | None:
+        """The planner's estimate of what `jax.jit` needs, if XLA isn't worth asking."""
+        graph = self._graph
+        is_long = len(graph.ops) > _MOST_OPS_COMPILED_IN_VAIN and graph.holds_only_arrays
+        if not is_long or isinstance(wanted, Share):
+            return None
+        budget = self._budget_bytes(wanted, 0)
+        room = self._less_constants(self._room(budget, arguments))
+        need = graph.argument_bytes + self._planner.prepare(room.aim).unmanaged_peak[0]
+        return need if need > _HOPELESS_NEED_PER_BUDGET * budget else None
+
+    def _lay_out(self, room: Room) -> Layout:
+        if not self._cache:
+            return self._planner.lay_out(room.aim)
+        graph = self._graph
+        key = (
+            "plan",
+            self._compiler.identities.digest(graph, self._as_one_stage),
+            # A layout names values by their numbers.
+            (len(graph.avals), self._as_one_stage.reads, [op.outputs for op in graph.ops]),
+            (graph.arguments, dict(graph.overwrites), sorted(graph.streamed)),
+            (self._policy, host_limit(), room.budget),
+            room.aim * _CACHED_ROOMS_PER_BUDGET // room.budget,
+        )
+        if values := self._cache.read(*key):
+            layout = from_values(values, self._planner, self._meter, room.aim)
+            if layout.extent <= room.most:
+                return layout
+        layout = self._planner.lay_out(room.aim)
+        if layout.extent <= room.most:
+            self._cache.write(to_values(layout), *key)
+        return layout
+
+    @cached_property
+    def _as_one_stage(self) -> Stage:
+        return make_stage(self._graph, self._graph.ops, self._graph.results)
+
+    def _budget_bytes(self, wanted: int | Share | None, need: int) -> int:
+        return wanted.of(need) if isinstance(wanted, Share) else wanted or self._arena.stats().limit
+
+    def _room(self, budget: int, arguments: Arguments) -> Room:
+        graph, absent = self._graph, self._absent_bytes(arguments)
+        arrays = len(graph.given) + len(graph.stored)
+        return Room.measure(self._arena, budget, graph.given_bytes, absent, arrays)
+
+    def _less_constants(self, room: Room) -> Room:
+        """The executor puts the arrays that the step closes over in the pool too."""
+        absent = (a for a in self._graph.constants.values() if not isinstance(a, jax.Array))
+        return replace(room, in_pool=room.in_pool - sum(padded(array.nbytes) for array in absent))
+
+    def _absent_bytes(self, arguments: Arguments) -> int:
+        """Of the given arguments that aren't in the pool yet, less the streamed ones that are."""
+        graph, sizes = self._graph, self._graph.sizes
+        coming = sum(padded(sizes[v]) for v in arguments.absent if v not in graph.streamed)
+        return coming - graph.bytes_of(graph.streamed.difference(arguments.absent))
+
+    @contextmanager
+    def _within(self, budget: int | None, arguments: Arguments) -> Iterator[None]:
+        """Compiling and timing are part of a call, so the budget holds for them too."""
+        absent = self._graph.given.intersection(arguments.absent)
+        present = self._graph.given_bytes - self._graph.bytes_of(absent)
+        others = max(0, self._arena.stats().live - present)
+        self._compiler.most_live_bytes = others + budget if budget else UNLIMITED
+        try:
+            yield
+        finally:
+            self._arena.trim()

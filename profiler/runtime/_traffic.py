@@ -1,0 +1,84 @@
+"""One call's copies, and what it keeps in the tier below the device."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..plan._actions import Copy, Move
+from ..plan._graph import Graph, Value
+from ..pool._links import Link, LowerBlock
+from ._host_array import HostArray
+
+
+class Traffic:
+    def __init__(self, graph: Graph, link: Link) -> None:
+        self._graph, self._link = graph, link
+        self._addresses: dict[Value, int] = {}
+        self._blocks: dict[Value, LowerBlock] = {}  # of arguments, and of what overwrites them
+        self._scratch: LowerBlock | None = None
+        self._arrays: dict[Value, Any] = {}  # streamed from where they are
+        self._in_flight: dict[Value, Any] = {}
+        self._being_read: dict[Value, Any] = {}
+
+    def reserve(self, offsets: Mapping[Value, int], size: int, leaves: Sequence[Any]) -> None:
+        """Takes all that the step needs of the lower tier, before anything is donated."""
+        graph = self._graph
+        if size:
+            self._scratch = LowerBlock(self._link, size)
+            start = self._scratch.address
+            self._addresses = {value: start + offset for value, offset in offsets.items()}
+        for value in graph.streamed:
+            leaf = leaves[value]
+            if isinstance(leaf, HostArray) and leaf._live_block().link is self._link:
+                self._blocks[value] = leaf._live_block()
+            else:
+                self._arrays[value] = leaf
+        for old in map(graph.overwrites.__getitem__, graph.stored):
+            if old in self._arrays:
+                self._blocks[old] = LowerBlock(self._link, graph.sizes[old])
+        self._blocks |= {new: self._blocks[graph.overwrites[new]] for new in graph.stored}
+        self._addresses |= {value: block.address for value, block in self._blocks.items()}
+
+    def move_state_down(self) -> bool:
+        """Donated state that lies elsewhere is copied, and deleted if it can be."""
+        arriving = sorted(self._arrays.keys() & self._blocks.keys())
+        for value in arriving:
+            leaf = self._arrays.pop(value)
+            self._blocks[value].write(np.ascontiguousarray(leaf, self._graph.avals[value].dtype))
+            if hasattr(leaf, "delete"):
+                leaf.delete()
+        return bool(arriving)
+
+    def perform(self, copy: Copy, array: Any) -> None:
+        value, link = copy.value, self._link
+        if copy.move in (Move.RELEASE, Move.AWAIT):
+            link.fence(self._in_flight.pop(value))
+        elif value in self._arrays:
+            source = np.ascontiguousarray(self._arrays[value], self._graph.avals[value].dtype)
+            self._being_read[value] = source
+            self._in_flight[value] = link.start_from(source, array.unsafe_buffer_pointer())
+        else:
+            self._in_flight[value] = link.start(
+                copy.move is Move.OFFLOAD,
+                array.unsafe_buffer_pointer(),
+                self._addresses[value],
+                self._graph.sizes[value],
+            )
+
+    def results(self) -> dict[Value, HostArray]:
+        return {v: HostArray(self._graph.avals[v], self._blocks[v]) for v in self._graph.stored}
+
+    def close(self, *, failed: bool) -> None:
+        """After this, no copy touches a block of the step or an array of the caller's."""
+        # A failure may have come before a copy's ticket was noted.
+        if failed or self._being_read:
+            self._link.synchronize()
+        while self._in_flight:
+            # The error that stopped the step says more than that of a copy which it left behind.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._link.fence(self._in_flight.popitem()[1])
+        if self._scratch:
+            self._scratch.free()
+        self._blocks.clear()
