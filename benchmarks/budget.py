@@ -1,149 +1,165 @@
-"""Memory and time of one training step under `jax.jit`, `jax.checkpoint` and `fit`.
+"""Memory and time of one training step under `fit` and under its peers.
 
-Each case has a process of its own. The peers run on XLA's allocator, and their memory is what XLA
-reports that they need. `fit` compiles and runs in a pool whose limit is the budget, and its memory
-is the most that the pool had live during a step.
+Each case has a process of its own, and is timed while no other runs.
 """
 
-import statistics
-import time
+import json
+import os
+import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
 from functools import partial
-from multiprocessing import get_context
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import click
 import jax
-import jax.numpy as jnp
-import numpy as np
+from cases import Case
+from methods import MARKS, Measurement, Task
+from workloads import WORKLOADS
 
-from shoehorn.nets._data import synthetic
-from shoehorn.nets._layers import Built, Chain, Layer
-from shoehorn.nets._model import Model
-from shoehorn.nets._networks import NETWORKS
-from shoehorn.profiler import BudgetError, fit, install, profile
+from shoehorn.profiler._sizes import parse_size
 from shoehorn.profiler.plan._planner import POLICIES
 
-_WARM_UP_STEPS = 3
-_COLUMNS = "Method|Limit, MiB|Peak, MiB|Step, ms|Time|Offloaded, MiB|First step, s|Second loss"
+_FIT, _JIT = "methods.fitted", "methods.jitted"
+_TORCH_SHARES = (0.5, 0.2)
+_COLUMNS = (
+    "Method|Limit, MiB|Peak, MiB|Step, ms|Time|Offloaded, MiB|Planned peak|Planned time"
+    "|First step, s|Second loss"
+)
 
 
-class Work(NamedTuple):
-    network: str
-    batch_size: int
-    steps: int
+class _Run:
+    def __init__(self, task: Task, together: bool, offload_state: bool) -> None:
+        self._task, self._together, self._offload_state = task, together, offload_state
+        self._cases: list[Case] = []
+
+    def start(self, name: str, method: str, *arguments: Any) -> Case:
+        self._cases.append(case := Case(name, method, self._task, *arguments))
+        if not self._together:
+            case.timed()
+        return case
+
+    def start_fit(self, label: str, budget: int, policy: str = "auto") -> Case:
+        name = f"`fit`, {label}" if policy == "auto" else f"`fit`, {policy}, {label}"
+        return self.start(name, _FIT, budget, policy, self._offload_state)
+
+    def finish(self) -> list[Measurement]:
+        for case in self._cases:
+            case.compiled()
+        return [case.timed() for case in self._cases]
 
 
-class Result(NamedTuple):
-    device: str
-    peak_bytes: int
-    first_seconds: float
-    step_seconds: float
-    second_loss: float
-    offloaded_bytes: int = 0
+def _compare(run: _Run, fits: list[tuple[str, int]], all_peers: bool) -> list[Measurement]:
+    # The first cases compile alone, and the others find their algorithms and timings on disk.
+    need = run.start("`jax.jit`", _JIT, "nothing").compiled()["peak_bytes"]
+    starts: list[Callable[[], Case]] = [
+        partial(run.start_fit, f"{percent}%", need * percent // 100, policy)
+        for policy, percent in fits
+    ]
+    for start in starts[:1]:
+        start().compiled()
+    for start in starts[1:]:
+        start()
+    checkpointed = run.start("`jax.checkpoint`, each block", _JIT, "each block")
+    if not all_peers:
+        return run.finish()
+
+    for share in _TORCH_SHARES:
+        run.start(f"`torch.compile`, budget {share}", "torch_peer.compiled", share)
+    for mark in list(MARKS)[2:]:
+        run.start(f"`jax.checkpoint`, {mark}", _JIT, mark)
+    run.start("XLA's rematerialisation to 70%", _JIT, "nothing", need * 7 // 10)
+    limit = checkpointed.compiled()["peak_bytes"] * 8 // 10
+    run.start("each block, and XLA's to 80% of that", _JIT, "each block", limit)
+    for peer in _unbeaten(run.finish(), need):
+        run.start_fit(f"the memory of {peer['name']}", peer["peak_bytes"])
+    return run.finish()
 
 
-@dataclass(frozen=True)
-class Checkpointed:
-    layer: Layer
-
-    def build(self, shape: Any, rng: np.random.Generator) -> Built:
-        return self.layer.build(shape, rng)
-
-    def apply(self, parameters: Any, running: Any, x: jax.Array, training: bool) -> Any:
-        return jax.checkpoint(partial(self.layer.apply, training=training))(parameters, running, x)
-
-
-def run_peer(work: Work, checkpoint: bool) -> Result:
-    model = _model(work, checkpoint)
-    start = time.perf_counter()
-    jitted = jax.jit(model.train_step, donate_argnums=0)
-    step = jitted.lower(*model.abstract_arguments(work.batch_size)).compile()
-    memory: Any = step.memory_analysis()
-    need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    need += memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return _time(work, model, step, start)._replace(peak_bytes=need)
+def _unbeaten(results: list[Measurement], need: int) -> list[Measurement]:
+    """The peers that save memory, and that no case of `fit` matches in both memory and time."""
+    results = [result for result in results if "failure" not in result]
+    ours = [result for result in results if result["method"] == _FIT]
+    return [
+        peer
+        for peer in results
+        if peer["method"] != _FIT
+        and peer["peak_bytes"] < need
+        and not any(
+            own["budget_bytes"] <= peer["peak_bytes"]
+            and own["step_seconds"] <= peer["step_seconds"]
+            for own in ours
+        )
+    ]
 
 
-def run_fit(work: Work, budget: int, policy: Any) -> Result:
-    install(limit=budget)
-    model = _model(work, False)
-    start = time.perf_counter()
-    step = fit(model.train_step, budget, policy=policy, donate_argnums=0)
-    plan = step.plan(*model.abstract_arguments(work.batch_size))
-    with profile() as recording:
-        result = _time(work, model, step, start)
-    return result._replace(peak_bytes=recording.peak_bytes, offloaded_bytes=plan.offloaded_bytes)
+def _row(result: Measurement, jit: Measurement | None) -> str:
+    if "failure" in result:
+        return f"| {result['name']} | {result['failure']} |"
 
+    def cell(key: str, unit: float | None, style: str) -> str:
+        return format(result[key] / unit, style) if unit and key in result else ""
 
-def _model(work: Work, checkpoint: bool) -> Model:
-    network = NETWORKS[work.network]
-    if checkpoint:
-        blocks: Any = network.layers(network.classes)
-        network = replace(network, layers=lambda _: Chain(*map(Checkpointed, blocks.layers)))
-    return Model(network, network.image_shape, network.classes)
-
-
-def _time(work: Work, model: Model, step: Callable[..., Any], start: float) -> Result:
-    network = NETWORKS[work.network]
-    data = synthetic(network.image_shape, network.classes, work.batch_size, seed=0).test
-    state, images, labels = model.initial_state(), jnp.array(data.shards[0]), jnp.array(data.labels)
-    ends, losses = [], []
-    for _ in range(_WARM_UP_STEPS + work.steps):
-        state, loss = jax.block_until_ready(step(state, images, labels))
-        losses.append(float(loss))
-        ends.append(time.perf_counter())
-    seconds = statistics.median(np.diff(ends)[-work.steps :])
-    return Result(jax.devices()[0].device_kind, 0, ends[0] - start, seconds, losses[1])
-
-
-def _alone(function: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def _print_row(method: str, limit: int | None, result: Result, jit: Result) -> None:
     cells = (
-        method,
-        f"{limit / 2**20:,.0f}" if limit else "",
-        f"{result.peak_bytes / 2**20:,.0f}",
-        f"{1e3 * result.step_seconds:,.1f}",
-        f"{result.step_seconds / jit.step_seconds:.2f}",
-        f"{result.offloaded_bytes / 2**20:,.0f}",
-        f"{result.first_seconds:.0f}",
-        f"{result.second_loss:.4f}",
+        result["name"],
+        cell("budget_bytes", 2**20, ",.0f"),
+        cell("peak_bytes", 2**20, ",.0f"),
+        cell("step_seconds", 1e-3, ",.1f"),
+        cell("step_seconds", jit and jit["step_seconds"], ".3f"),
+        cell("offloaded_bytes", 2**20, ",.0f"),
+        cell("planned_bytes", result["peak_bytes"], ".3f"),
+        cell("planned_seconds", result["step_seconds"], ".2f"),
+        cell("first_seconds", 1, ".0f"),
+        cell("second_loss", 1, ".4f"),
     )
-    click.echo(f"| {' | '.join(cells)} |")
+    return f"| {' | '.join(cells)} |"
 
 
 @click.command(help=__doc__)
-@click.argument("network", type=click.Choice(sorted(NETWORKS)))
-@click.option("--batch-size", type=click.IntRange(min=1), default=128, show_default=True)
+@click.argument("workload", type=click.Choice(sorted(WORKLOADS)))
+@click.option("--batch-size", type=click.IntRange(min=1), help="In place of the workload's own.")
 @click.option("--steps", type=click.IntRange(min=1), default=20, show_default=True)
 @click.option(
     "--fit",
-    "cases",
+    "fits",
     type=(click.Choice(POLICIES), click.IntRange(min=1)),
     multiple=True,
-    default=[("auto", 60), ("auto", 40)],
     metavar="POLICY PERCENT",
     help="A case, with its budget as a share of jax.jit's need. May be repeated.",
 )
-def main(network: str, batch_size: int, steps: int, cases: list[tuple[str, int]]) -> None:
-    work = Work(network, batch_size, steps)
-    jit = _alone(run_peer, work, False)
-    click.echo(f"{network}, batch {batch_size}, {jit.device}, JAX {jax.__version__}\n")
+@click.option("--only", metavar="SIZE", help="Run just fit, within this budget.")
+@click.option("--offload-state", is_flag=True, help="As fit's option.")
+@click.option("--all-peers", is_flag=True, help="Needs a GPU, and PyTorch with torchvision.")
+@click.option("--together", is_flag=True, help="Compile cases side by side, and share a cache.")
+@click.option("--json", "out", type=click.Path(path_type=Path), help="A file for chart.py.")
+def main(
+    workload: str,
+    batch_size: int | None,
+    steps: int,
+    fits: list[tuple[str, int]],
+    only: str | None,
+    offload_state: bool,
+    all_peers: bool,
+    together: bool,
+    out: Path | None,
+) -> None:
+    task = Task(workload, batch_size or WORKLOADS[workload].batch_size, steps)
+    run = _Run(task, together, offload_state)
+    with tempfile.TemporaryDirectory() as cache:
+        if together:
+            os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)
+        if only:
+            results = [run.start_fit(only, parse_size(only)).timed()]
+        else:
+            fits = fits or [("auto", share) for share in WORKLOADS[workload].shares]
+            results = _compare(run, fits, all_peers)
+    device = results[0].get("device")
+    click.echo(f"{workload}, batch {task.batch_size}, {device}, JAX {jax.__version__}\n")
     click.echo(f"| {_COLUMNS.replace('|', ' | ')} |\n|---|{'--:|' * _COLUMNS.count('|')}")
-    _print_row("`jax.jit`", None, jit, jit)
-    _print_row("`jax.checkpoint` on each block", None, _alone(run_peer, work, True), jit)
-    for policy, percent in cases:
-        method, budget = f"`fit`, {policy}, {percent}%", jit.peak_bytes * percent // 100
-        try:
-            _print_row(method, budget, _alone(run_fit, work, budget, policy), jit)
-        except BudgetError as error:
-            click.echo(f"| {method} | needs {error.minimum_bytes / 2**20:,.0f} |")
+    for result in results:
+        click.echo(_row(result, None if only else results[0]))
+    if out:
+        out.write_text(json.dumps({"workload": workload, "results": results}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

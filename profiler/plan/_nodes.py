@@ -5,7 +5,8 @@ kernel that needs it. So only some values are anchors, which exist in memory. Ev
 cheap, and is made again inside each node that uses it.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from itertools import accumulate
 
 from ._actions import Stage, make_stage
@@ -13,6 +14,7 @@ from ._graph import Graph, Op, Value, with_copied_results
 from ._primitives import CHEAP, LIBRARY_CALLS, VIEWS
 
 _LONGEST_REDONE_CHAIN = 32
+_LONGEST_KERNEL = 128
 _MOST_FUSED_INPUTS = 8
 # Keeping a value's inputs in its place may take this many times its own bytes.
 _MOST_HELD_PER_BYTE = 1.5
@@ -20,7 +22,9 @@ _MOST_HELD_PER_BYTE = 1.5
 
 def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
     """The graph gains copies where a result can't take its donated memory when it is made."""
-    anchors = _choose_anchors(graph)
+    fixed = {*graph.given, *graph.results, *_library_operands(graph)}
+    anchors = _choose_anchors(graph, fixed)
+    anchors -= _inside_one_kernel(_nodes(graph, anchors), fixed)
     nodes = _nodes(graph, anchors)
     if early := _too_early_to_overwrite(graph, nodes):
         graph = with_copied_results(graph, early)
@@ -28,14 +32,14 @@ def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
     return graph, nodes
 
 
-def _choose_anchors(graph: Graph) -> set[Value]:
+def _choose_anchors(graph: Graph, fixed: set[Value]) -> set[Value]:
     uses: dict[Value, list[int]] = defaultdict(list)
     for position, op in enumerate(graph.ops):
         for value in set(op.inputs):
             uses[value].append(position)
     opaque_up_to = list(accumulate(op.name not in CHEAP for op in graph.ops))
 
-    anchors = {*graph.given, *graph.results, *_library_operands(graph)}
+    anchors = set(fixed)
     sources: dict[Value, set[Value]] = {}
     chains: dict[Value, set[Op]] = {}
     for position, op in enumerate(graph.ops):
@@ -62,6 +66,25 @@ def _choose_anchors(graph: Graph) -> set[Value]:
         else:
             sources[value], chains[value] = made_from, chain
     return anchors
+
+
+def _inside_one_kernel(nodes: list[Stage], fixed: set[Value]) -> set[Value]:
+    """The cheap anchors that only one cheap node reads, and at once. XLA never stores those."""
+    readers = Counter(value for node in nodes for value in node.reads)
+    found: set[Value] = set()
+    recent: dict[Value, int] = {}  # since the last opaque node, with the lengths of their chains
+    for node in nodes:
+        last = node.ops[-1]
+        if last.name not in CHEAP or len(last.inputs) > _MOST_FUSED_INPUTS:
+            recent.clear()
+            continue
+        length = len(node.ops)
+        for value in node.reads:
+            if readers[value] == 1 and length + recent.get(value, math.inf) <= _LONGEST_KERNEL:
+                found.add(value)
+                length += recent[value]
+        recent |= {value: length for value in node.writes if value not in fixed}
+    return found
 
 
 def _library_operands(graph: Graph) -> set[Value]:

@@ -25,7 +25,8 @@ def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any]
     """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
     name, parameters = equation.primitive.name, equation.params
     if name == "scatter-add" and onto_zeros and _sets_one_in_each_row(equation):
-        return partial(_by_comparison, axis=parameters["dimension_numbers"].inserted_window_dims[0])
+        (axis,) = parameters["dimension_numbers"].scatter_dims_to_operand_dims
+        return partial(_by_comparison, axis=axis)
     if name == "select_and_scatter_add" and _is_small_max_pooling(equation):
         window, strides = parameters["window_dimensions"], parameters["window_strides"]
         layout = tuple(window), tuple(strides), tuple(map(tuple, parameters["padding"]))
@@ -39,16 +40,15 @@ def _sets_one_in_each_row(equation: Any) -> bool:
     """As the gradient of a cross-entropy with integer labels does."""
     target, indices, updates = (var.aval for var in equation.invars)
     numbers = equation.params["dimension_numbers"]
-    if len(numbers.inserted_window_dims) != 1 or numbers.update_window_dims:
+    if len(numbers.scatter_dims_to_operand_dims) != 1:
         return False
-    (axis,) = numbers.inserted_window_dims
+    (axis,) = numbers.scatter_dims_to_operand_dims
     rows = tuple(other for other in range(target.ndim) if other != axis)
     return (
-        tuple(numbers.scatter_dims_to_operand_dims) == (axis,)
-        and tuple(numbers.operand_batching_dims) == rows
+        tuple(numbers.operand_batching_dims) == rows
         and list(numbers.scatter_indices_batching_dims)
         == sorted(numbers.scatter_indices_batching_dims)
-        and updates.size == math.prod(target.shape[row] for row in rows)
+        and indices.size == updates.size == math.prod(target.shape[row] for row in rows)
         and target.shape[axis] <= np.iinfo(indices.dtype).max
         and equation.params["mode"] != lax.GatherScatterMode.CLIP
     )

@@ -17,7 +17,7 @@ from ._primitives import LIBRARY_CALLS
 
 _MOST_NODES = 128
 _LONGEST_CUT_AT_ONCE = 6000
-_FEWEST_NODES_ALIKE = 12
+_FEWEST_NODES_ALIKE = 40
 _CONTEXT = 8
 _LAUNCHES_PER_OUTPUT = 0.1
 # A cut between nodes that XLA could fuse costs this share of the shorter side's time.
@@ -106,7 +106,9 @@ class Cutter:
         """A long schedule repeats itself, and each stage that looks new has to be compiled. So it
         is cut before one kind of node, where few bytes cross, and into stages of one repeat."""
         numbers: dict[Hashable, int] = {}
-        looks = [numbers.setdefault(self._look(at), len(numbers)) for at in range(len(self.schedule))]
+        looks = [
+            numbers.setdefault(self._look(at), len(numbers)) for at in range(len(self.schedule))
+        ]
         # With the nodes that lead up to it, a node's look tells its place in the repeat.
         places = [hash(tuple(looks[max(0, at - _CONTEXT) : at + 1])) for at in range(len(looks))]
         cuts, known, latest = [0], set[int](), dict[int, int]()
@@ -120,7 +122,9 @@ class Cutter:
                     cuts += [cheapest] if cheapest > cuts[-1] else []
             latest[place] = position
         runs = [range(*ends) for ends in pairwise([*cuts, len(places)])]
-        return [part for run in runs for part in ([run] if self._fits(run, cap) else self.cut(run, cap))]
+        return [
+            part for run in runs for part in ([run] if self._fits(run, cap) else self.cut(run, cap))
+        ]
 
     def _look(self, position: int) -> Hashable:
         action = self.schedule[position]
