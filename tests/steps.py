@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoehorn.profiler import fit, install, profile
+
 WIDTH = 32
 # A GPU's pages have 2 MiB, so its tensors have to be larger for a budget to mean anything.
 ROWS = 2048 if jax.default_backend() == "cpu" else 131_072
+
+
+def layers(count):
+    """A budget of so many of the perceptron's activations, of which it has twelve."""
+    return int(count * ROWS * WIDTH * 4)
 
 
 def mlp_arguments(depth=12):
@@ -116,3 +123,29 @@ def assert_same(actual, expected, tolerance=2e-4):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
         else:
             np.testing.assert_array_equal(ours, theirs)
+
+
+def assert_fits(step, arguments, budget, tolerance=2e-4, **options):
+    """Two steps give what `jax.jit` gives, in stages, in a pool whose limit is the budget."""
+
+    def two_steps(function):
+        state, *batch = arguments()
+        for _ in range(2):
+            state, *shown = function(state, *batch)
+            shown = on_host(shown)
+        return on_host(state), shown
+
+    expected = two_steps(jax.jit(step, donate_argnums=0))
+    fitted = fit(step, budget, donate_argnums=0, **options)
+    plan = fitted.plan(*jax.eval_shape(arguments))
+    pool = install()
+    pool.trim()
+    others = pool.stats()
+    install(limit=plan.budget_bytes + others.reserved_bytes)
+    try:
+        with profile() as recording:
+            assert_same(two_steps(fitted), expected, tolerance)
+    finally:
+        install(limit=2**62)
+    assert recording.peak_bytes - others.live_bytes <= plan.budget_bytes < plan.jit_bytes
+    return plan

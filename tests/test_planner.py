@@ -34,6 +34,12 @@ class Estimates:
     def seconds(self, graph, stages, *, tuned):
         return {}
 
+    def device_seconds(self, graph, nodes):
+        return self.seconds(graph, nodes, tuned=True)
+
+    def with_leaner_algorithms(self, graph, node):
+        return []
+
 
 def lay_out(graph, room, policy, meter):
     return Planner(graph, policy, meter).lay_out(room)

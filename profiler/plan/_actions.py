@@ -20,6 +20,8 @@ class Stage:
     writes: tuple[Value, ...]
     donations: int
     """That many of its first writes take the memory of its first reads."""
+    picks: tuple[tuple[Op, int], ...] = ()
+    """The convolutions that take another algorithm than the fastest, each with its number."""
 
 
 class Move(Enum):
@@ -88,11 +90,13 @@ def live_bytes(graph: Graph, tensors: Iterable[Tensor], length: int) -> NDArray[
     return np.cumsum(changes[:length], dtype=np.int64)
 
 
-def make_stage(graph: Graph, ops: Iterable[Op], writes: Iterable[Value]) -> Stage:
+def make_stage(
+    graph: Graph, ops: Iterable[Op], writes: Iterable[Value], picks: Iterable[tuple[Op, int]] = ()
+) -> Stage:
     """Puts overwritten arguments and their results first: `jax.jit` pairs donations by order."""
     ops = tuple(dict.fromkeys(ops))
     writes = tuple(sorted(writes, key=lambda value: value not in graph.in_place))
     made = {value for op in ops for value in op.outputs}
     donated = [graph.in_place[value] for value in writes if value in graph.in_place]
     reads = [value for op in ops for value in op.inputs if value not in made]
-    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes, len(donated))
+    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes, len(donated), tuple(picks))

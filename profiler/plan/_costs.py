@@ -23,6 +23,8 @@ class Hardware:
     """What one more stage, or one more copy, takes."""
     copy_drag: float
     """The share of a copy's time that the computation beside it loses."""
+    tunes: bool
+    """Whether XLA tries out algorithms as it compiles."""
 
     def estimate(self, graph: Graph, stage: Stage) -> float:
         inside = [work(op.equation) for op in stage.ops if op.equation]
@@ -33,8 +35,8 @@ class Hardware:
 
 
 HARDWARE = {
-    "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 0.5),
-    "gpu": Hardware(1e14, 2e12, 2.5e10, 4e-5, 0.02),
+    "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 0.5, tunes=False),
+    "gpu": Hardware(2e14, 2.5e12, 2.5e10, 4e-5, 0.02, tunes=True),
 }
 
 
@@ -48,6 +50,12 @@ class Meter(Protocol):
 
     def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
         """Leaves out those that can't be tried."""
+
+    def device_seconds(self, graph: Graph, nodes: Sequence[Stage]) -> dict[Stage, float]:
+        """Without the time that it takes to launch one, which a stage pays only once."""
+
+    def with_leaner_algorithms(self, graph: Graph, node: Stage) -> list[Stage]:
+        """Other forms of a convolution's node, each with less workspace than the one before."""
 
     def link_bytes_per_second(self) -> float: ...
 

@@ -11,6 +11,9 @@ from ._graph import Graph, Op, Operand, Value
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
+_NumberedOp = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""Its kind, operands and outputs. A literal is the complement of its number."""
+
 
 class Identities:
     def __init__(self) -> None:
@@ -30,16 +33,14 @@ class Identities:
     def digest(self, graph: Graph, stage: Stage) -> str:
         """Holds in other processes too. It goes by how parameters print, so it settles the flow of
         values for certain, but not what a callback does."""
-        avals, donations, ops, writes = self._form(graph, stage)
-        digest = hashlib.sha256(repr((avals, donations, writes)).encode())
+        edges, ops = self._form(graph, stage)
+        digest = hashlib.sha256(repr(edges).encode())
         for kind, operands, outputs in ops:
             names = [name if name >= 0 else self._text(~name) for name in operands]
             digest.update(repr((self._text(kind), names, outputs)).encode())
         return digest.hexdigest()
 
-    def _form(
-        self, graph: Graph, stage: Stage
-    ) -> tuple[Hashable, int, Sequence[tuple[int, tuple[int, ...], tuple[int, ...]]], Hashable]:
+    def _form(self, graph: Graph, stage: Stage) -> tuple[Hashable, Sequence[_NumberedOp]]:
         places = {value: index for index, value in enumerate(stage.reads)}
 
         def names(operands: Iterable[Operand]) -> tuple[int, ...]:
@@ -52,7 +53,8 @@ class Identities:
 
         ops = tuple([(self._kind(op), names(op.operands), names(op.outputs)) for op in stage.ops])
         avals = tuple([graph.avals[value] for value in stage.reads])
-        return avals, stage.donations, ops, names(stage.writes)
+        picks = tuple((stage.ops.index(op), pick) for op, pick in stage.picks)
+        return (avals, stage.donations, picks, names(stage.writes)), ops
 
     def _kind(self, op: Op) -> int:
         if id(equation := op.equation) not in self._seen:

@@ -90,13 +90,14 @@ class Draft:
             for stage, run in stages.items()
         }
         held = {node: edge_bytes(graph, node) + costs.workspaces[node] for node in nodes}
+        once = {node.ops[-1]: len(node.ops) for node in nodes}
         return Layout(
             graph,
             [cutter.merge(run) for run in runs],
             Costs(costs.hardware, seconds, measure(stages)),
             placement,
             tuned,
-            recomputed_ops=sum(len(n.ops) for n in nodes) - sum(len(n.ops) for n in held),
+            recomputed_ops=sum(len(node.ops) for node in nodes) - sum(once.values()),
             largest_node=max(held.items(), key=lambda item: item[1]),
         )
 

@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain, product
 from typing import Literal, get_args
 
 from ._actions import Action, Schedule, Stage, tensors_of
+from ._algorithms import Algorithms, find_algorithms
 from ._costs import Costs, Meter, memory_profile
 from ._evict import Rule, evict_to_fit
 from ._graph import Graph
@@ -19,7 +21,9 @@ from ._layout import Draft, Layout, edge_bytes
 from ._loops import open_loops
 from ._nodes import group_into_nodes
 from ._order import order_for_memory
+from ._primitives import LIBRARY_CALLS
 from ._segments import recompute_segments
+from ._stages import Cutter
 
 Policy = Literal["auto", "recompute", "offload", "none"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
@@ -62,11 +66,18 @@ class Planner:
 
     def lay_out(self, room: int) -> Layout:
         """The fastest layout found that fits, or else the leanest."""
-        layout = self._fastest(self.prepare(room), room) if room > 0 else None
-        return replace(layout, opened_for=room) if layout else self._leanest
+        if room > 0 and (layout := self._fastest(self.prepare(room), room)):
+            return replace(layout, opened_for=room)
+        draft, layout = self._leanest
+        can_tune = layout.extent <= room and self._meter.hardware.tunes
+        return (self._tuned(draft, room) if can_tune else None) or layout
 
     def prepare(self, room: int) -> Prepared:
         return self._prepare(open_loops(self._resident, room))
+
+    @cached_property
+    def _finest(self) -> Prepared:
+        return self.prepare(0)
 
     def _fastest(self, prepared: Prepared, room: int) -> Layout | None:
         all_streamed = replace(prepared.graph, streamed=self._graph.streamed)
@@ -76,19 +87,33 @@ class Planner:
         if self._graph.streamed or self._lower_tier_bytes():
             link = self._meter.link_bytes_per_second()
             costs = replace(costs, hardware=replace(costs.hardware, link_bytes_per_second=link))
-        for graph in _ways_to_keep_state(all_streamed, prepared.nodes, costs, room, evictors[0]):
+        algorithms = find_algorithms(prepared.graph, costs, room, self._meter)
+        starts = algorithms.starting_points(prepared.nodes)
+        for graph in _ways_to_keep_state(
+            all_streamed, starts[-1], algorithms.costs, room, evictors[0]
+        ):
             kept = graph.given_bytes - all_streamed.given_bytes
-            search = partial(_search, graph, prepared.nodes, room - kept, evictors, self._meter)
-            if layout := search(costs):
-                if layout.offloaded and (closer := _closer_costs(layout, costs, self._meter)):
-                    layout = search(closer) or layout
+            search = partial(_search, graph, starts, room - kept, evictors, self._meter)
+            if layout := search(algorithms):
+                if layout.offloaded and (closer := _closer(layout, algorithms.costs, self._meter)):
+                    layout = search(replace(algorithms, costs=closer)) or layout
                 return replace(layout, kept_bytes=kept)
         return None
 
+    def _tuned(self, lean: Draft, room: int) -> Layout | None:
+        """The leanest schedule with algorithms that were tried out, if those fit."""
+        graph, schedule = lean.cutter.graph, lean.cutter.schedule
+        costs = self._node_costs(self._finest, tuned=True)
+        algorithms = find_algorithms(graph, costs, room, self._meter)
+        leanest = [algorithms.forms[a][-1] if a in algorithms.forms else a for a in schedule]  # type: ignore[index]
+        cutter = Cutter(graph, algorithms.fastest_that_fit(graph, leanest, room), algorithms.costs)
+        layout = Draft(cutter, lean.runs, algorithms.costs).compiled(room, self._meter, tuned=True)
+        return layout if layout.extent <= room else None
+
     @cached_property
-    def _leanest(self) -> Layout:
+    def _leanest(self) -> tuple[Draft, Layout]:
         """Rests on no timing and no budget, so that the same step always gets the same one."""
-        prepared = self.prepare(0)
+        prepared = self._finest
         graph, nodes = replace(prepared.graph, streamed=self._graph.streamed), prepared.nodes
         costs, evictors = self._node_costs(prepared, tuned=False), self._evictors(prepared)
 
@@ -108,7 +133,8 @@ class Planner:
                 low = room + 1
             room = (low + high) // 2
         leanest = leanest or evict_to_fit(graph, nodes, costs, high, Rule(False, 0)) or nodes
-        return Draft.of(graph, leanest, costs, high).compiled(high, self._meter, tuned=False)
+        draft = Draft.of(graph, leanest, costs, high)
+        return draft, draft.compiled(high, self._meter, tuned=False)
 
     def _lower_tier_bytes(self) -> int:
         if self._policy not in ("auto", "offload"):
@@ -137,7 +163,7 @@ class Planner:
         if tuned:
             # A clock would show little but the launch of the others.
             slow = [node for node in large if seconds[node] > 2 * meter.hardware.launch_seconds]
-            seconds |= meter.seconds(graph, slow, tuned=tuned)
+            seconds |= meter.device_seconds(graph, slow)
         return Costs(meter.hardware, seconds, workspaces)
 
 
@@ -171,28 +197,36 @@ def _ways_to_keep_state(
 
 def _search(
     graph: Graph,
-    nodes: Sequence[Stage],
+    starts: Sequence[Sequence[Stage]],
     room: int,
     evictors: Sequence[_Evictor],
     meter: Meter,
-    costs: Costs,
+    algorithms: Algorithms,
 ) -> Layout | None:
-    def draft(evict: _Evictor, margin: float) -> Draft | None:
-        evicted = evict(graph, nodes, costs, int(room * (1 - margin)))
-        return Draft.of(graph, evicted, costs, int(room * (1 - margin / 3))) if evicted else None
+    """`starts` are the nodes, with several choices of algorithms."""
+    costs = algorithms.costs
 
-    def all_drafts() -> Iterator[Draft]:
+    def draft(nodes: Sequence[Stage], evict: _Evictor, margin: float) -> Draft | None:
+        aim = int(room * (1 - margin))
+        if not (evicted := evict(graph, nodes, costs, aim)):
+            return None
+        schedule = algorithms.fastest_that_fit(graph, evicted, aim)
+        return Draft.of(graph, schedule, costs, int(room * (1 - margin / 3)))
+
+    def drafts_from(nodes: Sequence[Stage]) -> Iterator[Draft]:
         rivals, compared = evictors, False
         for margin in _MARGINS:
-            found = {evict: drafted for evict in rivals if (drafted := draft(evict, margin))}
+            found = {evict: drafted for evict in rivals if (drafted := draft(nodes, evict, margin))}
             if found and not compared:
                 rivals = sorted(found, key=lambda evict: found[evict].seconds)[:_EVICTORS_KEPT]
                 compared = True
             yield from found.values()
 
-    if len(nodes) <= _MOST_NODES_SEARCHED:
-        return _fastest_that_fits(list(all_drafts()), room, meter)
-    drafts = (draft(evict, margin) for margin in _MARGINS for evict in evictors)
+    if len(starts[0]) <= _MOST_NODES_SEARCHED:
+        return _fastest_that_fits([*chain.from_iterable(map(drafts_from, starts))], room, meter)
+    drafts = (
+        draft(nodes, evict, margin) for nodes, margin, evict in product(starts, _MARGINS, evictors)
+    )
     layouts = (drafted.compiled(room, meter, tuned=True) for drafted in drafts if drafted)
     return next((layout for layout in layouts if layout.placement.extent <= room), None)
 
@@ -211,11 +245,17 @@ def _fastest_that_fits(drafts: list[Draft], room: int, meter: Meter) -> Layout |
     return None
 
 
-def _closer_costs(layout: Layout, costs: Costs, meter: Meter) -> Costs | None:
-    """Nodes run faster fused in a stage than alone, which leaves less time to hide copies in."""
+def _closer(layout: Layout, costs: Costs, meter: Meter) -> Costs | None:
+    """Nodes that XLA fuses run faster in a stage than alone, which leaves less time for copies."""
     timed = meter.seconds(layout.graph, list(layout.costs.seconds), tuned=True)
     expected = sum(layout.costs.seconds[stage] for stage in timed)
     if sum(timed.values()) >= _CLOSE_ENOUGH * expected:
         return None
-    scale = sum(timed.values()) / expected
-    return replace(costs, seconds={node: scale * alone for node, alone in costs.seconds.items()})
+    fused = {node for node in costs.seconds if node.ops[-1].name not in (*LIBRARY_CALLS, "scan")}
+    share = sum(costs.seconds[node] for node in fused) / sum(costs.seconds.values())
+    overall = sum(timed.values()) / expected
+    # They account for the difference as far as they can.
+    of_fused = max(overall / 2, 1 - (1 - overall) / share) if share else overall
+    of_others = (overall - share * of_fused) / (1 - share) if share < 1 else overall
+    seconds = {n: s * (of_fused if n in fused else of_others) for n, s in costs.seconds.items()}
+    return replace(costs, seconds=seconds)

@@ -90,7 +90,10 @@ class Cutter:
             nodes = [a for a in self.schedule[run.start : run.stop] if isinstance(a, Stage)]
             ops = (op for node in nodes for op in node.ops)
             writes = (t.value for at in run for t in self._born[at] if t.last >= run.stop)
-            merged = make_stage(self.graph, ops, writes) if nodes else self.schedule[run.start]
+            picks = (pick for node in nodes for pick in node.picks)
+            merged = (
+                make_stage(self.graph, ops, writes, picks) if nodes else self.schedule[run.start]
+            )
             self._merged[run] = merged
         return self._merged[run]
 

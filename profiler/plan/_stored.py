@@ -23,6 +23,7 @@ def to_values(layout: Layout) -> dict[str, Any]:
             {
                 "ops": [places[op] for op in a.ops],
                 "writes": a.writes,
+                "picks": [(places[op], pick) for op, pick in a.picks],
                 "seconds": layout.costs.seconds[a],
             }
             if isinstance(a, Stage)
@@ -42,7 +43,10 @@ def from_values(values: dict[str, Any], planner: Planner, meter: Meter, room: in
         if "move" in action:
             schedule.append(Copy(Move[action["move"]], action["value"]))
         else:
-            stage = make_stage(graph, (graph.ops[at] for at in action["ops"]), action["writes"])
+            picks = [(graph.ops[at], pick) for at, pick in action["picks"]]
+            stage = make_stage(
+                graph, (graph.ops[at] for at in action["ops"]), action["writes"], picks
+            )
             schedule.append(stage)
             seconds[stage] = action["seconds"]
     workspaces = meter.workspaces(graph, list(seconds), tuned=values["tuned"])

@@ -1,6 +1,7 @@
 """The native allocator of one tier, as `native/arena.h` describes it."""
 
 import ctypes
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -86,11 +87,26 @@ def as_ranges(rows: NDArray[np.int64]) -> "ctypes.Array[Range]":
     return (Range * len(rows)).from_buffer(rows)  # type: ignore[arg-type]
 
 
+_ceilings: list[int] = []
+_ceilings_lock = threading.Lock()
+
+
 @contextmanager
 def ceiling(live_bytes: int) -> Iterator[None]:
-    """Refuses this thread whatever would bring an arena's live bytes above that."""
-    native.shoehorn_set_ceiling(live_bytes)
+    """Refuses whatever would bring an arena's live bytes above that, to this thread and to XLA's
+    own, on which its autotuner runs. Python's other threads are left alone."""
+
+    def tell(own: int) -> None:
+        # This function needs no GIL.
+        is_pythons = ctypes.pythonapi.PyGILState_GetThisThreadState
+        native.shoehorn_set_ceiling(own, min(_ceilings, default=UNLIMITED), is_pythons)
+
     try:
+        with _ceilings_lock:
+            _ceilings.append(live_bytes)
+            tell(live_bytes)
         yield
     finally:
-        native.shoehorn_set_ceiling(UNLIMITED)
+        with _ceilings_lock:
+            _ceilings.remove(live_bytes)
+            tell(UNLIMITED)

@@ -32,7 +32,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "free": (c_bool, c_void_p, c_size_t),
     "owns": (c_bool, c_void_p, c_size_t),
     "set_limit": (c_bool, c_void_p, c_size_t),
-    "set_ceiling": (None, c_size_t),
+    "set_ceiling": (None, c_size_t, c_size_t, c_void_p),
     "trim": (None, c_void_p),
     "stats": (None, c_void_p, POINTER(Stats)),
     "obtainable": (c_size_t, c_void_p),

@@ -37,6 +37,8 @@ class DiskCache:
         return bool(self._folder)
 
     def read(self, *key: Any) -> Any:
+        if not self._folder:
+            return None
         try:
             checksum, _, body = self._path(key).read_bytes().partition(b"\n")
         except OSError:
@@ -45,6 +47,8 @@ class DiskCache:
 
     def write(self, value: Any, *key: Any) -> None:
         """A cache that is full or read-only is no reason to fail a step."""
+        if not self._folder:
+            return
         path, body = self._path(key), json.dumps(value).encode()
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Decides how a step runs within a budget: whole, or by a layout that is made or read from disk."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from ..plan._actions import Stage, make_stage
 from ..plan._graph import Graph
 from ..plan._layout import Layout
 from ..plan._planner import Planner, Policy
-from ..plan._primitives import can_be_tried
+from ..plan._primitives import LIBRARY_CALLS, can_be_tried
 from ..plan._stored import from_values, to_values
 from ..plan._summary import Plan, summarise, summarise_whole
 from ..pool._arena import padded
@@ -30,6 +31,7 @@ from ._room import Room, left_in_pool
 _MOST_OPS_COMPILED_IN_VAIN = 30_000
 _HOPELESS_NEED_PER_BUDGET = 1.5
 _CACHED_ROOMS_PER_BUDGET = 64
+_EDGES_TO_TUNE = 4
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,7 @@ class Chooser:
         facts = replace(
             facts, offloaded_bytes=layout.offloaded_bytes, recomputed_ops=layout.recomputed_ops
         )
+        self._warn_if_untuned(layout)
         return Choice(layout, layout.extent, facts)
 
     def still_holds(self, choice: Choice, wanted: int | Share | None, arguments: Arguments) -> bool:
@@ -112,11 +115,27 @@ class Chooser:
                 measured = meter.seconds(layout.graph, stages, tuned=layout.tuned)
                 costs = replace(layout.costs, seconds={**layout.costs.seconds, **measured})
                 return summarise(budget, need, layout, costs)
-            seconds = None
+            timing = None
             if graph.holds_only_arrays and can_be_tried(graph.ops):
-                seconds = meter.time(self.whole, [graph.avals[value] for value in graph.arguments])
-        seconds = seconds or meter.hardware.estimate(graph, self._as_one_stage)
+                timing = meter.time(self.whole, [graph.avals[value] for value in graph.arguments])
+        seconds = timing.seconds if timing else meter.hardware.estimate(graph, self._as_one_stage)
         return summarise_whole(budget, need, self.whole_peak_bytes, seconds)
+
+    def _warn_if_untuned(self, layout: Layout) -> None:
+        if not self._meter.hardware.tunes:
+            return
+        convolving = [
+            stage
+            for stage in layout.costs.seconds
+            if any(op.name == "conv_general_dilated" for op in stage.ops)
+        ]
+        compiled = self._compiler.stages(layout.graph, convolving, tuned=layout.tuned)
+        if any(made.lacked_room or not layout.tuned for made in compiled):
+            warnings.warn(
+                "This budget leaves XLA no room to try out convolution algorithms, and its default "
+                "ones can be a hundred times slower. Raise the budget a little.",
+                stacklevel=6,
+            )
 
     def _hopeless_need(self, wanted: int | Share | None, arguments: Arguments) -> int | None:
         """The planner's estimate of what `jax.jit` needs, if XLA isn't worth asking."""
@@ -152,6 +171,12 @@ class Chooser:
         return layout
 
     @cached_property
+    def _bytes_to_tune(self) -> int:
+        calls = (op for op in self._graph.ops if op.name in LIBRARY_CALLS)
+        edges = (self._graph.bytes_of(op.inputs + op.outputs) for op in calls)
+        return _EDGES_TO_TUNE * max(edges, default=0)
+
+    @cached_property
     def _as_one_stage(self) -> Stage:
         return make_stage(self._graph, self._graph.ops, self._graph.results)
 
@@ -179,8 +204,10 @@ class Chooser:
         """Compiling and timing are part of a call, so the budget holds for them too."""
         absent = self._graph.given.intersection(arguments.absent)
         present = self._graph.given_bytes - self._graph.bytes_of(absent)
-        others = max(0, self._arena.stats().live - present)
-        self._compiler.most_live_bytes = others + budget if budget else UNLIMITED
+        stats = self._arena.stats()
+        most = max(0, stats.live - present) + budget if budget else UNLIMITED
+        self._compiler.most_live_bytes = most
+        self._compiler.is_cramped = min(most, stats.limit) - stats.live < self._bytes_to_tune
         try:
             yield
         finally:

@@ -1,9 +1,11 @@
 """Turns stages into executables. Stages that do the same to other values share one."""
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from ..plan._identity import Identities
 from ..plan._primitives import LIBRARY_CALLS
 from ..pool._arena import ceiling
 from ..pool._library import UNLIMITED
+from ._tuning import ops_to_compile
 
 # A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
 _STAGE_OPTIONS = {"xla_allow_excess_precision": False}
@@ -22,6 +25,8 @@ _STAGE_OPTIONS = {"xla_allow_excess_precision": False}
 _GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
 # The default order keeps cores busy with independent work, and takes twice the memory for it.
 _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Comparing algorithms' results takes a second output, which can crowd the fastest ones out.
+_UNCOMPARED = {"xla_gpu_autotune_level": 3}
 _UNTUNED = {"xla_gpu_autotune_level": 0}
 _NOTHING = jax.core.ShapedArray((0,), bool)
 
@@ -33,6 +38,8 @@ class Executable:
     output_bytes: int
     """Without those that take a donated argument's memory."""
     temporary_bytes: int
+    lacked_room: bool = False
+    """Whether its algorithms were to be tried out, and couldn't be."""
 
     @property
     def working_bytes(self) -> int:
@@ -45,6 +52,8 @@ class Compiler:
         self.device = device
         self.most_live_bytes = UNLIMITED
         """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
+        self.is_cramped = False
+        """Whether that leaves too little to compare the algorithms' results."""
         self._on_gpu = device.platform == "gpu"
         self._executables: dict[Hashable, Executable] = {}
         self.identities = Identities()
@@ -77,10 +86,7 @@ class Compiler:
         keys = [(self.identities.of(graph, stage), tuned and self._on_gpu) for stage in stages]
         new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
 
-        def lower(stage: Stage) -> jax.stages.Lowered:
-            avals = [graph.avals[value] for value in stage.reads]
-            return self._lower(_function(stage), avals, range(stage.donations), True)
-
+        lower = partial(self._lower_stage, graph)
         # Algorithms that were timed beside other work would be picked badly. XLA remembers its
         # picks, so the stages that these nodes later join can be compiled side by side.
         for key, stage in list(new.items()):
@@ -97,6 +103,20 @@ class Compiler:
             failed = future.exception()
             self._executables[same] = self._compile(lowered, options) if failed else future.result()
         return [self._executables[key] for key in keys]
+
+    def tune_within(self, graph: Graph, node: Stage, live_bytes: int) -> Executable | None:
+        """Compiles a node with the fastest algorithm that runs within that many live bytes."""
+        if (key := (self.identities.of(graph, node), True)) not in self._executables:
+            options = self._options(tuned=True) | _UNCOMPARED
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                self._executables[key] = self._try(
+                    self._lower_stage(graph, node), options, live_bytes
+                )
+        return self._executables.get(key)
+
+    def _lower_stage(self, graph: Graph, stage: Stage) -> jax.stages.Lowered:
+        avals = [graph.avals[value] for value in stage.reads]
+        return self._lower(_function(stage), avals, range(stage.donations), True)
 
     def _options(self, *, tuned: bool) -> dict[str, Any]:
         if not self._on_gpu:
@@ -125,10 +145,15 @@ class Compiler:
         except jax.errors.JaxRuntimeError:
             if not self._on_gpu:
                 raise
-            return self._try(lowered, options | _UNTUNED)
+        return replace(self._try(lowered, options | _UNTUNED), lacked_room=True)
 
-    def _try(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
-        with ceiling(self.most_live_bytes), _jax.caching_quick_compilations():
+    def _try(
+        self, lowered: jax.stages.Lowered, options: dict[str, Any], live_bytes: int = UNLIMITED
+    ) -> Executable:
+        if self._on_gpu and self.is_cramped:
+            options = _UNCOMPARED | options
+        most = min(live_bytes, self.most_live_bytes) if self._on_gpu else UNLIMITED
+        with ceiling(most), _jax.caching_quick_compilations():
             compiled = lowered.compile(options or None)
         memory: Any = compiled.memory_analysis()
         return Executable(
@@ -145,7 +170,7 @@ def _is_one_library_call(stage: Stage) -> bool:
 
 def _function(stage: Stage) -> Callable[..., tuple[Any, ...]]:
     def shoehorn_stage(*inputs: Any) -> tuple[Any, ...]:
-        env = evaluate(stage.ops, dict(zip(stage.reads, inputs, strict=True)))
+        env = evaluate(ops_to_compile(stage), dict(zip(stage.reads, inputs, strict=True)))
         return tuple(env[value] for value in stage.writes)
 
     return shoehorn_stage

@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,21 @@ from ..pool._pool import arena_of, link_below
 from ._arguments import in_pool
 from ._cache import DiskCache
 from ._compiler import Compiler, Executable
+from ._tuning import OTHER_PICKS
 
 _LINK_TRIAL_BYTES = 16 << 20
 _SPARE_PAGES = 8
 _STEADY_SECONDS = 0.01
+_LAUNCH_BOUND = 0.7
+# What each further pick of an algorithm may take, of the workspace of the one before.
+_WORKSPACE_SHARES = (0.6, 0.3, 0)
+_TUNER_OWN_BYTES = 1 << 20
+
+
+class Timing(NamedTuple):
+    seconds: float
+    launch_seconds: float
+    """The part of it until the call returned, where the device runs on by itself."""
 
 
 class DeviceMeter:
@@ -31,7 +43,7 @@ class DeviceMeter:
         self._cache = cache
         self._compiler, self._device = compiler, compiler.device
         self._arena: Arena = arena_of(self._device)
-        self._seconds: dict[Executable, float] = {}
+        self._timings: dict[Executable, Timing] = {}
         self.hardware = HARDWARE[self._device.platform]
 
     def workspaces(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, int]:
@@ -45,26 +57,40 @@ class DeviceMeter:
         return workspaces
 
     def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
-        compiled = dict(zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True))
-        for executable, stage in {made: stage for stage, made in compiled.items()}.items():
-            if executable in self._seconds or not can_be_tried(stage.ops):
-                continue
-            key = "time", tuned, self._cache and self._compiler.identities.digest(graph, stage)
-            if self._cache and (seconds := self._cache.read(*key)):
-                self._seconds[executable] = seconds
-            elif (
-                seconds := self.time(executable, [graph.avals[v] for v in stage.reads])
-            ) and self._cache:
-                self._cache.write(seconds, *key)
-        return {s: self._seconds[made] for s, made in compiled.items() if made in self._seconds}
+        return {stage: timing.seconds for stage, timing in self._timings_of(graph, stages, tuned)}
 
-    def time(self, executable: Executable, avals: Sequence[Any]) -> float | None:
+    def device_seconds(self, graph: Graph, nodes: Sequence[Stage]) -> dict[Stage, float]:
+        return {
+            node: min(timing.seconds, self.hardware.estimate(graph, node))
+            if timing.launch_seconds > _LAUNCH_BOUND * timing.seconds
+            else timing.seconds
+            for node, timing in self._timings_of(graph, nodes, True)
+        }
+
+    def with_leaner_algorithms(self, graph: Graph, node: Stage) -> list[Stage]:
+        if not self.hardware.tunes:
+            return []
+        convolution, forms = node.ops[-1], []
+        (fastest,) = self._compiler.stages(graph, [node], tuned=True)
+        workspace = fastest.temporary_bytes
+        for pick, share in zip(OTHER_PICKS, _WORKSPACE_SHARES, strict=True):
+            most = self._arena.stats().live + int(share * workspace) + _TUNER_OWN_BYTES
+            most += graph.bytes_of(convolution.inputs + convolution.outputs)
+            form = replace(node, picks=((convolution, pick),))
+            made = self._compiler.tune_within(graph, form, most)
+            if not made or made.temporary_bytes >= workspace:
+                break
+            forms.append(form)
+            workspace = made.temporary_bytes
+        return forms
+
+    def time(self, executable: Executable, avals: Sequence[Any]) -> Timing | None:
         """Runs it on zeros, if there is room."""
-        if executable not in self._seconds:
+        if executable not in self._timings:
             if not self._has_room(sum(map(size_of, avals)) + executable.working_bytes, len(avals)):
                 return None
-            self._seconds[executable] = self._time(executable, avals)
-        return self._seconds[executable]
+            self._timings[executable] = self._time(executable, avals)
+        return self._timings[executable]
 
     def link_bytes_per_second(self) -> float:
         link, size = link_below(self._device), _LINK_TRIAL_BYTES
@@ -89,6 +115,22 @@ class DeviceMeter:
     def lower_tier_bytes(self) -> int:
         return link_below(self._device).lower.stats().largest_free
 
+    def _timings_of(
+        self, graph: Graph, stages: Sequence[Stage], tuned: bool
+    ) -> list[tuple[Stage, Timing]]:
+        compiled = dict(zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True))
+        for made, stage in {made: stage for stage, made in compiled.items()}.items():
+            if made in self._timings or not can_be_tried(stage.ops):
+                continue
+            digest = self._cache and self._compiler.identities.digest(graph, stage)
+            # The size of its workspace stands for the algorithms that it was compiled with.
+            key = "time", digest, tuned, made.temporary_bytes, made.lacked_room
+            if known := self._cache.read(*key):
+                self._timings[made] = Timing(*known)
+            elif timing := self.time(made, [graph.avals[value] for value in stage.reads]):
+                self._cache.write(timing, *key)
+        return [(s, self._timings[made]) for s, made in compiled.items() if made in self._timings]
+
     def _has_room(self, size: int, blocks: int) -> bool:
         stats = self._arena.stats()
         return (
@@ -96,12 +138,12 @@ class DeviceMeter:
             and stats.held + size + (_SPARE_PAGES + blocks // 8) * stats.page <= stats.limit
         )
 
-    def _time(self, executable: Executable, avals: Sequence[Any]) -> float:
+    def _time(self, executable: Executable, avals: Sequence[Any]) -> Timing:
         inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
         outputs = jax.block_until_ready(executable.call(*inputs))
         heirs = _heirs(inputs, outputs)
 
-        def run(times: int) -> float:
+        def run(times: int) -> Timing:
             nonlocal outputs
             start = time.perf_counter()
             for _ in range(times):
@@ -109,14 +151,16 @@ class DeviceMeter:
                     inputs[donor] = outputs[heir]
                 del outputs
                 outputs = executable.call(*inputs)
-            jax.block_until_ready(outputs)
-            return (time.perf_counter() - start) / times
+            launched = time.perf_counter() if on_gpu else start
+            jax.block_until_ready(outputs[-1:])
+            return Timing((time.perf_counter() - start) / times, (launched - start) / times)
 
         # Launches on a GPU overlap the work before them, as they do in a step.
-        if self._device.platform == "gpu":
-            return run(4)
-        seconds = run(1)
-        return min(seconds, run(1)) if seconds < _STEADY_SECONDS else seconds
+        on_gpu = self._device.platform == "gpu"
+        if on_gpu:
+            return min(run(4), run(4))
+        timing = run(1)
+        return min(timing, run(1)) if timing.seconds < _STEADY_SECONDS else timing
 
     def _zeros(self, aval: Any) -> Any:
         if aval.dtype == jax.dtypes.float0:

@@ -1,11 +1,19 @@
 #include "arena.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace shoehorn {
 namespace {
 
-thread_local size_t ceiling = kUnlimited;
+thread_local size_t own_ceiling = kUnlimited;
+std::atomic<size_t> workers_ceiling = kUnlimited;
+std::atomic<Arena::ThreadTest> is_users_thread = nullptr;
+
+size_t Ceiling() {
+  size_t shared = workers_ceiling;
+  return shared == kUnlimited || is_users_thread.load()() ? own_ceiling : shared;
+}
 
 size_t Padded(size_t size) { return RoundUp(std::max(size, size_t{1}), kAlignment); }
 
@@ -55,7 +63,7 @@ size_t Arena::Allocate(size_t size) {
   bool is_expected = expected != expected_.end();
 
   size_t address = 0;
-  if (size <= stats_.limit && stats_.live + size <= ceiling) {
+  if (size <= stats_.limit && stats_.live + size <= Ceiling()) {
     size_t padded = Padded(size);
     if (is_expected && leased_holes_.Contains({expected->start, padded})) {
       address = Take(leased_holes_, {expected->start, padded});
@@ -234,6 +242,10 @@ void Arena::NoteLive() {
   for (auto& [id, watch] : watches_) watch.Note(stats_.live);
 }
 
-void Arena::SetCeiling(size_t bytes) { ceiling = bytes; }
+void Arena::SetCeiling(size_t own, size_t workers, ThreadTest is_users) {
+  own_ceiling = own;
+  is_users_thread = is_users;
+  workers_ceiling = workers;
+}
 
 }  // namespace shoehorn

@@ -56,8 +56,10 @@ class Arena {
   size_t OpenWatch();
   Watch ReadWatch(size_t id, bool close);
 
-  // Refuses the calling thread, in any arena, what would bring the live bytes above this.
-  static void SetCeiling(size_t bytes);
+  // Refuses, in any arena, what would bring the live bytes above a ceiling: `own` for the calling
+  // thread, and `workers` for every thread on which `is_users` returns null.
+  using ThreadTest = void* (*)();
+  static void SetCeiling(size_t own, size_t workers, ThreadTest is_users);
 
  private:
   size_t Take(RangeIndex& holes, Range block);

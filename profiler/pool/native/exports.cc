@@ -23,7 +23,9 @@ EXPORT size_t shoehorn_allocate(Arena* arena, size_t size) { return arena->Alloc
 EXPORT bool shoehorn_free(Arena* arena, size_t address) { return arena->Free(address); }
 EXPORT bool shoehorn_owns(Arena* arena, size_t address) { return arena->Owns(address); }
 EXPORT bool shoehorn_set_limit(Arena* arena, size_t bytes) { return arena->SetLimit(bytes); }
-EXPORT void shoehorn_set_ceiling(size_t bytes) { Arena::SetCeiling(bytes); }
+EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, Arena::ThreadTest is_users) {
+  Arena::SetCeiling(own, workers, is_users);
+}
 EXPORT void shoehorn_trim(Arena* arena) { arena->Trim(); }
 EXPORT void shoehorn_stats(Arena* arena, Stats* out) { *out = arena->GetStats(); }
 EXPORT size_t shoehorn_obtainable(Arena* arena) { return arena->Obtainable(); }

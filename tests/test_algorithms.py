@@ -1,0 +1,78 @@
+"""A convolution gets the fastest algorithm whose workspace fits."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from steps import assert_same, on_host
+from test_planner import Estimates, graph_of, replay
+
+from shoehorn.profiler import fit, install, profile
+from shoehorn.profiler.plan._actions import Stage
+from shoehorn.profiler.plan._planner import Planner
+
+IMAGES, KERNEL = (64, 56, 56, 128), (5, 5, 128, 128)
+ACTIVATION = 4 * int(np.prod(IMAGES))
+
+
+def convolved(x, kernel):
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+    )
+
+
+def loss(kernels, x):
+    for kernel in kernels:
+        x = jnp.tanh(convolved(x, kernel))
+    return jnp.mean(x**2)
+
+
+class TwoAlgorithms(Estimates):
+    """The fast one takes six activations, and the other none."""
+
+    def workspaces(self, graph, stages, *, tuned):
+        def is_fast(stage):
+            return sum(op.name == "conv_general_dilated" for op in stage.ops) > len(stage.picks)
+
+        return {stage: 6 * ACTIVATION * is_fast(stage) for stage in stages}
+
+    def seconds(self, graph, stages, *, tuned):
+        return {s: self.hardware.estimate(graph, s) * (1.2 if s.picks else 1) for s in stages}
+
+    def with_leaner_algorithms(self, graph, node):
+        return [replace(node, picks=((node.ops[-1], 1),))]
+
+
+def test_the_lean_algorithm_is_taken_only_where_room_is_short():
+    graph = graph_of(jax.grad(loss), lambda: ([jnp.zeros(KERNEL)] * 8, jnp.zeros(IMAGES)), ())
+
+    def lean_and_all(room):
+        layout = Planner(graph, "recompute", TwoAlgorithms()).lay_out(room * ACTIVATION)
+        replay(layout)
+        assert layout.extent <= room * ACTIVATION
+        stages = [action for action in layout.schedule if isinstance(action, Stage)]
+        ops = [op for stage in stages for op in stage.ops if op.name == "conv_general_dilated"]
+        return sum(len(stage.picks) for stage in stages), len(ops)
+
+    assert lean_and_all(40)[0] == 0
+    lean, every = lean_and_all(13)
+    assert 0 < lean < every
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="Only cuDNN has algorithms to pick.")
+def test_a_workspace_larger_than_the_budget_gives_way(pool, recwarn):
+    rng = np.random.default_rng(0)
+    x, kernel = (jnp.array(rng.standard_normal(shape, np.float32)) for shape in (IMAGES, KERNEL))
+    plain = jax.jit(convolved).lower(x, kernel).compile()
+    expected, budget = on_host(plain(x, kernel)), 6 * ACTIVATION
+    assert plain.memory_analysis().temp_size_in_bytes > budget
+
+    pool.trim()
+    install(limit=budget + pool.stats().reserved_bytes)
+    others = pool.stats().live_bytes - x.nbytes - kernel.nbytes
+    with profile() as recording:
+        assert_same(fit(convolved, budget)(x, kernel), expected)
+    assert recording.peak_bytes - others <= budget
+    assert not [warning for warning in recwarn if "algorithms" in str(warning.message)]
