@@ -44,9 +44,12 @@ def test_epochs_and_an_existing_run(command, tmp_path):
 
 
 def test_plan(command):
-    totals = json.loads(command("shoehorn", "plan", "cifar10", "--batch-size", 8, "--json").stdout)
+    plan = "shoehorn", "plan", "lenet"
+    totals = json.loads(command(*plan, "--batch-size", 1024, "--json").stdout)
     assert totals["peak_bytes"] == pytest.approx(totals["jit_bytes"], rel=0.01)
-    assert "Predicted time" in command("shoehorn", "plan", "lenet", "--budget", "1GB").stdout
+    assert totals["curve"][0]["peak_bytes"] <= totals["minimum_bytes"] < totals["jit_bytes"]
+    assert "The least budget is" in command(*plan, "--batch-size", 1).stdout
+    assert "Predicted time" in command(*plan, "--budget", "1GB").stdout
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """What `fit` does with a budget."""
 
 import pickle
+import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss, mlp_step, on_host
+from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_host
 
 from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler.pool._pool import arena_of, link_below
@@ -18,11 +20,6 @@ def jit_need(function, *arguments, **options):
     memory = jax.jit(function, **options).lower(*arguments).compile().memory_analysis()
     need = memory.argument_size_in_bytes + memory.output_size_in_bytes
     return need + memory.temp_size_in_bytes - memory.alias_size_in_bytes
-
-
-def layers(count):
-    """A budget of so many of the perceptron's activations, of which it has twelve."""
-    return int(count * ROWS * WIDTH * 4)
 
 
 @pytest.mark.parametrize("policy", ["auto", "recompute", "offload"])
@@ -203,23 +200,48 @@ def test_a_failure_inside_a_step_frees_its_blocks(pool, caplog):
     assert fitted(*arguments)[1] == 0.5
 
 
-def test_an_interrupt_between_copies_frees_its_blocks(pool, monkeypatch):
+def test_an_interrupt_at_any_call_frees_the_steps_blocks(pool):
     step, arguments = fit(mlp_step, layers(9), policy="offload"), mlp_arguments()
     expected = on_host(step(*arguments))
-    link, live, turns = link_below(jax.devices()[0]), pool.stats().live_bytes, iter(range(3))
+    lower, live = link_below(jax.devices()[0]).lower, pool.stats().live_bytes
 
-    def start(*copy, start=link.start):
-        if next(turns, None) is None:
-            raise KeyboardInterrupt
-        return start(*copy)
+    def run_until(turn):
+        """Returns how many calls into Shoehorn there were."""
+        calls = 0
 
-    monkeypatch.setattr(link, "start", start)
-    with pytest.raises(KeyboardInterrupt) as kept:
-        step(*arguments)
-    monkeypatch.undo()
-    assert kept.tb
-    assert (pool.stats().live_bytes, link.lower.stats().live) == (live, 0)
+        def interrupt(frame, event, _):
+            nonlocal calls
+            if event == "call" and frame.f_globals["__name__"].startswith("shoehorn"):
+                # An exception in a finaliser is only printed.
+                calls += not any(f.name == "__del__" for f in traceback.extract_stack(frame, 4))
+                if calls == turn:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            step(*arguments)
+        finally:
+            sys.setprofile(None)
+        return calls
+
+    for turn in range(1, run_until(-1), 2):
+        with pytest.raises(KeyboardInterrupt):
+            run_until(turn)
+        assert (pool.stats().live_bytes, lower.stats().live) == (live, 0), turn
     assert_same(step(*arguments), expected)
+
+
+def test_the_curve_runs_from_the_least_budget_to_the_whole_step():
+    arguments = mlp_arguments()
+    with pytest.raises(BudgetError) as refusal:
+        fit(mlp_step, 1).plan(*arguments)
+    curve = fit(mlp_step).curve(*arguments)
+    budgets = [plan.budget_bytes for plan in curve]
+    assert budgets[0] == refusal.value.minimum_bytes
+    assert len(budgets) > 3
+    assert budgets == sorted(budgets)
+    assert all(plan.peak_bytes <= plan.budget_bytes and plan.seconds > 0 for plan in curve)
+    assert "one executable" in str(curve[-1])
 
 
 def test_threads_take_turns():

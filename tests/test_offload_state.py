@@ -1,0 +1,127 @@
+"""State and weights that are larger than the budget."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from steps import assert_same, mlp_loss, on_host
+
+from shoehorn.profiler import BudgetError, HostArray, fit, install, profile
+from shoehorn.profiler.pool._pool import link_below
+
+ON_CPU = jax.default_backend() == "cpu"
+SIDE, DEPTH = (256, 12) if ON_CPU else (2048, 12)
+WEIGHT = SIDE * SIDE * 4
+SOLVER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3, eps=1e-3))
+
+
+def host_arguments():
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((DEPTH, SIDE, SIDE), np.float32) / np.float32(SIDE**0.5)
+    return list(weights), rng.standard_normal((8, SIDE), np.float32)
+
+
+def adam_step(state, x):
+    weights, moments = state
+    loss, gradients = jax.value_and_grad(mlp_loss)(weights, x)
+    updates, moments = SOLVER.update(gradients, moments)
+    return (optax.apply_updates(weights, updates), moments), loss
+
+
+def adam_arguments():
+    weights, x = host_arguments()
+    return on_host((weights, SOLVER.init(weights))), x
+
+
+def host_arrays(tree):
+    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, HostArray)]
+
+
+@pytest.fixture(scope="module")
+def streaming_step():
+    return fit(adam_step, 12 * WEIGHT, offload_state=True, donate_argnums=0)
+
+
+def test_state_streams_through_a_third_of_its_size(streaming_step, pool):
+    state, x = adam_arguments()
+    expected = state
+    for _ in range(3):
+        expected, _ = on_host(jax.jit(adam_step)(expected, x))
+
+    pool.trim()
+    others = pool.stats()
+    install(limit=12 * WEIGHT + others.reserved_bytes)
+    with profile() as recording:
+        for _ in range(3):
+            state, _ = streaming_step(state, x)
+    assert recording.peak_bytes - others.live_bytes <= 12 * WEIGHT
+    assert len(host_arrays(state)) >= 2 * DEPTH
+    assert_same(state, expected)
+    del state
+    assert link_below(jax.devices()[0]).lower.stats().live == 0
+
+
+def test_state_on_the_device_moves_down_and_is_deleted(streaming_step, pool):
+    others = pool.stats().live_bytes
+    first, x = jax.tree.map(jnp.array, adam_arguments())
+    state, _ = streaming_step(first, x)
+    assert all(weight.is_deleted() for weight in first[0])
+    assert pool.stats().live_bytes - others < 12 * WEIGHT
+    assert host_arrays(state)
+
+
+def test_a_host_array_is_read_pickled_and_donated(streaming_step):
+    state, x = adam_arguments()
+    state, _ = streaming_step(state, x)
+    array = host_arrays(state)[0]
+    values = np.asarray(array)
+    assert (array.shape, array.dtype, array.nbytes) == (values.shape, np.float32, WEIGHT)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(array)), values)
+    np.testing.assert_allclose(fit(jnp.sum)(array), values.sum(), rtol=1e-3, atol=1e-3)
+    streaming_step(state, x)
+    assert array.is_deleted()
+    with pytest.raises(RuntimeError, match="deleted"):
+        streaming_step(state, x)
+
+
+def test_numpy_weights_stream_in_inference(pool):
+    weights, x = host_arguments()
+    expected = on_host(jax.jit(mlp_loss)(weights, x))
+    with pytest.raises(BudgetError):
+        fit(mlp_loss, 6 * WEIGHT)(weights, x)
+    others = pool.stats().live_bytes
+    with profile() as recording:
+        assert_same(fit(mlp_loss, 6 * WEIGHT, offload_state=True)(weights, x), expected)
+    assert recording.peak_bytes - others <= 6 * WEIGHT
+
+
+def test_a_lower_tier_too_small_for_the_state_donates_nothing(pool):
+    install(host_limit=4 * WEIGHT)
+    state, x = jax.tree.map(jnp.array, adam_arguments())
+    with pytest.raises((BudgetError, MemoryError), match="host_limit"):
+        fit(adam_step, 12 * WEIGHT, offload_state=True, donate_argnums=0)(state, x)
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.skipif(not ON_CPU, reason="A GPU's lower tier is resident memory.")
+def test_resident_memory_falls_once_the_state_is_below(python):
+    fall = python("""
+        import resource
+        import jax.numpy as jnp
+        from shoehorn.profiler import fit
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+        halve = lambda state: [part / 2 for part in state]
+        step = fit(halve, "40MiB", offload_state=True, donate_argnums=0)
+        state = [jnp.ones(2**21) for _ in range(32)]
+        step.plan(state)
+        before = resident()
+        state = step(step(state))
+        print((before - resident()) >> 20)
+    """)
+    assert int(fall) > 256 - 40 - 16
