@@ -101,7 +101,7 @@ def test_numpy_weights_stream_in_inference(pool):
 def test_a_lower_tier_too_small_for_the_state_donates_nothing(pool):
     install(host_limit=4 * WEIGHT)
     state, x = jax.tree.map(jnp.array, adam_arguments())
-    with pytest.raises((BudgetError, MemoryError), match="host_limit"):
+    with pytest.raises(BudgetError, match="host_limit"):
         fit(adam_step, 12 * WEIGHT, offload_state=True, donate_argnums=0)(state, x)
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 

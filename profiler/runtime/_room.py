@@ -6,6 +6,7 @@ from .._sizes import format_size
 from ..plan._layout import Layout
 from ..plan._planner import Policy
 from ..pool._arena import Arena
+from ..pool._pool import host_limit
 
 # The limit counts whole pages. A step's two leases, its small results and its NumPy arguments each
 # end inside one.
@@ -62,7 +63,8 @@ class Room:
         return min(under_limit, self.in_pool) - slack
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
-        least = min(whole, leanest.extent) if leanest else whole
+        state = leanest.graph.bytes_of(leanest.graph.stored) if leanest else 0
+        least = min(whole, leanest.extent) if leanest and state <= host_limit() else whole
         minimum = self.given + least + self.slack
         lines = [
             f"this step needs at least {format_size(minimum)}, and the budget is "
@@ -75,6 +77,8 @@ class Room:
                 f"{format_size(max(0, self.given + self.in_pool))} left for it."
             ]
             advice = "Delete other arrays, raise the pool's limit, or lower the batch size."
+        elif state > host_limit():
+            advice = f"Raise the budget, or raise host_limit to the state's {format_size(state)}."
         elif policy != "auto":
             advice = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."
         holds = f"Its arguments hold {format_size(self.given)}"
