@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from steps import ROWS, WIDTH, assert_fits
 
@@ -55,6 +54,8 @@ def test_linen_with_dropout_batch_statistics_and_auxiliary_outputs():
 
 
 def test_nnx_in_its_functional_form():
+    # It leans on JAX's private modules, so it can lag behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     parts = [
         (nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.LayerNorm(WIDTH, rngs=rngs), nnx.silu)
