@@ -50,8 +50,10 @@ class _Run:
 
 
 def _compare(run: _Run, fits: list[tuple[str, int]], all_peers: bool) -> list[Measurement]:
-    # The first cases compile alone, and the others find their algorithms and timings on disk.
+    # The first case of each kind leaves its algorithms and timings on disk for the others.
     need = run.start("`jax.jit`", _JIT, "nothing").compiled()["peak_bytes"]
+    for share in _TORCH_SHARES if all_peers else ():
+        run.start(f"`torch.compile`, budget {share}", "torch_peer.compiled", share)
     starts: list[Callable[[], Case]] = [
         partial(run.start_fit, f"{percent}%", need * percent // 100, policy)
         for policy, percent in fits
@@ -64,8 +66,6 @@ def _compare(run: _Run, fits: list[tuple[str, int]], all_peers: bool) -> list[Me
     if not all_peers:
         return run.finish()
 
-    for share in _TORCH_SHARES:
-        run.start(f"`torch.compile`, budget {share}", "torch_peer.compiled", share)
     for mark in list(MARKS)[2:]:
         run.start(f"`jax.checkpoint`, {mark}", _JIT, mark)
     run.start("XLA's rematerialisation to 70%", _JIT, "nothing", need * 7 // 10)

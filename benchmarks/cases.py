@@ -1,7 +1,9 @@
 """Runs each method in a process of its own, in two phases: compiling, and then timing."""
 
 import importlib
+import json
 import os
+import sys
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any
@@ -39,6 +41,7 @@ class Case:
             self.measured |= self._pipe.recv()
         except EOFError:
             self.measured["failure"] = "its process died"
+        print(json.dumps(self.measured), file=sys.stderr)
 
 
 def _serve(pipe: Connection, method: str, arguments: tuple[Any, ...]) -> None:

@@ -65,9 +65,11 @@ def jitted(task: Task, mark: str, xla_limit: int | None = None) -> Phases:
     memory: Any = step.memory_analysis()
     need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     need += memory.output_size_in_bytes - memory.alias_size_in_bytes
-    seconds = time.perf_counter() - start + _steps(step, work.arguments, 1)[0][0]
-    yield {"peak_bytes": need, "first_seconds": seconds}
-    yield _timed(step, work.arguments, task.steps)
+    compiling = time.perf_counter() - start
+    yield {"peak_bytes": need}
+    # Not before it has the device to itself, since XLA's allocator gives nothing back.
+    first = compiling + _steps(step, work.arguments, 1)[0][0]
+    yield _timed(step, work.arguments, task.steps) | {"first_seconds": first}
 
 
 def fitted(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:

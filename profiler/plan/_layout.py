@@ -45,6 +45,11 @@ class Layout:
     def offloaded_bytes(self) -> int:
         return self.graph.bytes_of(self.offloaded)
 
+    @property
+    def stored_bytes(self) -> int:
+        """Of the state that lies in the lower tier between calls."""
+        return self.graph.bytes_of(self.graph.stored)
+
 
 _Workspaces = Callable[[Mapping[Stage, range]], Mapping[Stage, int]]
 

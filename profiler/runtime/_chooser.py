@@ -92,7 +92,7 @@ class Chooser:
         room = self._less_constants(room)
         with self._within(facts.budget_bytes, arguments):
             layout = self._lay_out(room)
-        if layout.extent > room.most:
+        if layout.extent > room.most or layout.stored_bytes > host_limit():
             raise room.refusal(whole_extent, layout, self._policy)
         facts = replace(
             facts, offloaded_bytes=layout.offloaded_bytes, recomputed_ops=layout.recomputed_ops

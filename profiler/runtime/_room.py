@@ -63,7 +63,7 @@ class Room:
         return min(under_limit, self.in_pool) - slack
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
-        state = leanest.graph.bytes_of(leanest.graph.stored) if leanest else 0
+        state = leanest.stored_bytes if leanest else 0
         least = min(whole, leanest.extent) if leanest and state <= host_limit() else whole
         minimum = self.given + least + self.slack
         lines = [
