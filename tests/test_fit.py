@@ -13,6 +13,7 @@ import pytest
 from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_host
 
 from shoehorn.profiler import BudgetError, fit, install, profile
+from shoehorn.profiler.plan._planner import Planner
 from shoehorn.profiler.pool._pool import arena_of, link_below
 
 
@@ -116,6 +117,39 @@ def test_a_pool_that_is_full_of_other_arrays_is_named(pool):
         step(*arguments)
     del ballast
     assert np.isfinite(step(*arguments)[1])
+
+
+@pytest.fixture
+def taken_while_planning(pool, monkeypatch):
+    """Limits the pool to a budget, of which an array takes some once the first layout is made."""
+
+    def arrange(budget, taken):
+        lay_out, ballast = Planner.lay_out, []
+
+        def lay_out_and_take(planner, room):
+            layout = lay_out(planner, room)
+            ballast[:] = ballast or [jnp.zeros(taken, np.uint8).block_until_ready()]
+            return layout
+
+        monkeypatch.setattr(Planner, "lay_out", lay_out_and_take)
+        install(limit=budget)
+
+    return arrange
+
+
+def test_room_that_is_taken_while_planning_is_planned_around(taken_while_planning):
+    arguments = mlp_arguments()
+    expected = on_host(jax.jit(mlp_step)(*arguments))
+    taken_while_planning(layers(13), layers(4) - layers(0))
+    assert_same(fit(mlp_step, layers(13))(*arguments), expected)
+
+
+def test_too_much_taken_while_planning_is_refused_before_donation(taken_while_planning):
+    weights, x = mlp_arguments()
+    taken_while_planning(layers(13), layers(10) - layers(0))
+    with pytest.raises(BudgetError, match="Delete other arrays"):
+        fit(mlp_step, layers(13), donate_argnums=0)(weights, x)
+    assert not any(weight.is_deleted() for weight in weights)
 
 
 @pytest.mark.parametrize("options", [{"donate_argnums": 0}, {"donate_argnames": "weights"}])

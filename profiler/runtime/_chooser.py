@@ -90,8 +90,14 @@ class Chooser:
             raise room.refusal(whole_extent, None, self._policy)
 
         room = self._less_constants(room)
-        with self._within(facts.budget_bytes, arguments):
-            layout = self._lay_out(room)
+        while True:
+            with self._within(facts.budget_bytes, arguments):
+                layout = self._lay_out(room)
+            # Other threads make arrays meanwhile, and XLA can lose blocks when it is refused one.
+            planned_for = room
+            room = self._less_constants(self._room(facts.budget_bytes, arguments))
+            if not room.most < layout.extent <= planned_for.most:
+                break
         if layout.extent > room.most or layout.stored_bytes > host_limit():
             raise room.refusal(whole_extent, layout, self._policy)
         facts = replace(
