@@ -50,14 +50,14 @@ def _draw(axes: Axes, run: dict[str, Any]) -> None:
 @click.argument("runs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="An SVG or PNG file.")
 def main(runs: tuple[Path, ...], out: Path) -> None:
-    figure = Figure((3.7 * len(runs) + 0.5, 4.2), layout="constrained")
+    figure = Figure((3.7 * len(runs) + 0.5, 4.4), layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     legend = {}
     for axes, run in zip(panels, runs, strict=True):
         _draw(axes, json.loads(run.read_text()))
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     panels[0].set_ylabel("Step time, over jax.jit's")
-    columns = len(runs) + 1
+    columns = len(runs)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False)
     # The same results give the same file.
     with mpl.rc_context({"svg.hashsalt": "shoehorn", "svg.fonttype": "none"}):
