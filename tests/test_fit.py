@@ -140,13 +140,13 @@ def taken_while_planning(pool, monkeypatch):
 def test_room_that_is_taken_while_planning_is_planned_around(taken_while_planning):
     arguments = mlp_arguments()
     expected = on_host(jax.jit(mlp_step)(*arguments))
-    taken_while_planning(layers(13), layers(4) - layers(0))
+    taken_while_planning(layers(13), layers(4))
     assert_same(fit(mlp_step, layers(13))(*arguments), expected)
 
 
 def test_too_much_taken_while_planning_is_refused_before_donation(taken_while_planning):
     weights, x = mlp_arguments()
-    taken_while_planning(layers(13), layers(10) - layers(0))
+    taken_while_planning(layers(13), layers(10))
     with pytest.raises(BudgetError, match="Delete other arrays"):
         fit(mlp_step, layers(13), donate_argnums=0)(weights, x)
     assert not any(weight.is_deleted() for weight in weights)
