@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from ._actions import Action, Schedule, Stage
 from ._costs import Costs, Meter, memory_profile
 from ._graph import Graph
+from ._primitives import CONVOLUTION
 
 # A smaller workspace isn't worth the time that it takes to try the algorithms again.
 _WORKSPACES_IN_ROOM = 8
@@ -51,7 +52,7 @@ def find_algorithms(graph: Graph, costs: Costs, room: int, meter: Meter) -> Algo
     forms: dict[Stage, Sequence[Stage]] = {}
     seconds, workspaces = dict(costs.seconds), dict(costs.workspaces)
     for node, workspace in costs.workspaces.items():
-        if node.ops[-1].name == "conv_general_dilated" and workspace * _WORKSPACES_IN_ROOM > room:
+        if node.ops[-1].name == CONVOLUTION and workspace * _WORKSPACES_IN_ROOM > room:
             others = meter.with_leaner_algorithms(graph, node)
             workspaces |= meter.workspaces(graph, others, tuned=True)
             timed = meter.seconds(graph, others, tuned=True)

@@ -8,7 +8,9 @@ from jax.extend import core
 from .. import _jax
 from ._graph import Op, size_of
 
-LIBRARY_CALLS = frozenset({"conv_general_dilated", "dot_general"})
+CONVOLUTION = "conv_general_dilated"
+
+LIBRARY_CALLS = frozenset({CONVOLUTION, "dot_general"})
 """Their operands and results exist in memory whatever XLA fuses."""
 
 VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "rev", "squeeze", "transpose"})

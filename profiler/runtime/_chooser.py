@@ -14,7 +14,7 @@ from ..plan._actions import Stage, make_stage
 from ..plan._graph import Graph
 from ..plan._layout import Layout
 from ..plan._planner import Planner, Policy
-from ..plan._primitives import LIBRARY_CALLS, can_be_tried
+from ..plan._primitives import CONVOLUTION, LIBRARY_CALLS, can_be_tried
 from ..plan._stored import from_values, to_values
 from ..plan._summary import Plan, summarise, summarise_whole
 from ..pool._arena import padded
@@ -133,7 +133,7 @@ class Chooser:
         convolving = [
             stage
             for stage in layout.costs.seconds
-            if any(op.name == "conv_general_dilated" for op in stage.ops)
+            if any(op.name == CONVOLUTION for op in stage.ops)
         ]
         compiled = self._compiler.stages(layout.graph, convolving, tuned=layout.tuned)
         if any(made.lacked_room or not layout.tuned for made in compiled):

@@ -141,7 +141,7 @@ class DeviceMeter:
     def _time(self, executable: Executable, avals: Sequence[Any]) -> Timing:
         inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
         outputs = jax.block_until_ready(executable.call(*inputs))
-        heirs = _heirs(inputs, outputs)
+        heirs, on_gpu = _heirs(inputs, outputs), self._device.platform == "gpu"
 
         def run(times: int) -> Timing:
             nonlocal outputs
@@ -156,7 +156,6 @@ class DeviceMeter:
             return Timing((time.perf_counter() - start) / times, (launched - start) / times)
 
         # Launches on a GPU overlap the work before them, as they do in a step.
-        on_gpu = self._device.platform == "gpu"
         if on_gpu:
             return min(run(4), run(4))
         timing = run(1)
