@@ -170,8 +170,17 @@ def test_copies_run_beside_the_computation():
     st.lists(st.tuples(st.integers(0, 20), st.integers(0, 8), st.integers(1, 50)), max_size=25),
     st.integers(0, 100),
 )
-def test_first_fit_keeps_blocks_apart_and_off_the_border(spans, border):
+def test_first_fit_takes_the_lowest_offset_apart_from_others_and_the_border(spans, border):
     blocks = [Block(first, first + length, size) for first, length, size in spans]
     offsets = first_fit(blocks, border)
     assert_apart(blocks, offsets)
     assert not any(at < border < at + b.size for b, at in zip(blocks, offsets, strict=True))
+
+    for index, block in enumerate(blocks):
+        taken = [(border, border)] + [
+            (at, at + other.size)
+            for other, at in zip(blocks[:index], offsets[:index], strict=True)
+            if other.first <= block.last and block.first <= other.last
+        ]
+        for lower in range(offsets[index]):
+            assert any(start < lower + block.size and lower < end for start, end in taken)

@@ -6,12 +6,13 @@ order, such as the largest first, and then ends within a few percent of the live
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
 from ..pool._arena import padded
+from ..pool._library import native
 from ._actions import Schedule, Stage, tensors_of
 from ._graph import Graph, Value
 
@@ -103,17 +104,7 @@ def _packings(
 
 def first_fit(blocks: Sequence[Block], border: int = 0) -> list[int]:
     """The lowest offset for each block in turn, at which it doesn't span the border."""
-    # The first and last positions, starts and ends of the blocks so far, lowest first.
-    placed = np.zeros((4, len(blocks) + 1), np.int64)
-    placed[:, 0] = 0, 2**62, border, border
-    offsets = []
-    for count, block in enumerate(blocks, 1):
-        firsts, lasts, starts, ends = placed[:, :count]
-        beside = np.flatnonzero((firsts <= block.last) & (lasts >= block.first))
-        hole_starts = np.maximum.accumulate(np.append(0, ends[beside]))
-        fits = np.append(starts[beside] - hole_starts[:-1] >= block.size, True)
-        offsets.append(offset := int(hole_starts[fits.argmax()]))
-        column = starts.searchsorted(offset, "right")
-        placed[:, column + 1 : count + 1] = placed[:, column:count]
-        placed[:, column] = block.first, block.last, offset, offset + block.size
-    return offsets
+    rows = np.fromiter(chain.from_iterable(blocks), np.int64)
+    offsets = np.empty(len(blocks), np.int64)
+    native.shoehorn_place(rows.ctypes.data, len(blocks), border, offsets.ctypes.data)
+    return offsets.tolist()

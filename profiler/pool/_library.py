@@ -1,7 +1,7 @@
 """Loads the native library and declares what `native/exports.cc` exports."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from importlib.util import find_spec
 from typing import Any
 
@@ -40,6 +40,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "end_leases": (None, c_void_p),
     "expect": (None, c_void_p, POINTER(Range), c_size_t),
     "granted": (c_size_t, c_void_p, POINTER(Range), c_size_t),
+    "place": (None, c_void_p, c_size_t, c_int64, c_void_p),
     "most_samples": (c_size_t,),
     "open_watch": (c_size_t, c_void_p),
     "read_watch": (c_size_t, c_void_p, c_size_t, c_bool, POINTER(c_size_t)),

@@ -5,6 +5,7 @@
 
 #include "cpu_seam.h"
 #include "cuda_seam.h"
+#include "placement.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -42,6 +43,10 @@ EXPORT size_t shoehorn_granted(Arena* arena, Range* out, size_t room) {
   auto blocks = arena->Granted();
   std::copy_n(blocks.begin(), std::min(room, blocks.size()), out);
   return blocks.size();
+}
+
+EXPORT void shoehorn_place(const Lifetime* blocks, size_t count, int64_t border, int64_t* offsets) {
+  PlaceFirstFit(blocks, count, border, offsets);
 }
 
 EXPORT size_t shoehorn_most_samples() { return Watch::kMostSamples; }
