@@ -18,6 +18,9 @@ settings.load_profile("seeded")
 
 install()
 jax.config.update("jax_default_matmul_precision", "highest")
+# LLVM's passes are a third of a plan's cost, and come after XLA has fused and assigned buffers.
+# Commands and programs that run in a process of their own still get them.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture
