@@ -1,0 +1,47 @@
+"""Chooses the stages that run as CUDA graphs, where the host can't launch kernels fast enough.
+
+A replay launches all of a stage's kernels in one call. It pays only while their addresses stay the
+same, which planned placement sees to. But XLA keeps one graph for each loaded executable, so stages
+that share an executable each need a copy of it. Copies take time to load and memory outside the
+pool, so a step that keeps the GPU busy without them gets none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..plan._actions import Stage
+from ..plan._costs import duration
+from ..plan._layout import Layout
+from ._meter import DeviceMeter, Timing
+
+_LEAST_LAUNCH_SECONDS = 3e-4
+_LEAST_GAIN = 0.1
+# What the driver keeps on the device for a graph and its kernels.
+_BYTES_PER_STAGE = 2 << 20
+_BYTES_PER_OP = 4 << 10
+
+
+def choose_replays(layout: Layout, meter: DeviceMeter, spare_bytes: int) -> Mapping[Stage, float]:
+    """With the time that each then takes. `spare_bytes` is what the device has beside the pool."""
+    graph, costs, tuned = layout.graph, layout.costs, layout.tuned
+    plain = meter.timings(graph, list(costs.seconds), tuned=tuned)
+    seconds = {**costs.seconds, **{stage: timing.seconds for stage, timing in plain.items()}}
+    step = Timing(
+        duration(graph, layout.schedule, replace(costs, seconds=seconds)),
+        sum(timing.launch_seconds for timing in plain.values()),
+    )
+    if not step.is_launch_bound:
+        return {}
+
+    slowest = []
+    for stage in sorted(plain, key=lambda stage: -plain[stage].launch_seconds):
+        spare_bytes -= _BYTES_PER_STAGE + _BYTES_PER_OP * len(stage.ops)
+        if spare_bytes < 0 or plain[stage].launch_seconds < _LEAST_LAUNCH_SECONDS:
+            break
+        slowest.append(stage)
+    # A stage may lose a little on the device, if the host gains more.
+    return {
+        stage: timing.seconds
+        for stage, timing in meter.replay_timings(graph, slowest, tuned=tuned).items()
+        if sum(timing) < (1 - _LEAST_GAIN) * sum(plain[stage])
+    }
