@@ -23,10 +23,10 @@ from ._tuning import ops_to_compile
 # A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
 _STAGE_OPTIONS = {"xla_allow_excess_precision": False}
 # A command buffer is rebuilt whenever an address changes, which in a shared stage is every call.
-_GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
-_REPLAYED = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUDNN,CUSTOM_CALL,CUBLAS,CUBLASLT,CONVOLUTION"
-}
+_LAUNCHED = {"xla_gpu_enable_command_buffer": ""}
+# XLA leaves convolutions out of its graphs, so the runs of kernels between them are short. With
+# convolutions captured too, a step that has thousands hangs on its second call.
+_REPLAYED = {"xla_gpu_graph_min_graph_size": 3}
 # The default order keeps cores busy with independent work, and takes twice the memory for it.
 _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # The autotuner pads each of its buffers with 16 MiB of guards. They can be thin, but must stay:
@@ -89,7 +89,7 @@ class Compiler:
     def stages(
         self, graph: Graph, stages: Sequence[Stage], *, tuned: bool, replayed: bool = False
     ) -> list[Executable]:
-        options = self._options(tuned=tuned) | (_REPLAYED if replayed else {})
+        options = self._options(tuned=tuned, replayed=replayed)
         keys = [(self.identities.of(graph, s), tuned and self._on_gpu, replayed) for s in stages]
         new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
 
@@ -112,7 +112,7 @@ class Compiler:
         return [self._executables[key] for key in keys]
 
     def replays(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> list[Executable]:
-        """Each stage gets an executable of its own, whose graph keeps that stage's addresses."""
+        """Each stage gets an executable of its own, whose graphs keep that stage's addresses."""
         device, shared = self.device, self.stages(graph, stages, tuned=tuned, replayed=True)
         first = {made: number for number, made in reversed(list(enumerate(shared)))}
         repeated = {made for number, made in enumerate(shared) if number > first[made]}
@@ -142,10 +142,10 @@ class Compiler:
         avals = [graph.avals[value] for value in stage.reads]
         return self._lower(_function(stage), avals, range(stage.donations), True)
 
-    def _options(self, *, tuned: bool) -> dict[str, Any]:
+    def _options(self, *, tuned: bool, replayed: bool = False) -> dict[str, Any]:
         if not self._on_gpu:
             return _STAGE_OPTIONS | _CPU_STAGE_OPTIONS
-        return _STAGE_OPTIONS | _GPU_STAGE_OPTIONS | ({} if tuned else _UNTUNED)
+        return _STAGE_OPTIONS | (_REPLAYED if replayed else _LAUNCHED) | ({} if tuned else _UNTUNED)
 
     def _lower(
         self,

@@ -1,9 +1,9 @@
 """Chooses the stages that run as CUDA graphs, where the host can't launch kernels fast enough.
 
-A replay launches all of a stage's kernels in one call. It pays only while their addresses stay the
-same, which planned placement sees to. But XLA keeps one graph for each loaded executable, so stages
-that share an executable each need a copy of it. Copies take time to load and memory outside the
-pool, so a step that keeps the GPU busy without them gets none.
+A graph launches a run of kernels in one call. It pays only while their addresses stay the same,
+which planned placement sees to. But XLA keeps its graphs with the loaded executable, so stages that
+share one each need a copy of it. Copies take time to load and memory outside the pool, so a step
+that keeps the GPU busy without them gets none.
 """
 
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ from ._meter import DeviceMeter, Timing
 
 _LEAST_LAUNCH_SECONDS = 3e-4
 _LEAST_GAIN = 0.1
-# What the driver keeps on the device for a graph and its kernels.
-_BYTES_PER_STAGE = 2 << 20
-_BYTES_PER_OP = 4 << 10
+# What the driver keeps on the device for graphs and their kernels: about twice what an H100's does.
+_BYTES_PER_STAGE = 512 << 10
+_BYTES_PER_OP = 2 << 10
 
 
 def choose_replays(layout: Layout, meter: DeviceMeter, spare_bytes: int) -> Mapping[Stage, float]:
