@@ -1,5 +1,7 @@
 """Stages run as CUDA graphs where launches bound a step."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,9 +26,15 @@ class Clock:
         self.replay_timings = lambda graph, stages, tuned: dict.fromkeys(stages, replayed)
 
 
+def with_stages_of(seconds, layout):
+    each = dict.fromkeys(layout.schedule, seconds)
+    return replace(layout, costs=replace(layout.costs, seconds=each))
+
+
 @pytest.fixture(scope="module")
 def layout():
-    return lay_out(graph_of(mlp_step, mlp_arguments, (0,)), layers(6), "recompute", Estimates())
+    graph = graph_of(mlp_step, mlp_arguments, (0,))
+    return with_stages_of(1e-5, lay_out(graph, layers(6), "recompute", Estimates()))
 
 
 @pytest.fixture
@@ -51,6 +59,10 @@ def test_stages_are_replayed_only_where_that_pays(layout):
     assert not chosen(BUSY, REPLAYED)
     assert not chosen(LAUNCH_BOUND, Timing(8e-3, 6e-4))
     assert not chosen(Timing(1e-4, 1e-4), Timing(5e-5, 5e-5))
+
+
+def test_a_step_of_long_kernels_is_not_even_timed(layout):
+    assert not choose_replays(with_stages_of(1e-2, layout), None, 2**40)
 
 
 def test_replays_take_only_what_the_device_has_to_spare(layout):

@@ -12,8 +12,12 @@ from dataclasses import replace
 from ..plan._actions import Stage
 from ..plan._costs import duration
 from ..plan._layout import Layout
+from ..plan._primitives import operations_run
 from ._meter import DeviceMeter, Timing
 
+# A little more than the host takes to launch them. Several operations fuse into a kernel.
+_SECONDS_PER_STAGE = 1e-4
+_SECONDS_PER_OP = 4e-6
 _LEAST_LAUNCH_SECONDS = 3e-4
 _LEAST_GAIN = 0.1
 # What the driver keeps on the device for graphs and their kernels: about twice what an H100's does.
@@ -24,13 +28,11 @@ _BYTES_PER_OP = 2 << 10
 def choose_replays(layout: Layout, meter: DeviceMeter, spare_bytes: int) -> Mapping[Stage, float]:
     """With the time that each then takes. `spare_bytes` is what the device has beside the pool."""
     graph, costs, tuned = layout.graph, layout.costs, layout.tuned
+    estimated = {stage: Timing(s, _estimate_launch(stage)) for stage, s in costs.seconds.items()}
+    if not _is_launch_bound(layout, estimated):
+        return {}
     plain = meter.timings(graph, list(costs.seconds), tuned=tuned)
-    seconds = {**costs.seconds, **{stage: timing.seconds for stage, timing in plain.items()}}
-    step = Timing(
-        duration(graph, layout.schedule, replace(costs, seconds=seconds)),
-        sum(timing.launch_seconds for timing in plain.values()),
-    )
-    if not step.is_launch_bound:
+    if not _is_launch_bound(layout, estimated | plain):
         return {}
 
     slowest = []
@@ -45,3 +47,14 @@ def choose_replays(layout: Layout, meter: DeviceMeter, spare_bytes: int) -> Mapp
         for stage, timing in meter.replay_timings(graph, slowest, tuned=tuned).items()
         if sum(timing) < (1 - _LEAST_GAIN) * sum(plain[stage])
     }
+
+
+def _estimate_launch(stage: Stage) -> float:
+    count = sum(operations_run(op.equation) for op in stage.ops if op.equation)
+    return _SECONDS_PER_STAGE + _SECONDS_PER_OP * count
+
+
+def _is_launch_bound(layout: Layout, timings: Mapping[Stage, Timing]) -> bool:
+    costs = replace(layout.costs, seconds={stage: t.seconds for stage, t in timings.items()})
+    launching = sum(timing.launch_seconds for timing in timings.values())
+    return Timing(duration(layout.graph, layout.schedule, costs), launching).is_launch_bound
