@@ -273,7 +273,9 @@ def test_an_interrupt_at_any_call_frees_the_steps_blocks(pool):
     for turn in range(1, run_until(-1), 2):
         with pytest.raises(KeyboardInterrupt):
             run_until(turn)
-        assert (pool.stats().live_bytes, lower.stats().live) == (live, 0), turn
+        # A GPU may still have held a result of the first call when `live` was read.
+        assert pool.stats().live_bytes <= live, turn
+        assert lower.stats().live == 0, turn
     assert_same(step(*arguments), expected)
 
 
