@@ -248,7 +248,8 @@ def test_a_failure_inside_a_step_frees_its_blocks(pool, caplog):
 
 def test_an_interrupt_at_any_call_frees_the_steps_blocks(pool):
     step, arguments = fit(mlp_step, layers(9), policy="offload"), mlp_arguments()
-    expected = on_host(step(*arguments))
+    # It stays alive, because a GPU frees an array only some time after its copy to the host.
+    expected = jax.block_until_ready(step(*arguments))
     lower, live = link_below(jax.devices()[0]).lower, pool.stats().live_bytes
 
     def run_until(turn):
@@ -273,9 +274,7 @@ def test_an_interrupt_at_any_call_frees_the_steps_blocks(pool):
     for turn in range(1, run_until(-1), 2):
         with pytest.raises(KeyboardInterrupt):
             run_until(turn)
-        # A GPU may still have held a result of the first call when `live` was read.
-        assert pool.stats().live_bytes <= live, turn
-        assert lower.stats().live == 0, turn
+        assert (pool.stats().live_bytes, lower.stats().live) == (live, 0), turn
     assert_same(step(*arguments), expected)
 
 
