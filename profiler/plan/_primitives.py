@@ -44,6 +44,12 @@ def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
     )
 
 
+def operations_run(equation: core.JaxprEqn) -> int:
+    """With each turn of a scan."""
+    repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+    return 1 + repeats * sum(map(operations_run, _jax.nested_equations(equation)))
+
+
 def work(equation: core.JaxprEqn) -> tuple[float, float]:
     """A rough count of arithmetic and of bytes moved, for what can't be measured."""
     name, parameters = equation.primitive.name, equation.params

@@ -46,7 +46,7 @@ class Arena:
         return stats
 
     def obtainable(self) -> int:
-        """The limit, or less if the system hasn't that much left."""
+        """What the arena holds and what the system has left, whatever the limit."""
         return native.shoehorn_obtainable(self.handle)
 
     def lease(self, size: int, *, from_top: bool) -> int:

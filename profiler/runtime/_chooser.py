@@ -1,9 +1,9 @@
 """Decides how a step runs within a budget: whole, or by a layout that is made or read from disk."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import jax
@@ -25,6 +25,7 @@ from ._arguments import Arguments
 from ._cache import DiskCache
 from ._compiler import Compiler, Executable
 from ._meter import DeviceMeter
+from ._replays import choose_replays
 from ._room import Room, left_in_pool
 
 # XLA takes many minutes over a longer step, so it is compiled whole only if it may well fit.
@@ -49,6 +50,8 @@ class Choice:
     extent: int
     """What it takes beside the graph's given bytes, holes included."""
     facts: StepFacts
+    replays: Mapping[Stage, float] = field(default_factory=dict)
+    """The stages that run as CUDA graphs, with their times."""
 
 
 class Chooser:
@@ -94,6 +97,7 @@ class Chooser:
         while True:
             with self._within(facts.budget_bytes, arguments):
                 layout = self._lay_out(room)
+                replays = self._replays(layout, arguments) if layout.extent <= room.most else {}
             # Other threads make arrays meanwhile.
             planned_for = room
             room = self._less_constants(self._room(facts.budget_bytes, arguments))
@@ -105,7 +109,7 @@ class Chooser:
             facts, offloaded_bytes=layout.offloaded_bytes, recomputed_ops=layout.recomputed_ops
         )
         self._warn_if_untuned(layout)
-        return Choice(layout, layout.extent, facts)
+        return Choice(layout, layout.extent, facts, replays)
 
     def is_for_budget(self, choice: Choice, wanted: int | Share | None) -> bool:
         """Without a budget of its own, a step follows the pool's limit."""
@@ -121,13 +125,20 @@ class Chooser:
             if layout := choice.layout:
                 stages = [action for action in layout.schedule if isinstance(action, Stage)]
                 measured = meter.seconds(layout.graph, stages, tuned=layout.tuned)
-                costs = replace(layout.costs, seconds={**layout.costs.seconds, **measured})
-                return summarise(budget, need, layout, costs)
+                each = {**layout.costs.seconds, **measured, **choice.replays}
+                return summarise(budget, need, layout, replace(layout.costs, seconds=each))
             timing = None
             if graph.holds_only_arrays and can_be_tried(graph.ops):
                 timing = meter.time(self.whole, [graph.avals[value] for value in graph.arguments])
         seconds = timing.seconds if timing else meter.hardware.estimate(graph, self._as_one_stage)
         return summarise_whole(budget, need, graph, self.whole_peak_bytes, seconds)
+
+    def _replays(self, layout: Layout, arguments: Arguments) -> Mapping[Stage, float]:
+        if self._compiler.device.platform != "gpu":
+            return {}
+        taken = layout.extent + self._absent_bytes(arguments)
+        spare = left_in_pool(self._arena, self._arena.obtainable()) - taken
+        return choose_replays(layout, self._meter, spare)
 
     def _warn_if_untuned(self, layout: Layout) -> None:
         if not self._meter.hardware.tunes:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from .. import _jax
 from ..plan._actions import Stage
@@ -22,7 +23,9 @@ from ._tuning import ops_to_compile
 # A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
 _STAGE_OPTIONS = {"xla_allow_excess_precision": False}
 # A command buffer is rebuilt whenever an address changes, which in a shared stage is every call.
-_GPU_STAGE_OPTIONS = {"xla_gpu_enable_command_buffer": ""}
+_LAUNCHED = {"xla_gpu_enable_command_buffer": ""}
+# XLA leaves convolutions out of its graphs, so the runs of kernels between them are short.
+_REPLAYED = {"xla_gpu_graph_min_graph_size": 3}
 # The default order keeps cores busy with independent work, and takes twice the memory for it.
 _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # The autotuner pads each of its buffers with 16 MiB of guards. They can be thin, but must stay:
@@ -34,7 +37,7 @@ _NOTHING = jax.core.ShapedArray((0,), bool)
 
 @dataclass(frozen=True, eq=False)
 class Executable:
-    call: Callable[..., Sequence[Any]]
+    call: jax.stages.Compiled
     argument_bytes: int
     output_bytes: int
     """Without those that take a donated argument's memory."""
@@ -82,9 +85,11 @@ class Compiler:
             alive = [array for array in arguments if not array.is_deleted()]
             jax.block_until_ready([*self.blank(_NOTHING).call(), *alive])
 
-    def stages(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> list[Executable]:
-        options = self._options(tuned=tuned)
-        keys = [(self.identities.of(graph, stage), tuned and self._on_gpu) for stage in stages]
+    def stages(
+        self, graph: Graph, stages: Sequence[Stage], *, tuned: bool, replayed: bool = False
+    ) -> list[Executable]:
+        options = self._options(tuned=tuned, replayed=replayed)
+        keys = [(self.identities.of(graph, s), tuned and self._on_gpu, replayed) for s in stages]
         new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
 
         lower = partial(self._lower_stage, graph)
@@ -95,7 +100,7 @@ class Compiler:
                 self._executables[key] = self._compile(lower(new.pop(key)), options)
 
         pending: dict[Hashable, tuple[jax.stages.Lowered, Future[Executable]]] = {}
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "shoehorn-compile") as threads:
+        with _threads() as threads:
             for key, stage in new.items():
                 # JAX's settings belong to the calling thread, so tracing stays on it.
                 lowered = lower(stage)
@@ -105,9 +110,26 @@ class Compiler:
             self._executables[same] = self._compile(lowered, options) if failed else future.result()
         return [self._executables[key] for key in keys]
 
+    def replays(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> list[Executable]:
+        """Each stage gets an executable of its own, whose graphs keep that stage's addresses."""
+        device, shared = self.device, self.stages(graph, stages, tuned=tuned, replayed=True)
+        first = {made: number for number, made in reversed(list(enumerate(shared)))}
+        repeated = {made for number, made in enumerate(shared) if number > first[made]}
+        saved = {made: serialize(made.call) for made in repeated}
+
+        def own(number: int, made: Executable) -> Executable:
+            if number == first[made]:
+                return made
+            code, in_tree, out_tree = saved[made]
+            loaded = deserialize_and_load(code, in_tree, out_tree, device.client, [device])
+            return replace(made, call=loaded)
+
+        with _threads() as threads:
+            return list(threads.map(own, range(len(shared)), shared))
+
     def tune_within(self, graph: Graph, node: Stage, live_bytes: int) -> Executable | None:
         """Compiles a node with the fastest algorithm that runs within that many live bytes."""
-        if (key := (self.identities.of(graph, node), True)) not in self._executables:
+        if (key := (self.identities.of(graph, node), True, False)) not in self._executables:
             options = self._options(tuned=True) | _THIN_GUARDS
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 self._executables[key] = self._try(
@@ -119,10 +141,10 @@ class Compiler:
         avals = [graph.avals[value] for value in stage.reads]
         return self._lower(_function(stage), avals, range(stage.donations), True)
 
-    def _options(self, *, tuned: bool) -> dict[str, Any]:
+    def _options(self, *, tuned: bool, replayed: bool = False) -> dict[str, Any]:
         if not self._on_gpu:
             return _STAGE_OPTIONS | _CPU_STAGE_OPTIONS
-        return _STAGE_OPTIONS | _GPU_STAGE_OPTIONS | ({} if tuned else _UNTUNED)
+        return _STAGE_OPTIONS | (_REPLAYED if replayed else _LAUNCHED) | ({} if tuned else _UNTUNED)
 
     def _lower(
         self,
@@ -163,6 +185,10 @@ class Compiler:
             memory.output_size_in_bytes - memory.alias_size_in_bytes,
             memory.temp_size_in_bytes,
         )
+
+
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "shoehorn-compile")
 
 
 def _is_one_library_call(stage: Stage) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..plan._actions import Copy, Move, Stage, tensors_of
+from ..plan._actions import Action, Copy, Move, Stage, tensors_of
 from ..plan._graph import Value
 from ..plan._planner import Layout
 from ..pool._arena import as_ranges, padded
@@ -34,7 +34,9 @@ class _Instruction:
 
 
 class Executor:
-    def __init__(self, layout: Layout, compiler: Compiler, donated: Sequence[int]) -> None:
+    def __init__(
+        self, layout: Layout, replayed: Sequence[Stage], compiler: Compiler, donated: Sequence[int]
+    ) -> None:
         self._graph, self._placement, self._device = layout.graph, layout.placement, compiler.device
         self._arena = arena_of(self._device)
         self._constants = {
@@ -49,7 +51,11 @@ class Executor:
         self._knows_request_order = False
 
         stages = [action for action in layout.schedule if isinstance(action, Stage)]
-        compiled = iter(compiler.stages(self._graph, stages, tuned=layout.tuned))
+        plain = compiler.stages(self._graph, stages, tuned=layout.tuned)
+        replays = compiler.replays(self._graph, replayed, tuned=layout.tuned)
+        compiled: dict[Action, Executable] = dict(
+            zip([*stages, *replayed], [*plain, *replays], strict=True)
+        )
         self._instructions: list[_Instruction] = []
         blocks: list[tuple[int, int, int]] = []
         for position, action in enumerate(layout.schedule):
@@ -57,7 +63,7 @@ class Executor:
             executable, first_row = None, len(blocks)
             if not copy or copy.move is Move.PREFETCH:
                 aval = self._graph.avals[copy.value] if copy else None
-                executable = compiler.blank(aval) if copy else next(compiled)
+                executable = compiler.blank(aval) if copy else compiled[action]
                 sizes: dict[Value | None, int] = {
                     v: self._graph.new_bytes[v] for v in action.writes
                 }

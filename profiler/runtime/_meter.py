@@ -1,5 +1,6 @@
 """Measures stages and copies on the real device, within the memory that the step may take."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
@@ -38,6 +39,10 @@ class Timing(NamedTuple):
     launch_seconds: float
     """The part of it until the call returned, where the device runs on by itself."""
 
+    @property
+    def is_launch_bound(self) -> bool:
+        return self.launch_seconds > _LAUNCH_BOUND * self.seconds
+
 
 class DeviceMeter:
     """The planner's `Meter`."""
@@ -60,14 +65,14 @@ class DeviceMeter:
         return workspaces
 
     def seconds(self, graph: Graph, stages: Sequence[Stage], *, tuned: bool) -> dict[Stage, float]:
-        return {stage: timing.seconds for stage, timing in self._timings_of(graph, stages, tuned)}
+        return {s: timing.seconds for s, timing in self.timings(graph, stages, tuned=tuned).items()}
 
     def device_seconds(self, graph: Graph, nodes: Sequence[Stage]) -> dict[Stage, float]:
         return {
             node: min(timing.seconds, self.hardware.estimate(graph, node))
-            if timing.launch_seconds > _LAUNCH_BOUND * timing.seconds
+            if timing.is_launch_bound
             else timing.seconds
-            for node, timing in self._timings_of(graph, nodes, True)
+            for node, timing in self.timings(graph, nodes, tuned=True).items()
         }
 
     def with_leaner_algorithms(self, graph: Graph, node: Stage) -> list[Stage]:
@@ -124,21 +129,39 @@ class DeviceMeter:
     def lower_tier_bytes(self) -> int:
         return link_below(self._device).lower.stats().largest_free
 
-    def _timings_of(
-        self, graph: Graph, stages: Sequence[Stage], tuned: bool
-    ) -> list[tuple[Stage, Timing]]:
-        compiled = dict(zip(stages, self._compiler.stages(graph, stages, tuned=tuned), strict=True))
+    def replay_timings(
+        self, graph: Graph, stages: Sequence[Stage], *, tuned: bool
+    ) -> dict[Stage, Timing]:
+        """Of those that can run as CUDA graphs in the same workspace, which the plan rests on."""
+        timings: dict[Stage, Timing] = {}
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            plain = self._compiler.stages(graph, stages, tuned=tuned)
+            replayed = self._compiler.stages(graph, stages, tuned=tuned, replayed=True)
+            alike = [
+                stage
+                for stage, old, new in zip(stages, plain, replayed, strict=True)
+                if old.temporary_bytes == new.temporary_bytes
+            ]
+            timings = self.timings(graph, alike, tuned=tuned, replayed=True)
+        return timings
+
+    def timings(
+        self, graph: Graph, stages: Sequence[Stage], *, tuned: bool, replayed: bool = False
+    ) -> dict[Stage, Timing]:
+        """Leaves out those that can't be tried."""
+        executables = self._compiler.stages(graph, stages, tuned=tuned, replayed=replayed)
+        compiled = dict(zip(stages, executables, strict=True))
         for made, stage in {made: stage for stage, made in compiled.items()}.items():
             if made in self._timings or not can_be_tried(stage.ops):
                 continue
             digest = self._cache and self._compiler.identities.digest(graph, stage)
             # The size of its workspace stands for the algorithms that it was compiled with.
-            key = "time", digest, tuned, made.temporary_bytes, made.lacked_room
+            key = "time", digest, tuned, replayed, made.temporary_bytes, made.lacked_room
             if known := self._cache.read(*key):
                 self._timings[made] = Timing(*known)
             elif timing := self.time(made, [graph.avals[value] for value in stage.reads]):
                 self._cache.write(timing, *key)
-        return [(s, self._timings[made]) for s, made in compiled.items() if made in self._timings]
+        return {s: self._timings[made] for s, made in compiled.items() if made in self._timings}
 
     def _has_room(self, size: int, blocks: int) -> bool:
         stats = self._arena.stats()

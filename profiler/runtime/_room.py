@@ -47,9 +47,10 @@ class Room:
 
     @classmethod
     def measure(cls, arena: Arena, budget: int, given: int, absent: int, arrays: int) -> "Room":
-        page = arena.stats().page
+        stats = arena.stats()
+        page, limit = stats.page, min(stats.limit, arena.obtainable())
         slack = min(_MOST_SLACK, (2 * arrays + 2 + _ROUNDING_PAGES) * page)
-        return cls(budget, given, left_in_pool(arena, arena.obtainable()) - absent, slack, page)
+        return cls(budget, given, left_in_pool(arena, limit) - absent, slack, page)
 
     @property
     def most(self) -> int:

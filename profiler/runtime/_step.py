@@ -56,7 +56,7 @@ class Step:
         choice = self._choose(way, arguments)
         if not way.run:
             way.run = (
-                Executor(choice.layout, self._compiler, self._donated)
+                Executor(choice.layout, list(choice.replays), self._compiler, self._donated)
                 if choice.layout
                 else partial(self._run_whole, way.chooser.whole)
             )

@@ -184,7 +184,7 @@ Stats Arena::GetStats() const {
 
 size_t Arena::Obtainable() const {
   std::lock_guard lock(mutex_);
-  return std::min(stats_.limit, stats_.reserved + backing_->Spare());
+  return stats_.reserved + backing_->Spare();
 }
 
 size_t Arena::Lease(size_t size, bool from_top) {

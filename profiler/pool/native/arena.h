@@ -41,7 +41,7 @@ class Arena {
   bool SetLimit(size_t bytes);
   void Trim();
   Stats GetStats() const;
-  // The limit, or less if the system hasn't that much left. Slower than GetStats.
+  // What the arena holds and what the system has left, whatever the limit. Slower than GetStats.
   size_t Obtainable() const;
 
   // Sets addresses aside for expected blocks: first fit passes over them until EndLeases, which
