@@ -59,10 +59,20 @@ def test_the_search_finds_the_best_of_all_orders(spans, births):
     assert stack(blocks, results, least - 1) is None
 
 
+def test_the_search_depends_on_the_order_of_times_and_not_on_their_size():
+    rng = random.Random(0)
+    starts = [rng.randrange(60) for _ in range(80)]
+    blocks = [Block(first, first + rng.randrange(20), rng.randrange(1, 99)) for first in starts]
+    stretched = [Block(first << 40, last << 40, size) for first, last, size in blocks]
+    top = max(sum(b.size for b in blocks if b.first <= at <= b.last) for at in starts)
+    assert_apart(blocks, offsets := stack(blocks, [], top))
+    assert stack(stretched, [], top) == offsets
+
+
 def test_a_rectangle_that_was_cut_up_is_put_together_without_holes():
     for seed in range(20):
         rng, blocks = random.Random(seed), [Block(0, 63, 1000)]
-        while len(blocks) < 30:
+        while len(blocks) < 60:
             first, last, size = block = rng.choice(blocks)
             if rng.random() < 0.5 and first < last:
                 cut = rng.randrange(first, last)
