@@ -6,7 +6,7 @@ from setuptools import Extension, setup
 pool = Extension(
     "shoehorn.profiler.pool._libpool",
     sources=sorted(glob("profiler/pool/native/*.cc")),
-    depends=sorted(glob("profiler/pool/native/*.h")),
+    depends=sorted(glob("profiler/pool/*/*.h")),
     extra_compile_args=["-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"],
     libraries=["dl", "pthread"],
     language="c++",

@@ -1,9 +1,31 @@
 """Fits a JAX step into a byte budget on our own allocator, and shows where the bytes go."""
 
-from .pool._pool import install
-from .report._recording import profile
-from .runtime._fit import fit
-from .runtime._host_array import HostArray
-from .runtime._room import BudgetError
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __all__ = ["BudgetError", "HostArray", "fit", "install", "profile"]
+
+# Each is imported when it is first used, so that `pool` can be imported without JAX.
+_MODULES = {
+    "BudgetError": ".runtime._room",
+    "HostArray": ".runtime._host_array",
+    "fit": ".runtime._fit",
+    "install": ".pool._pool",
+    "profile": ".report._recording",
+}
+
+if TYPE_CHECKING:
+    from .pool._pool import install
+    from .report._recording import profile
+    from .runtime._fit import fit
+    from .runtime._host_array import HostArray
+    from .runtime._room import BudgetError
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -8,9 +8,19 @@ from typing import Any
 
 import jax
 import jaxlib
-from jax._src import api_util, config, source_info_util, util, xla_bridge
-from jax._src import array as _jax_array
-from jax.extend import core
+
+SUPPORTED = (
+    "Shoehorn works on Linux with the stock wheels of JAX 0.10.2 and later: on the CPU, and on "
+    "NVIDIA GPUs with jax[cuda12] or jax[cuda13]. The newest that it was tested with is 0.12."
+)
+if jax.__version_info__ < (0, 10, 2):
+    raise ImportError(f"JAX {jax.__version__} is too old.\n{SUPPORTED}")
+try:
+    from jax._src import api_util, config, source_info_util, util, xla_bridge
+    from jax._src import array as _jax_array
+    from jax.extend import core
+except ImportError as error:
+    raise ImportError(f"JAX {jax.__version__} lacks a module that we use.\n{SUPPORTED}") from error
 
 Jaxpr = Any
 """A `ClosedJaxpr` in JAX 0.10, and a `Jaxpr` that holds its constants after that."""

@@ -49,6 +49,17 @@ def python():
     return run
 
 
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    """A folder with a stand-in for CUDA's driver."""
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("native") / "fake_cuda.cc"
+    subprocess.run(
+        ["c++", "-std=c++17", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True
+    )
+    return str(folder)
+
+
 @pytest.fixture
 def command(tmp_path):
     """Runs one of the installed commands in the test's folder."""

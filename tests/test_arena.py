@@ -2,7 +2,6 @@
 
 import ctypes
 import random
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,25 +10,21 @@ import pytest
 from shoehorn.profiler.pool._arena import Arena, Watch, as_ranges, padded
 from shoehorn.profiler.pool._library import native
 
-LIMIT = 1 << 20
+MIB = 1 << 20
+LIMIT = 16 * MIB
 
 
 @pytest.fixture(params=["host", "file"])
-def arena(request):
-    with tempfile.TemporaryFile() as file:
-        on_host = request.param == "host"
-        handle = (
-            native.shoehorn_host_arena() if on_host else native.shoehorn_file_arena(file.fileno())
-        )
-        arena = Arena(handle)
-        arena.set_limit(LIMIT)
-        arena.is_memory = on_host
-        yield arena
-        native.shoehorn_close(handle)
+def arena(request, tmp_path):
+    on_host = request.param == "host"
+    arena = Arena(native.shoehorn_new_host(64 << 10)) if on_host else Arena.in_file(tmp_path)
+    arena.set_limit(LIMIT)
+    arena.is_memory = on_host
+    return arena
 
 
 def lowest_hole(blocks, base, size):
-    for start in sorted(blocks):
+    for start in sorted(at for at in blocks if at >= base):
         if start - base >= padded(size):
             break
         base = start + padded(blocks[start])
@@ -37,23 +32,42 @@ def lowest_hole(blocks, base, size):
 
 
 def held(blocks, page):
-    pages = (range(at // page, (at + padded(size) - 1) // page + 1) for at, size in blocks.items())
-    return page * len(set().union(*pages))
+    total = end = 0
+    for at, size in sorted(blocks.items()):
+        first, end = max(end, at // page), (at + padded(size) - 1) // page + 1
+        total += end - first
+    return page * total
+
+
+def gaps(blocks, page, size):
+    """Where a block fits in pages that are held anyway."""
+    edges = [edge for at, n in blocks.items() for edge in (at - padded(size), at + padded(n))]
+    apart = [
+        e for e in edges if all(not -padded(size) < e - at < padded(n) for at, n in blocks.items())
+    ]
+    return {at for at in apart if held(blocks | {at: size}, page) == held(blocks, page)}
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_it_is_first_fit_under_the_limit(arena, seed):
-    rng, blocks, peak, page = random.Random(seed), {}, 0, arena.stats().page
-    base = arena.allocate(1)
-    arena.free(base)
+    rng, blocks, page = random.Random(seed), {}, arena.stats().page
+    bases = [arena.allocate(1), arena.allocate(MIB)]
+    for address in bases:
+        arena.free(address)
+    if not arena.is_memory:
+        bases[1] = bases[0]
+    peak = MIB + 1
     for _ in range(1500):
         choice = rng.random()
         if choice < 0.56 or not blocks:
-            size = int(2 ** rng.uniform(0, 17))
-            wanted = lowest_hole(blocks, base, size)
-            fits = held(blocks | {wanted: size}, page) <= LIMIT
-            assert arena.allocate(size) == (wanted if fits else 0)
-            if fits:
+            size = int(2 ** rng.uniform(0, 22))
+            wanted = lowest_hole(blocks, bases[padded(size) >= MIB], size)
+            allowed = {wanted}
+            if held(blocks | {wanted: size}, page) > LIMIT:
+                allowed = (padded(size) < page and gaps(blocks, page, size)) or {0}
+            wanted = arena.allocate(size)
+            assert wanted in allowed
+            if wanted:
                 blocks[wanted] = size
                 if arena.is_memory:
                     ctypes.memset(wanted, size % 255 + 1, size)
@@ -72,7 +86,30 @@ def test_it_is_first_fit_under_the_limit(arena, seed):
 
     for address in blocks:
         arena.free(address)
-    assert arena.allocate(LIMIT) == base
+    assert arena.allocate(LIMIT) == bases[1]
+
+
+def test_small_blocks_leave_large_holes_whole():
+    arena = Arena(native.shoehorn_new_host(2 * MIB))
+    large = [(arena.allocate(8 * MIB), arena.allocate(100))[0] for _ in range(10)]
+    reserved = arena.stats().reserved
+    for address in large:
+        arena.free(address)
+    assert arena.allocate(80 * MIB) == large[0]
+    assert arena.stats().reserved == reserved == 82 * MIB
+
+
+def test_a_small_block_takes_the_rest_of_a_held_page_before_it_is_refused(arena):
+    address = arena.allocate(LIMIT - 1024)
+    assert arena.allocate(1024) == address + LIMIT - 1024
+    assert not arena.allocate(1)
+
+
+def test_a_trace_has_each_block_twice(arena):
+    with arena.trace() as events:
+        first, second = arena.allocate(10), arena.allocate(20)
+        arena.free(first)
+    assert events == [(first, 10), (second, 20), (first, 10)]
 
 
 def test_a_double_or_foreign_free_is_refused(arena):
@@ -80,14 +117,18 @@ def test_a_double_or_foreign_free_is_refused(arena):
     with pytest.raises(ValueError, match=hex(address + 256)):
         arena.free(address + 256)
     arena.free(address)
-    with pytest.raises(ValueError, match="No block"):
+    with pytest.raises(ValueError, match=r"No block .* freed already"):
         arena.free(address)
+    for foreign in (0, 1, 2**64 - 1):
+        with pytest.raises(ValueError, match="isn't this tier's"):
+            arena.free(foreign)
 
 
 def test_huge_requests_and_too_low_limits_change_nothing(arena):
     arena.allocate(LIMIT // 2)
     assert not any(map(arena.allocate, (LIMIT, 2**63, 2**64 - 1)))
-    assert not arena.set_limit(LIMIT // 4)
+    with pytest.raises(ValueError, match="already hold"):
+        arena.set_limit(LIMIT // 4)
     assert (arena.stats().live, arena.stats().limit) == (LIMIT // 2, LIMIT)
 
 
@@ -99,7 +140,9 @@ def test_expected_blocks_go_where_the_plan_says_and_others_keep_out(arena):
     assert not lease <= stranger < lease + (64 << 10)
     assert placed == [lease, lease + 8192, lease + 16384]
     arena.end_leases()
-    assert arena.allocate(256) == lease + padded(5000)
+    for address in (stranger, *placed[1:]):
+        arena.free(address)
+    assert arena.allocate(MIB) == lease + padded(5000)
 
 
 def test_a_refusal_does_not_use_up_a_placement(arena):

@@ -1,11 +1,15 @@
 """The pool is really under XLA."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from shoehorn.profiler import install
+from shoehorn.profiler.pool import Tier
 from shoehorn.profiler.pool._pool import arena_of
 
 MIB = 1 << 20
@@ -62,6 +66,78 @@ def test_running_full_is_an_exception_that_harms_nothing(python):
         "True",
         "536870912",
     ]
+
+
+def test_a_refusal_of_xlas_is_explained_once():
+    program = """if True:
+        from shoehorn.profiler import install
+        install(limit="64MiB")
+        import jax.numpy as jnp
+        kept = jnp.ones(10 << 20).block_until_ready()
+        jnp.ones(12 << 20).block_until_ready()
+    """
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert said.count("Shoehorn: There is no room for 48.0 MiB") == 1
+    assert ": 40.0 MiB at 0x" in said
+    assert "RESOURCE_EXHAUSTED" in said
+
+
+def test_jax_and_the_tiers_share_their_memory_and_their_limit(pool):
+    tier = Tier.device() if jax.default_backend() == "gpu" else Tier.host()
+    install(limit=arena_of().stats().held + 64 * MIB)
+    with tier.allocate(40 * MIB):
+        assert tier.stats() == pool.stats()
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="RESOURCE_EXHAUSTED"):
+            jnp.ones(40 * MIB, np.uint8).block_until_ready()
+    assert jnp.ones(40 * MIB, np.uint8).block_until_ready()[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("jax.__version_info__ = (0, 9, 0)", "too old"),
+        ("import jaxlib; jaxlib.__file__ = '/nowhere/x'", "libjax_common.so is missing"),
+        ("jax.local_devices = lambda: [Mock(platform='tpu', device_kind='TPU v5')]", "TPU v5"),
+        (
+            "client = Mock(platform_version='rocm 7'); jax.local_devices = lambda: "
+            "[Mock(platform='gpu', device_kind='MI300', client=client)]",
+            "MI300, which is neither",
+        ),
+    ],
+)
+def test_what_is_not_supported_is_told_what_is(python, change, cause):
+    printed = python(f"""
+        import jax
+        from unittest.mock import Mock
+        {change}
+        try:
+            from shoehorn.profiler import install
+            install()
+        except (ImportError, RuntimeError) as error:
+            print(error)
+    """)
+    assert cause in printed
+    assert "JAX 0.10.2 and later: on the CPU, and on NVIDIA GPUs" in printed
+
+
+def test_both_cuda_plugins_are_found(python, tmp_path):
+    for version in (12, 13):
+        (folder := tmp_path / "jax_plugins" / f"xla_cuda{version}").mkdir(parents=True)
+        (folder / "xla_cuda_plugin.so").touch()
+    program = "from shoehorn.profiler import _jax; print(*_jax.cuda_plugins(), sep='\\n')"
+    found = python(program, PYTHONPATH=str(tmp_path), JAX_PLATFORMS="").splitlines()
+    assert set(found) >= set(map(str, tmp_path.rglob("*.so")))
+
+
+def test_a_spill_dir_in_ram_gets_a_warning(python):
+    program = """
+        import warnings
+        from shoehorn.profiler import install
+        with warnings.catch_warnings(record=True) as caught:
+            install(spill_dir="/dev/shm")
+        print(*(warning.message for warning in caught))
+    """
+    assert "/dev/shm is itself in RAM" in python(program, JAX_PLATFORMS="cpu")
 
 
 def test_after_jax_has_started_it_says_where_the_call_goes(python):

@@ -41,14 +41,14 @@ _ORDERS: tuple[_Order, ...] = (
 
 
 def pack(
-    results: Mapping[_Key, Block], others: Mapping[_Key, Block], top: int
+    results: Mapping[_Key, Block], others: Mapping[_Key, Block], top: int, effort: int = 1
 ) -> tuple[int, dict[_Key, int]]:
     """The end and the offsets of the first packing that is within `top`, or else of the tightest.
 
     Results come in the order of birth and last to the end. They lie lowest, and no block spans the
-    border above them.
+    border above them. `effort` multiplies both the number of searches and their length.
     """
-    packings = _packings(results, others, top)
+    packings = _packings(results, others, top, effort)
     reach, offsets = next(packings)
     while reach > top and (packing := next(packings, None)):
         if packing[0] < reach:
@@ -57,7 +57,7 @@ def pack(
 
 
 def _packings(
-    results: Mapping[_Key, Block], others: Mapping[_Key, Block], top: int
+    results: Mapping[_Key, Block], others: Mapping[_Key, Block], top: int, effort: int
 ) -> Iterator[tuple[int, dict[_Key, int]]]:
     blocks, border = {**results, **others}, sum(block.size for block in results.values())
 
@@ -75,11 +75,11 @@ def _packings(
             # Blocks that end too high go first in the next round.
             queue.sort(key=lambda key: offsets[key] + blocks[key].size <= top)
     if may_fit:
-        yield from map(packing, _searched_queues(list(results.values()), others, top))
+        yield from map(packing, _searched_queues(list(results.values()), others, top, effort))
 
 
 def _searched_queues(
-    results: Sequence[Block], others: Mapping[_Key, Block], top: int
+    results: Sequence[Block], others: Mapping[_Key, Block], top: int, effort: int
 ) -> Iterator[list[_Key]]:
     """From the bottom up, first fit puts no block higher than the search did."""
     by_size = sorted(others, key=lambda key: -others[key].size)
@@ -88,9 +88,9 @@ def _searched_queues(
         return
     small = by_size[len(large) :]
     below_small = top - _most_live(others[key] for key in small)
-    for order in (*_ORDERS, *map(_shaken_order, range(_RESTARTS))):
+    for order in (*_ORDERS, *map(_shaken_order, range(_RESTARTS * effort))):
         queue = sorted(large, key=lambda key: order(others[key]))
-        if found := stack([others[key] for key in queue], results, below_small):
+        if found := stack([others[key] for key in queue], results, below_small, effort):
             yield [queue[index] for index in np.argsort(found, kind="stable")] + small
 
 
@@ -112,13 +112,16 @@ def _most_live(blocks: Iterable[Block]) -> int:
     return max(accumulate(size for _, size in changes), default=0)
 
 
-def stack(blocks: Sequence[Block], results: Sequence[Block], top: int) -> list[int] | None:
+def stack(
+    blocks: Sequence[Block], results: Sequence[Block], top: int, effort: int = 1
+) -> list[int] | None:
     """Searches for offsets that end within `top`, above results that lie in the order of birth."""
     rows = _as_rows(blocks)
     ends = np.cumsum([0, *(result.size for result in results)], dtype=np.int64)
     offsets = ends[np.searchsorted([result.first for result in results], rows[1::3], "right")]
+    steps = effort * _STEPS_PER_SEARCH
     is_found = native.shoehorn_stack(
-        rows.ctypes.data, len(blocks), int(ends[-1]), top, _STEPS_PER_SEARCH, offsets.ctypes.data
+        rows.ctypes.data, len(blocks), int(ends[-1]), top, steps, offsets.ctypes.data
     )
     return offsets.tolist() if is_found else None
 
@@ -127,7 +130,7 @@ def first_fit(blocks: Sequence[Block], border: int = 0) -> list[int]:
     """The lowest offset for each block in turn, at which it doesn't span the border."""
     rows = _as_rows(blocks)
     offsets = np.empty(len(blocks), np.int64)
-    native.shoehorn_place(rows.ctypes.data, len(blocks), border, offsets.ctypes.data)
+    native.shoehorn_first_fit(rows.ctypes.data, len(blocks), border, offsets.ctypes.data)
     return offsets.tolist()
 
 

@@ -1,1 +1,7 @@
-"""The native allocator, its tiers, the seam into XLA and the copy streams. Private."""
+"""One allocator for the memory of GPUs, the host and files. It needs no JAX."""
+
+from ._block import Block, copy
+from ._sharing import share_with_cupy, share_with_torch
+from ._tier import Tier
+
+__all__ = ["Block", "Tier", "copy", "share_with_cupy", "share_with_torch"]

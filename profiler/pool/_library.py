@@ -1,8 +1,10 @@
-"""Loads the native library and declares what `native/exports.cc` exports."""
+"""Loads the native library, and declares `include/shoehorn.h` and `native/exports.cc`."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+import errno
+from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 UNLIMITED = c_size_t(-1).value
@@ -19,52 +21,91 @@ class Stats(ctypes.Structure):
         (name, c_size_t)
         for name in (
             *("live", "peak", "reserved", "held", "largest_free"),
-            *("allocations", "refusals", "misplaced", "limit", "page"),
+            *("allocations", "refusals", "misplaced", "limit", "page", "blocks"),
         )
     )
 
 
+class Place(ctypes.Structure):
+    _fields_ = (("tier", c_void_p), ("block", c_size_t), ("offset", c_size_t))
+
+
+RangesReceiver = CFUNCTYPE(None, POINTER(Range), c_size_t)
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "host_arena": (c_void_p,),
-    "file_arena": (c_void_p, c_int),
+    "last_error": (c_char_p,),
+    "open_device": (c_void_p, c_int),
+    "open_pinned": (c_void_p, c_int),
+    "open_host": (c_void_p,),
+    "open_file": (c_void_p, c_char_p),
     "close": (None, c_void_p),
-    "allocate": (c_size_t, c_void_p, c_size_t),
-    "free": (c_bool, c_void_p, c_size_t),
+    "is_file_in_ram": (c_int, c_void_p),
+    "allocate": (c_size_t, c_void_p, c_size_t, c_void_p),
+    "free": (c_int, c_void_p, c_size_t),
+    "use_on": (c_int, c_void_p, c_size_t, c_void_p),
+    "copy": (c_int, Place, Place, c_size_t),
+    "copy_async": (c_int, Place, Place, c_size_t, c_void_p),
+    "set_limit": (c_int, c_void_p, c_size_t),
+    "new_host": (c_void_p, c_size_t),
     "owns": (c_bool, c_void_p, c_size_t),
-    "set_limit": (c_bool, c_void_p, c_size_t),
+    "check_own": (c_int, c_void_p),
     "set_ceiling": (None, c_size_t, c_size_t, c_void_p),
     "trim": (None, c_void_p),
-    "stats": (None, c_void_p, POINTER(Stats)),
+    "details": (None, c_void_p, POINTER(Stats)),
     "obtainable": (c_size_t, c_void_p),
     "lease": (c_size_t, c_void_p, c_size_t, c_bool),
     "end_leases": (None, c_void_p),
     "expect": (None, c_void_p, POINTER(Range), c_size_t),
     "granted": (c_size_t, c_void_p, POINTER(Range), c_size_t),
-    "place": (None, c_void_p, c_size_t, c_int64, c_void_p),
+    "first_fit": (None, c_void_p, c_size_t, c_int64, c_void_p),
     "stack": (c_bool, c_void_p, c_size_t, c_int64, c_int64, c_int64, c_void_p),
     "most_samples": (c_size_t,),
     "open_watch": (c_size_t, c_void_p),
     "read_watch": (c_size_t, c_void_p, c_size_t, c_bool, POINTER(c_size_t)),
+    "start_trace": (None, c_void_p),
+    "end_trace": (None, c_void_p, RangesReceiver),
     "hook_cpu": (c_bool, c_char_p, c_void_p, c_size_t),
     "cpu_scratch_peak": (c_size_t,),
     "hook_cuda": (c_bool, c_char_p),
-    "cuda_device": (c_void_p, c_int),
-    "cuda_arena": (c_void_p, c_void_p, c_bool),
+    "cuda_stream": (c_void_p, c_int),
     "cuda_copy": (c_int, c_void_p, c_bool, c_size_t, c_size_t, c_size_t, POINTER(c_void_p)),
     "cuda_fence": (c_int, c_void_p, c_void_p),
     "cuda_synchronize": (c_int, c_void_p),
+    "file_move": (c_int, c_void_p, c_bool, c_size_t, c_size_t, c_size_t),
+}
+_EXCEPTIONS = {
+    errno.ENOMEM: MemoryError,
+    errno.EINVAL: ValueError,
+    errno.ENODEV: RuntimeError,
+    errno.EPERM: RuntimeError,
 }
 
 
-def _load() -> ctypes.CDLL:
+def _find() -> Path:
     spec = find_spec(f"{__package__}._libpool")
-    if not spec:
+    if not spec or not spec.origin:
         raise ImportError("Shoehorn's native library isn't built. Install the package with pip.")
-    library = ctypes.CDLL(spec.origin)
+    return Path(spec.origin)
+
+
+def _load() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(PATH), use_errno=True)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"shoehorn_{name}")
         function.restype, function.argtypes = result, arguments
     return library
 
 
+PATH = _find()
 native = _load()
+
+
+def failure() -> Exception:
+    """That of this thread's latest native call."""
+    code, text = ctypes.get_errno(), native.shoehorn_last_error().decode(errors="replace")
+    return _EXCEPTIONS[code](text) if code in _EXCEPTIONS else OSError(code, text)
+
+
+def check(code: int) -> None:
+    if code:
+        raise failure()

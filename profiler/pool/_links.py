@@ -1,9 +1,6 @@
 """The tier below a device, and the copies to and from it that run beside the computation."""
 
 import ctypes
-import os
-import tempfile
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,13 +8,15 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from .._sizes import format_size
-from ._arena import Arena
-from ._library import native
+from ._arena import Allocation, Arena
+from ._library import check, native
 
 
 class Link(Protocol):
     lower: Arena
     name: str
+    stream: int
+    """The one that every copy is fenced on."""
 
     def start(self, to_lower: bool, device_address: int, lower_address: int, size: int) -> Any:
         """Starts a copy, after the work that was launched so far. Returns its ticket."""
@@ -35,29 +34,16 @@ class Link(Protocol):
         """Between the lower tier and ordinary memory."""
 
 
-class LowerBlock:
-    """A block of the lower tier, which is freed with this object."""
-
+class LowerBlock(Allocation):
     def __init__(self, link: Link, size: int) -> None:
-        self.link, self._addresses = link, list[int]()
-        weakref.finalize(self, _free, link.lower, self._addresses).atexit = False
-        # Pinning takes long, and an interrupt is raised as it returns. This way it comes after the
-        # address has been noted.
-        self._addresses.extend(
-            filter(None, map(native.shoehorn_allocate, [link.lower.handle], [size]))
-        )
-        if not self._addresses:
+        self.link = link
+        try:
+            super().__init__(link.lower, size, link.stream, [])
+        except MemoryError as refusal:
             raise MemoryError(
                 f"There is no room in {link.name} for {format_size(size)} that this step offloads."
                 "\nRaise host_limit, free some space, or raise the budget."
-            )
-
-    @property
-    def address(self) -> int:
-        return self._addresses[0]
-
-    def free(self) -> None:
-        _free(self.link.lower, self._addresses)
+            ) from refusal
 
     def read(self, into: NDArray[Any]) -> None:
         self.link.copy_now(False, into.ctypes.data, self.address, into.nbytes)
@@ -66,21 +52,13 @@ class LowerBlock:
         self.link.copy_now(True, array.ctypes.data, self.address, array.nbytes)
 
 
-def _free(arena: Arena, addresses: list[int]) -> None:
-    if addresses:
-        native.shoehorn_free(arena.handle, addresses.pop())
-
-
 class FileLink:
-    """Below the CPU lies a file, since moving bytes within RAM would save nothing.
+    """Below the CPU lies a file, since moving bytes within RAM would save nothing."""
 
-    The file has no name, so it is private and goes when the process does.
-    """
+    stream = 0
 
     def __init__(self, folder: Path) -> None:
-        self.name = f"a file in {folder}"
-        self._file = tempfile.TemporaryFile(prefix="shoehorn-", dir=folder)  # noqa: SIM115
-        self.lower = Arena(native.shoehorn_file_arena(self._file.fileno()))
+        self.name, self.lower = f"a file in {folder}", Arena.in_file(folder)
         self._lanes = {to_lower: ThreadPoolExecutor(1, "shoehorn-copy") for to_lower in (0, 1)}
         self._was_used = False
 
@@ -105,13 +83,8 @@ class FileLink:
             self._was_used = False
 
     def copy_now(self, to_lower: bool, host_address: int, lower_address: int, size: int) -> None:
-        block = memoryview((ctypes.c_char * size).from_address(host_address))
-        move = os.pwritev if to_lower else os.preadv
-        while block:
-            done = move(self._file.fileno(), [block], lower_address)
-            if not done:
-                raise OSError(f"The offloaded tensors in {self.name} were cut short.")
-            block, lower_address = block[done:], lower_address + done
+        file = self.lower.handle
+        check(native.shoehorn_file_move(file, to_lower, host_address, lower_address, size))
 
 
 class CudaLink:
@@ -119,17 +92,16 @@ class CudaLink:
 
     name = "pinned host memory"
 
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self.lower = Arena(native.shoehorn_cuda_arena(device, True))
+    def __init__(self, gpu: int) -> None:
+        self.lower, self.stream = Arena.pinned(gpu), native.shoehorn_cuda_stream(gpu)
 
     def start(
         self, to_lower: bool, device_address: int, lower_address: int, size: int
     ) -> ctypes.c_void_p:
         ticket = ctypes.c_void_p()
-        _check(
+        _check_cuda(
             native.shoehorn_cuda_copy(
-                self._device, to_lower, device_address, lower_address, size, ticket
+                self.lower.handle, to_lower, device_address, lower_address, size, ticket
             )
         )
         return ticket
@@ -138,10 +110,10 @@ class CudaLink:
         return self.start(False, device_address, array.ctypes.data, array.nbytes)
 
     def fence(self, ticket: ctypes.c_void_p) -> None:
-        _check(native.shoehorn_cuda_fence(self._device, ticket))
+        _check_cuda(native.shoehorn_cuda_fence(self.lower.handle, ticket))
 
     def synchronize(self) -> None:
-        _check(native.shoehorn_cuda_synchronize(self._device))
+        _check_cuda(native.shoehorn_cuda_synchronize(self.lower.handle))
 
     def copy_now(self, to_lower: bool, host_address: int, lower_address: int, size: int) -> None:
         self.synchronize()
@@ -149,6 +121,6 @@ class CudaLink:
         ctypes.memmove(*(ends if to_lower else ends[::-1]), size)
 
 
-def _check(result: int) -> None:
+def _check_cuda(result: int) -> None:
     if result:
         raise RuntimeError(f"A copy between the GPU and the host failed with CUDA error {result}.")

@@ -3,28 +3,15 @@
 import os
 import tempfile
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
 from .._sizes import Size, format_size, parse_size
 from . import _seam
-from ._arena import Arena
+from ._arena import Arena, PoolStats
 from ._library import UNLIMITED, native
 from ._links import CudaLink, FileLink, Link
-
-
-@dataclass(frozen=True)
-class PoolStats:
-    live_bytes: int
-    peak_bytes: int
-    """The most bytes live at once since `install`."""
-    reserved_bytes: int
-    """What the pool holds, holes included."""
-    largest_free_bytes: int
-    """The largest array that would fit now."""
-    allocations: int
 
 
 class Pool:
@@ -36,17 +23,14 @@ class Pool:
         self._gpu_links: dict[jax.Device, Link] = {}
         for device in jax.local_devices():
             self._arenas[device], gpu = _seam.prove(device, host)
-            if gpu:
+            if gpu is not None:
                 self._gpu_links[device] = CudaLink(gpu)
         self._file_link: Link | None = None
         self._host_limit = UNLIMITED
         self._spill_dir = Path(tempfile.gettempdir())
 
     def stats(self, device: jax.Device | None = None) -> PoolStats:
-        stats = self._arena(device).stats()
-        return PoolStats(
-            stats.live, stats.peak, stats.reserved, stats.largest_free, stats.allocations
-        )
+        return self._arena(device).summary()
 
     def trim(self, device: jax.Device | None = None) -> None:
         """Gives unused memory back to the system, from the device and the tier below it."""
@@ -83,11 +67,14 @@ class Pool:
 
     def _set_lower_tier(self, limit: int | None, spill_dir: Path | None) -> None:
         with one_step_at_a_time:
+            if limit:
+                for link in filter(None, [*self._gpu_links.values(), self._file_link]):
+                    link.lower.set_limit(limit)
+                self._host_limit = limit
             if spill_dir and spill_dir != self._spill_dir:
                 self._spill_dir, self._file_link = spill_dir, None
-            self._host_limit = limit or self._host_limit
-            for link in filter(None, [*self._gpu_links.values(), self._file_link]):
-                link.lower.set_limit(self._host_limit)
+                # Now, so that a warning about the folder comes where it was chosen.
+                self._link(next(iter(self._arenas)))
 
 
 one_step_at_a_time = threading.RLock()

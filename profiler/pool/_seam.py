@@ -27,34 +27,34 @@ def start_jax() -> Arena:
             "Call shoehorn.profiler.install() at the top of the program: after the imports and "
             "jax.distributed.initialize, before the first array, random key or jax.devices()."
         )
-    host = native.shoehorn_host_arena()
-    if not host:
-        raise RuntimeError("The pool can't reserve its addresses. Raise or lift `ulimit -v`.")
-    if not native.shoehorn_hook_cpu(os.fsencode(_jax.cpu_library()), host, _PROOF_BYTES):
-        raise _unsupported("its CPU library doesn't import posix_memalign and free")
+    host, library = Arena.on_host(), _jax.cpu_library()
+    if not native.shoehorn_hook_cpu(os.fsencode(library), host.handle, _PROOF_BYTES):
+        raise _unsupported(f"{library} is missing, or doesn't import posix_memalign and free")
+    # One that can't be hooked matters only if JAX goes on to use it, which the proof finds out.
     for plugin in _jax.cuda_plugins():
         native.shoehorn_hook_cuda(os.fsencode(plugin))
     # With asynchronous dispatch, a step's blocks are freed at no fixed point after it returns.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     with _environment(_CUDA_SETTINGS):
         jax.devices()
-    return Arena(host)
+    return host
 
 
 def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
-    """The arena that holds the device's arrays, and for a GPU its native handle."""
-    if device.platform not in ("cpu", "gpu"):
-        raise _unsupported(f"it runs on a {device.platform} device")
+    """The arena that holds the device's arrays, and for a GPU its number in CUDA."""
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    if device.platform != "cpu" and not is_cuda:
+        raise _unsupported(f"it runs on {device.device_kind}, which is neither the CPU nor CUDA")
     with jax.ensure_compile_time_eval():
         # One byte off, because the CPU would use an aligned NumPy array in place.
         proof = jax.device_put(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)
     address = proof.block_until_ready().unsafe_buffer_pointer()
-    gpu = (
-        native.shoehorn_cuda_device(device.local_hardware_id) if device.platform == "gpu" else None
-    )
-    arena = Arena(native.shoehorn_cuda_arena(gpu, False)) if gpu else host
+    gpu = device.local_hardware_id if is_cuda else None
+    arena = Arena.on_device(gpu) if gpu is not None else host
     if not arena.owns(address):
-        raise _unsupported(f"an array on {device} didn't come from the pool")
+        plugins = ", ".join(path.parent.name for path in _jax.cuda_plugins()) or "none"
+        found = f" (CUDA plugins found: {plugins})" if is_cuda else ""
+        raise _unsupported(f"an array on {device} didn't come from the pool{found}")
     return arena, gpu
 
 
@@ -73,6 +73,5 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 def _unsupported(cause: str) -> RuntimeError:
     return RuntimeError(
-        f"The pool can't replace the allocator of JAX {jax.__version__}: {cause}.\n"
-        "It works on Linux with the stock wheels of JAX 0.10.2 and later, on the CPU and on CUDA."
+        f"The pool can't replace the allocator of JAX {jax.__version__}: {cause}.\n{_jax.SUPPORTED}"
     )

@@ -1,58 +1,25 @@
 #include "arena.h"
 
-#include <algorithm>
-#include <atomic>
-
 namespace shoehorn {
 namespace {
 
-thread_local size_t own_ceiling = kUnlimited;
-std::atomic<size_t> workers_ceiling = kUnlimited;
-std::atomic<Arena::ThreadTest> is_users_thread = nullptr;
-
-size_t Ceiling() {
-  size_t shared = workers_ceiling;
-  return shared == kUnlimited || is_users_thread.load()() ? own_ceiling : shared;
-}
-
 size_t Padded(size_t size) { return RoundUp(std::max(size, size_t{1}), kAlignment); }
-
-// The parts of `range` that are in the index.
-std::vector<Range> Overlaps(const RangeIndex& index, Range range) {
-  std::vector<Range> parts;
-  for (size_t at = range.start; at < range.end();) {
-    auto member = index.From(at);
-    if (!member || member->start >= range.end()) break;
-    size_t start = std::max(at, member->start);
-    at = std::min(member->end(), range.end());
-    parts.push_back({start, at - start});
-  }
-  return parts;
-}
-
-// The parts of `range` that aren't.
-std::vector<Range> Gaps(const RangeIndex& index, Range range) {
-  std::vector<Range> gaps;
-  size_t at = range.start;
-  for (Range part : Overlaps(index, range)) {
-    if (part.start > at) gaps.push_back({at, part.start - at});
-    at = part.end();
-  }
-  if (at < range.end()) gaps.push_back({at, range.end() - at});
-  return gaps;
-}
 
 }  // namespace
 
 Arena::Arena(std::unique_ptr<Backing> backing)
-    : backing_(std::move(backing)), addresses_(backing_->addresses) {
-  holes_.Add(addresses_);
-  uncommitted_.Add(addresses_);
-  stats_.page = backing_->page;
-  SetLimit(kUnlimited);
+    : backing_(std::move(backing)),
+      addresses_(backing_->addresses),
+      // A file must stay short, since not every file system can leave gaps in one.
+      first_large_(addresses_.start +
+                   (backing_->is_memory ? RoundDown(addresses_.size / 8, backing_->page) : 0)),
+      pages_(*backing_, leases_) {
+  std::lock_guard lock(mutex_);
+  if (backing_->is_memory) small_holes_.Add({addresses_.start, first_large_ - addresses_.start});
+  large_holes_.Add({first_large_, addresses_.end() - first_large_});
 }
 
-size_t Arena::Allocate(size_t size) {
+size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   std::lock_guard lock(mutex_);
   bool expecting = expecting_ == std::this_thread::get_id();
   auto expected = expected_.end();
@@ -62,143 +29,163 @@ size_t Arena::Allocate(size_t size) {
   }
   bool is_expected = expected != expected_.end();
 
-  size_t address = 0;
-  if (size <= stats_.limit && stats_.live + size <= Ceiling()) {
-    size_t padded = Padded(size);
-    if (is_expected && leased_holes_.Contains({expected->start, padded})) {
-      address = Take(leased_holes_, {expected->start, padded});
-    } else if (auto hole = holes_.FirstFit(padded)) {
-      address = Take(holes_, {hole->start, padded});
-    }
-  }
+  bool may_fit = size <= pages_.limit() && stats_.live + size <= ceiling && !is_parents_;
+  size_t address = may_fit ? Place(Padded(size), is_expected ? expected->start : 0) : 0;
   if (!address) {
     // XLA asks again after a refusal, so the expectation stands.
     ++stats_.refusals;
     return 0;
   }
+  backing_->Acquire({address, Padded(size)}, stream);
 
   if (is_expected) {
     stats_.misplaced += expected->start && address != expected->start;
     expected_.erase(expected);
   }
   if (expecting) granted_.push_back({address, size});
-  sizes_.emplace(address, size);
+  blocks_.Add({address, size, stream});
   ++stats_.allocations;
   stats_.live += size;
-  NoteLive();
+  Note({address, size});
   return address;
 }
 
-bool Arena::Free(size_t address) {
-  std::lock_guard lock(mutex_);
-  auto found = sizes_.extract(address);
-  if (!found) return false;
-  Range block{address, Padded(found.mapped())};
-  (leases_.Contains(block) ? leased_holes_ : holes_).Add(block);
-  stats_.live -= found.mapped();
-  NoteLive();
-  return true;
+size_t Arena::Place(size_t size, size_t planned) {
+  if (planned) {
+    if (auto hole = leased_holes_.Remove({planned, size})) {
+      return Hold(leased_holes_, *hole, {planned, size});
+    }
+  }
+  bool is_small = size < kLeastLargeBlock;
+  auto hole = is_small ? small_holes_.TakeFirstFit(size) : std::nullopt;
+  RangeIndex& holes = hole ? small_holes_ : large_holes_;
+  if (!hole) hole = holes.TakeFirstFit(size);
+  size_t address = hole ? Hold(holes, *hole, {hole->start, size}) : 0;
+  return address || size >= backing_->page ? address : TakeFromHeldPage(size);
 }
 
-size_t Arena::Take(RangeIndex& holes, Range block) {
-  // Out of the holes first, or making room for the block could take its own pages away.
-  holes.Remove(block);
-  if (Commit(block)) return block.start;
+// For a block that was just cut from a hole. It goes back if its pages can't be had.
+size_t Arena::Hold(RangeIndex& holes, Range hole, Range block) {
+  if (pages_.Hold(Intersection(pages_.Within(hole), pages_.TouchedBy(block)))) return block.start;
   holes.Add(block);
   return 0;
 }
 
-bool Arena::Commit(Range block) {
-  size_t start = RoundDown(block.start, stats_.page);
-  auto missing = Overlaps(uncommitted_, {start, RoundUp(block.end(), stats_.page) - start});
-  size_t total = stats_.reserved;
-  for (Range pages : missing) total += pages.size;
-  if (total > stats_.limit) {
-    if (Held() > stats_.limit) return false;
-    if (Reclaim(total - stats_.limit) < total - stats_.limit) return false;
+// The last resort, in linear time: the part of a hole that shares a page with a live block.
+size_t Arena::TakeFromHeldPage(size_t size) {
+  for (RangeIndex* holes : {&small_holes_, &large_holes_}) {
+    for (Range hole : holes->Overlaps(addresses_)) {
+      if (hole.size < size) continue;
+      for (Range block : {Range{hole.start, size}, Range{hole.end() - size, size}}) {
+        if (Intersection(pages_.Within(hole), block).size) continue;
+        holes->Remove(block);
+        return block.start;
+      }
+    }
   }
-  for (Range pages : missing) {
-    // The system can run out before the limit does.
-    if (!backing_->Commit(pages) && !(Reclaim(kUnlimited) && backing_->Commit(pages))) return false;
-    uncommitted_.Remove(pages);
-    stats_.reserved += pages.size;
+  return 0;
+}
+
+bool Arena::Free(size_t address) {
+  std::lock_guard lock(mutex_);
+  auto found = blocks_.Take(address);
+  if (!found) return false;
+  Range block{address, Padded(found->size)};
+  if (!is_parents_) backing_->Release(block, found->stream);
+  while (!other_streams_.empty()) {
+    auto other = other_streams_.extract(address);
+    if (!other) break;
+    if (!is_parents_) backing_->Release(block, other.mapped());
+  }
+  Range hole = HolesAround(address).Add(block);
+  pages_.Release(Intersection(pages_.Within(hole), pages_.TouchedBy(block)));
+  stats_.live -= found->size;
+  Note({address, found->size});
+  return true;
+}
+
+RangeIndex& Arena::HolesAround(size_t address) {
+  if (address < first_large_) return small_holes_;
+  auto lease = leases_.empty() ? std::nullopt : leases_.From(address);
+  return lease && lease->start <= address ? leased_holes_ : large_holes_;
+}
+
+bool Arena::UseOn(size_t address, Stream stream) {
+  std::lock_guard lock(mutex_);
+  auto block = blocks_.Find(address);
+  if (!block) return false;
+  auto [first, end] = other_streams_.equal_range(address);
+  auto is_same = [&](auto& other) { return other.second == stream; };
+  if (stream != block->stream && std::none_of(first, end, is_same)) {
+    other_streams_.emplace(address, stream);
   }
   return true;
 }
 
-// Decommits pages that lie in holes, those of a lease last. Returns how many bytes that was.
-size_t Arena::Reclaim(size_t wanted) {
-  size_t reclaimed = 0;
-  for (const RangeIndex* holes : {&holes_, &leased_holes_}) {
-    for (Range hole : Overlaps(*holes, addresses_)) {
-      for (Range pages : Gaps(uncommitted_, PagesWithin(hole))) {
-        if (reclaimed == wanted) return reclaimed;
-        if (!reclaimed) backing_->Settle();
-        size_t size = std::min(pages.size, wanted - reclaimed);
-        // From the end, since first fit comes back to the start of a hole.
-        pages = {pages.end() - size, size};
-        backing_->Decommit(pages);
-        uncommitted_.Add(pages);
-        stats_.reserved -= size;
-        reclaimed += size;
-      }
-    }
+bool Arena::Find(size_t address, size_t* size, std::vector<Stream>* streams) const {
+  std::lock_guard lock(mutex_);
+  auto block = blocks_.Find(address);
+  if (!block) return false;
+  *size = block->size;
+  *streams = {block->stream};
+  for (auto [other, end] = other_streams_.equal_range(address); other != end; ++other) {
+    streams->push_back(other->second);
   }
-  return reclaimed;
+  return true;
 }
 
-size_t Arena::Held() const {
-  size_t held = addresses_.size;
-  for (const RangeIndex* holes : {&holes_, &leased_holes_}) {
-    for (Range hole : Overlaps(*holes, addresses_)) held -= PagesWithin(hole).size;
+void Arena::ForgetStream(Stream stream) {
+  std::lock_guard lock(mutex_);
+  blocks_.Replace(stream, nullptr);
+  for (auto& [address, other] : other_streams_) {
+    if (other == stream) other = nullptr;
   }
-  return held;
-}
-
-Range Arena::PagesWithin(Range range) const {
-  size_t start = RoundUp(range.start, stats_.page), end = RoundDown(range.end(), stats_.page);
-  return {start, end > start ? end - start : 0};
 }
 
 bool Arena::SetLimit(size_t bytes) {
   std::lock_guard lock(mutex_);
-  size_t limit = RoundDown(std::min(bytes, backing_->available), stats_.page);
-  if (Held() > limit) return false;
-  stats_.limit = limit;
-  if (stats_.reserved > limit) Reclaim(stats_.reserved - limit);
-  return true;
+  return !is_parents_ && pages_.SetLimit(bytes);
 }
 
 void Arena::Trim() {
   std::lock_guard lock(mutex_);
-  Reclaim(kUnlimited);
+  if (!is_parents_) pages_.Reclaim(kUnlimited);
 }
 
 Stats Arena::GetStats() const {
   std::lock_guard lock(mutex_);
   Stats stats = stats_;
-  stats.held = Held();
-  stats.largest_free = std::min(holes_.Largest(), stats.limit - std::min(stats.held, stats.limit));
+  stats.reserved = pages_.reserved();
+  stats.held = pages_.held();
+  stats.limit = pages_.limit();
+  stats.largest_free = std::min(large_holes_.Largest(), stats.limit - stats.held);
+  stats.page = backing_->page;
+  stats.blocks = blocks_.size();
   return stats;
+}
+
+std::vector<Block> Arena::LargestBlocks(size_t count) const {
+  std::lock_guard lock(mutex_);
+  return blocks_.Largest(count);
 }
 
 size_t Arena::Obtainable() const {
   std::lock_guard lock(mutex_);
-  return stats_.reserved + backing_->Spare();
+  return pages_.reserved() + (is_parents_ ? 0 : backing_->Spare());
 }
 
 size_t Arena::Lease(size_t size, bool from_top) {
   std::lock_guard lock(mutex_);
   if (size > addresses_.size) return 0;
   // Whole pages, so that each page is either in a lease or outside all of them.
-  size = RoundUp(Padded(size), stats_.page);
-  size_t enough = size + 2 * stats_.page;
-  auto hole = from_top ? holes_.LastFit(enough) : holes_.FirstFit(size);
-  if (hole && PagesWithin(*hole).size < size) hole = holes_.FirstFit(enough);
+  size = RoundUp(Padded(size), backing_->page);
+  size_t enough = size + 2 * backing_->page;
+  auto hole = from_top ? large_holes_.LastFit(enough) : large_holes_.FirstFit(size);
+  if (hole && pages_.Within(*hole).size < size) hole = large_holes_.FirstFit(enough);
   if (!hole) return 0;
-  Range pages = PagesWithin(*hole);
+  Range pages = pages_.Within(*hole);
   Range lease{from_top ? pages.end() - size : pages.start, size};
-  holes_.Remove(lease);
+  large_holes_.Remove(lease);
   leases_.Add(lease);
   leased_holes_.Add(lease);
   return lease.start;
@@ -206,9 +193,9 @@ size_t Arena::Lease(size_t size, bool from_top) {
 
 void Arena::EndLeases() {
   std::lock_guard lock(mutex_);
-  for (Range hole : Overlaps(leased_holes_, addresses_)) holes_.Add(hole);
-  leases_ = {};
-  leased_holes_ = {};
+  for (Range hole : leased_holes_.Overlaps(addresses_)) large_holes_.Add(hole);
+  leases_.Clear();
+  leased_holes_.Clear();
   expecting_ = {};
 }
 
@@ -237,15 +224,20 @@ Watch Arena::ReadWatch(size_t id, bool close) {
   return watch;
 }
 
-void Arena::NoteLive() {
-  stats_.peak = std::max(stats_.peak, stats_.live);
-  for (auto& [id, watch] : watches_) watch.Note(stats_.live);
+void Arena::StartTrace() {
+  std::lock_guard lock(mutex_);
+  trace_.emplace();
 }
 
-void Arena::SetCeiling(size_t own, size_t workers, ThreadTest is_users) {
-  own_ceiling = own;
-  is_users_thread = is_users;
-  workers_ceiling = workers;
+std::vector<Range> Arena::EndTrace() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(trace_, std::nullopt).value_or(std::vector<Range>());
+}
+
+void Arena::Note(Range block) {
+  stats_.peak = std::max(stats_.peak, stats_.live);
+  for (auto& [id, watch] : watches_) watch.Note(stats_.live);
+  if (trace_) trace_->push_back(block);
 }
 
 }  // namespace shoehorn

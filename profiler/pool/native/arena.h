@@ -2,28 +2,30 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <thread>
 #include <unordered_map>
-#include <vector>
 
-#include "backing.h"
-#include "range_index.h"
+#include "block_table.h"
+#include "fork.h"
+#include "pages.h"
 #include "watch.h"
 
 namespace shoehorn {
 
 constexpr size_t kAlignment = 256;
 constexpr size_t kUnlimited = SIZE_MAX;
+// In memory, smaller blocks have addresses of their own, so that none splits a large hole.
+constexpr size_t kLeastLargeBlock = size_t{1} << 20;
 
 struct Stats {
   size_t live, peak;    // bytes asked for
   size_t reserved;      // committed pages
   size_t held;          // pages that live blocks touch, which no trim can give back
-  size_t largest_free;  // the largest request that would be granted now
+  size_t largest_free;  // the largest request that the limit has room for
   size_t allocations, refusals;
   size_t misplaced;  // expected blocks whose address was taken
   size_t limit, page;
+  size_t blocks;
 };
 
 // Every method may be called from any thread.
@@ -31,18 +33,29 @@ class Arena {
  public:
   explicit Arena(std::unique_ptr<Backing> backing);
 
-  // Returns 0 if there is no room. It never waits for a free.
-  size_t Allocate(size_t size);
-  // Returns false for an address at which no block starts.
+  // Returns 0 if there is no room, or if the live bytes would rise above `ceiling`. It never waits
+  // for a free.
+  size_t Allocate(size_t size, Stream stream = nullptr, size_t ceiling = kUnlimited);
+  // These three fail for an address at which no block starts.
   bool Free(size_t address);
+  bool UseOn(size_t address, Stream stream);
+  bool Find(size_t address, size_t* size, std::vector<Stream>* streams) const;
+  // Moves the blocks of a stream that has finished for good to the default one.
+  void ForgetStream(Stream stream);
   bool Owns(size_t address) const { return address - addresses_.start < addresses_.size; }
 
   // Returns false, and changes nothing, if live blocks hold more than that.
   bool SetLimit(size_t bytes);
   void Trim();
   Stats GetStats() const;
+  std::vector<Block> LargestBlocks(size_t count) const;
   // What the arena holds and what the system has left, whatever the limit. Slower than GetStats.
   size_t Obtainable() const;
+  const std::string& name() const { return backing_->name; }
+  // The limit where none was set.
+  size_t available() const { return RoundDown(backing_->available, backing_->page); }
+  // In the child of a fork, if the memory is still the parent's. The arena then leaves it alone.
+  bool IsParents() const { return is_parents_; }
 
   // Sets addresses aside for expected blocks: first fit passes over them until EndLeases, which
   // leaves the blocks that are still there alive. Returns 0 if no hole is large enough.
@@ -55,28 +68,26 @@ class Arena {
 
   size_t OpenWatch();
   Watch ReadWatch(size_t id, bool close);
-
-  // Refuses, in any arena, what would bring the live bytes above a ceiling: `own` for the calling
-  // thread, and `workers` for every thread on which `is_users` returns null.
-  using ThreadTest = void* (*)();
-  static void SetCeiling(size_t own, size_t workers, ThreadTest is_users);
+  // Each block as it is allocated, and again as it is freed, from one call to the other.
+  void StartTrace();
+  std::vector<Range> EndTrace();
 
  private:
-  size_t Take(RangeIndex& holes, Range block);
-  bool Commit(Range block);
-  size_t Reclaim(size_t wanted);
-  size_t Held() const;
-  Range PagesWithin(Range range) const;
-  void NoteLive();
+  size_t Place(size_t size, size_t planned);
+  size_t Hold(RangeIndex& holes, Range hole, Range block);
+  size_t TakeFromHeldPage(size_t size);
+  RangeIndex& HolesAround(size_t address);
+  void Note(Range block);
 
   const std::unique_ptr<Backing> backing_;
   const Range addresses_;
-  mutable std::mutex mutex_;
+  const size_t first_large_;  // address
 
-  RangeIndex holes_;  // outside the leases
+  RangeIndex small_holes_, large_holes_;  // outside the leases
   RangeIndex leases_, leased_holes_;
-  RangeIndex uncommitted_;
-  std::unordered_map<size_t, size_t> sizes_;  // of live blocks, by address
+  Pages pages_;
+  BlockTable blocks_;
+  std::unordered_multimap<size_t, Stream> other_streams_;  // of blocks, by address
   Stats stats_{};
 
   std::thread::id expecting_;
@@ -84,6 +95,10 @@ class Arena {
 
   std::map<size_t, Watch> watches_;
   size_t next_watch_ = 0;
+  std::optional<std::vector<Range>> trace_;
+
+  bool is_parents_ = false;
+  mutable ForkSafeMutex mutex_{[this] { is_parents_ = !backing_->Inherit(); }};
 };
 
 }  // namespace shoehorn

@@ -2,10 +2,14 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "range_index.h"
 
 namespace shoehorn {
+
+// A queue of work that runs behind the host's back. Only a GPU's tiers have any.
+using Stream = void*;
 
 // One reserved address range, whose pages hold memory only while they are committed.
 class Backing {
@@ -15,18 +19,32 @@ class Backing {
   // Both take whole pages. A commit that fails leaves nothing committed.
   virtual bool Commit(Range pages) = 0;
   virtual void Decommit(Range pages) = 0;
-  // Waits for queued work that may still touch freed blocks.
-  virtual void Settle() {}
   // What could still be committed, where others draw on the same memory.
   virtual size_t Spare() const { return available; }
 
+  // A block is handed to a stream, which must run after the work that was queued when those bytes
+  // were released. Settle waits for all such work.
+  virtual void Acquire(Range, Stream) {}
+  virtual void Release(Range, Stream) {}
+  virtual void Settle() {}
+
+  // In the child of a fork. Returns whether that has a copy of its own.
+  virtual bool Inherit() { return false; }
+
+  std::string name;      // such as "host memory"
   Range addresses{};     // page-aligned, and never from 0
   size_t page = 0;       // a power of two
   size_t available = 0;  // the most that the system could give
+  bool is_memory = true;
 };
 
-// Addresses are cheap, and spare ones let a large block in wherever the live ones lie.
-constexpr size_t kAddressesPerByte = 4;
+// Addresses are cheap, and spare ones let a large block in wherever the live ones lie. But a
+// process has only 128 TiB of them, for all its tiers.
+inline size_t AddressesFor(size_t available, size_t page) {
+  return RoundUp(std::clamp(size_t{1} << 41, 4 * available, 16 * available), page);
+}
+
+size_t HostBytes();
 
 // Pageable host memory.
 class HostBacking : public Backing {
@@ -36,24 +54,30 @@ class HostBacking : public Backing {
   ~HostBacking() override;
   bool Commit(Range) override { return true; }
   void Decommit(Range pages) override;
+  bool Inherit() override { return true; }
 
  private:
   void* mapping_;
 };
 
-// An open file. Addresses are offsets into it, for pread and pwrite: a mapping would count as
-// resident memory, and would turn a full disk into a signal.
+// A file without a name. Addresses are offsets into it, for pread and pwrite: a mapping would count
+// as resident memory, and would turn a full disk into a signal.
 class FileBacking : public Backing {
  public:
-  explicit FileBacking(int descriptor);
+  // Leaves `addresses` empty, and sets errno, if the file can't be made.
+  explicit FileBacking(const std::string& folder);
+  ~FileBacking() override;
   bool Commit(Range pages) override;
   void Decommit(Range pages) override;
+  size_t Spare() const override;
+  bool Inherit() override;
+
+  // Returns 0 or an errno value.
+  int Move(bool to_file, size_t host_address, size_t offset, size_t size) const;
+  bool IsInRam() const;
 
  private:
   int descriptor_;
 };
-
-inline size_t RoundDown(size_t bytes, size_t unit) { return bytes & ~(unit - 1); }
-inline size_t RoundUp(size_t bytes, size_t unit) { return RoundDown(bytes + unit - 1, unit); }
 
 }  // namespace shoehorn

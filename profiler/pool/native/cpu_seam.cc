@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "rebind.h"
+#include "xla_requests.h"
 
 namespace shoehorn::cpu_seam {
 namespace {
@@ -35,7 +36,7 @@ class Scratch {
   size_t peak() const { return peak_; }
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<void*, size_t> sizes_;
   std::atomic<size_t> live_ = 0, peak_ = 0;
 };
@@ -60,7 +61,7 @@ __attribute__((noinline)) int Allocate(void** out, size_t alignment, size_t size
     learnt = true;
   }
   if (learnt && site == buffer_site && alignment <= kAlignment) {
-    *out = reinterpret_cast<void*>(arena->Allocate(size));
+    *out = reinterpret_cast<void*>(AllocateForXla(*arena, size, nullptr));
     return *out ? 0 : ENOMEM;
   }
   int error = posix_memalign(out, alignment, size);

@@ -1,15 +1,31 @@
-// One GPU: its arena, the pinned arena below it, and the streams that copy between the two.
+// One GPU: its tier, the pinned tier below it, and the streams that copy between the two.
 #pragma once
 
-#include "arena.h"
-#include "cuda_driver.h"
+#include <atomic>
+
+#include "cuda_backing.h"
+#include "tier.h"
 
 namespace shoehorn::cuda {
 
 class Device {
  public:
-  // Returns null if the driver can't reserve addresses.
-  static Device* Open(int ordinal, Handle compute_stream);
+  static constexpr int kMost = 64;
+
+  // Opens it the first time, in its primary context. Returns null, through Fail, if it can't.
+  static Device* Open(int ordinal);
+  // Null until it has been opened.
+  static Device* Find(int ordinal);
+  // The one in whose memory the address lies, if any.
+  static Device* Owner(size_t address);
+
+  // Between any addresses that the GPU or the host can reach.
+  Result Copy(size_t to, size_t from, size_t size, Handle stream);
+  Result CopyNow(size_t to, size_t from, size_t size);
+  // What goes on `later` from now on runs after all that is on `earlier` now.
+  Result Order(Handle earlier, Handle later);
+  Result Synchronize(Handle stream);
+  void SetLasts(Handle stream, bool lasts);
 
   // The copy starts after all that is on the compute stream now. The host doesn't wait.
   Result StartCopy(bool to_host, size_t device_address, size_t host_address, size_t size,
@@ -19,13 +35,19 @@ class Device {
   // The host waits for the compute stream and for all copies.
   Result Synchronize();
 
-  Arena memory, pinned;
+  std::atomic<Handle> compute = nullptr;  // XLA's stream, while it has one
 
  private:
-  Device(Handle compute_stream, std::unique_ptr<Backing> on_device, std::unique_ptr<Backing> on_host);
+  Device(Handle context, std::unique_ptr<CudaBacking> on_device,
+         std::unique_ptr<CudaBacking> on_host);
 
-  Handle compute_;
+  const Handle context_;
+  CudaBacking &on_device_, &on_host_;
   Handle lanes_[2] = {};  // to the device and to the host, so that both can run at once
+  Handle awaited_lane_ = nullptr;
+
+ public:
+  Tier memory, pinned;
 };
 
 }  // namespace shoehorn::cuda

@@ -1,9 +1,10 @@
-// The few calls of the CUDA driver that we use, found at run time so that building needs no toolkit.
+// The calls of the CUDA driver that we use, found at run time so that building needs no toolkit.
 #pragma once
 
 #include <dlfcn.h>
 
 #include <cstddef>
+#include <string>
 
 namespace shoehorn::cuda {
 
@@ -11,11 +12,14 @@ using Result = int;
 using Handle = void*;  // a context, a stream, an event or a memory pool
 
 constexpr Result kSuccess = 0, kOutOfMemory = 2, kNotFound = 500;
+constexpr unsigned kNonBlocking = 1, kUntimed = 2;  // flags of a stream and of an event
+constexpr int kOnDevice = 1, kOnNumaNode = 3;       // types of a location
+constexpr int kNearestNumaNode = 134;               // an attribute of a device
 
 // These have the layouts of CUmemLocation, CUmemAllocationProp and CUmemAccessDesc.
 struct Location {
-  int type = 1;  // a device
-  int ordinal = 0;
+  int type = kOnDevice;
+  int id = 0;
 };
 struct AllocationProperties {
   int type = 1;  // resident
@@ -45,16 +49,23 @@ class Call {
 };
 
 struct Driver {
+  Call<unsigned> Init{"cuInit"};
+  Call<Result, const char**> GetErrorString{"cuGetErrorString"};
   Call<int*> DeviceGetCount{"cuDeviceGetCount"};
+  Call<int*, int, int> DeviceGetAttribute{"cuDeviceGetAttribute"};
+  Call<Handle*, int> DevicePrimaryCtxRetain{"cuDevicePrimaryCtxRetain"};
   Call<size_t*, int> DeviceTotalMem{"cuDeviceTotalMem_v2"};
   Call<int*, int, int> DeviceCanAccessPeer{"cuDeviceCanAccessPeer"};
   Call<size_t*, size_t*> MemGetInfo{"cuMemGetInfo_v2"};
   Call<int*> CtxGetDevice{"cuCtxGetDevice"};
+  Call<Handle*> CtxGetCurrent{"cuCtxGetCurrent"};
   Call<Handle> CtxPushCurrent{"cuCtxPushCurrent_v2"};
   Call<Handle*> CtxPopCurrent{"cuCtxPopCurrent_v2"};
 
-  Call<size_t*, const AllocationProperties*, int> MemGetGranularity{"cuMemGetAllocationGranularity"};
+  Call<size_t*, const AllocationProperties*, int> MemGetGranularity{
+      "cuMemGetAllocationGranularity"};
   Call<size_t*, size_t, size_t, size_t, size_t> MemAddressReserve{"cuMemAddressReserve"};
+  Call<size_t, size_t> MemAddressFree{"cuMemAddressFree"};
   Call<size_t*, size_t, const AllocationProperties*, size_t> MemCreate{"cuMemCreate"};
   Call<size_t> MemRelease{"cuMemRelease"};
   Call<size_t, size_t, size_t, size_t, size_t> MemMap{"cuMemMap"};
@@ -63,15 +74,17 @@ struct Driver {
   Call<size_t, size_t, unsigned> MemHostRegister{"cuMemHostRegister_v2"};
   Call<size_t> MemHostUnregister{"cuMemHostUnregister"};
   Call<size_t, Handle> MemFreeAsync{"cuMemFreeAsync"};
-  Call<size_t, size_t, size_t, Handle> MemcpyDtoHAsync{"cuMemcpyDtoHAsync_v2"};
-  Call<size_t, size_t, size_t, Handle> MemcpyHtoDAsync{"cuMemcpyHtoDAsync_v2"};
+  Call<size_t, size_t, size_t, Handle> MemcpyAsync{"cuMemcpyAsync"};
 
   Call<Handle*, unsigned> StreamCreate{"cuStreamCreate"};
-  Call<Handle, Handle*> StreamGetCtx{"cuStreamGetCtx"};
+  Call<Handle> StreamDestroy{"cuStreamDestroy_v2"};
+  Call<Handle, unsigned long long*> StreamGetId{"cuStreamGetId"};
   Call<Handle> StreamSynchronize{"cuStreamSynchronize"};
   Call<Handle, Handle, unsigned> StreamWaitEvent{"cuStreamWaitEvent"};
   Call<Handle*, unsigned> EventCreate{"cuEventCreate"};
   Call<Handle, Handle> EventRecord{"cuEventRecord"};
+  Call<Handle> EventQuery{"cuEventQuery"};
+  Call<Handle> EventSynchronize{"cuEventSynchronize"};
   Call<Handle> EventDestroy{"cuEventDestroy_v2"};
 };
 
@@ -80,19 +93,26 @@ inline const Driver& driver() {
   return loaded;
 }
 
-// Makes a stream's context the calling thread's, for a scope.
-class InContextOf {
+inline std::string Describe(Result result) {
+  const char* text = nullptr;
+  if (driver().GetErrorString(result, &text) == kNotFound) return "libcuda.so.1 wasn't found";
+  return std::string(text ? text : "unknown error") + " (" + std::to_string(result) + ")";
+}
+
+// Makes a context the calling thread's, for a scope.
+class InContext {
  public:
-  explicit InContextOf(Handle stream) {
-    driver().StreamGetCtx(stream, &context_);
-    pushed_ = driver().CtxPushCurrent(context_) == kSuccess;
+  explicit InContext(Handle context) {
+    Handle current = nullptr;
+    driver().CtxGetCurrent(&current);
+    pushed_ = current != context && driver().CtxPushCurrent(context) == kSuccess;
   }
-  ~InContextOf() {
-    if (pushed_) driver().CtxPopCurrent(&context_);
+  ~InContext() {
+    Handle popped;
+    if (pushed_) driver().CtxPopCurrent(&popped);
   }
 
  private:
-  Handle context_ = nullptr;
   bool pushed_;
 };
 

@@ -1,51 +1,53 @@
 #include "cuda_seam.h"
 
-#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <string_view>
 
+#include "cuda_device.h"
 #include "rebind.h"
+#include "xla_requests.h"
 
 namespace shoehorn::cuda_seam {
 namespace {
 
+using cuda::Device;
 using cuda::driver;
-
-constexpr int kMostDevices = 64;
-
-// Never destroyed: XLA frees buffers after the static destructors have run.
-std::atomic<cuda::Device*> devices[kMostDevices];
-
-// XLA has made the device's context current, and passes its compute stream.
-cuda::Device* CurrentDevice(cuda::Handle stream) {
-  int ordinal;
-  if (driver().CtxGetDevice(&ordinal) || ordinal >= kMostDevices) return nullptr;
-  if (!devices[ordinal]) {
-    static std::mutex opening;
-    std::lock_guard lock(opening);
-    if (!devices[ordinal]) devices[ordinal] = cuda::Device::Open(ordinal, stream);
-  }
-  return devices[ordinal];
-}
 
 thread_local bool was_refused = false;
 
-// A freed block is handed out again at once, which is safe in the compute stream's order.
+// XLA has made the device's context current, and passes its compute stream.
 cuda::Result Allocate(size_t* out, size_t size, cuda::Handle /*pool*/, cuda::Handle stream) {
-  cuda::Device* device = CurrentDevice(stream);
-  *out = device ? device->memory.Allocate(size) : 0;
+  int ordinal;
+  if (cuda::Result result = driver().CtxGetDevice(&ordinal)) return result;
+  Device* device = Device::Open(ordinal);
+  if (device && !device->compute) {
+    device->SetLasts(stream, true);
+    device->compute = stream;
+  }
+  *out = device ? AllocateForXla(device->memory, size, stream) : 0;
   was_refused = !*out;
-  return *out ? cuda::kSuccess : cuda::kOutOfMemory;
+  if (!device) fprintf(stderr, "Shoehorn: %s\n", shoehorn_last_error());
+  return was_refused ? cuda::kOutOfMemory : cuda::kSuccess;
 }
 
 cuda::Result Free(size_t address, cuda::Handle stream) {
-  for (cuda::Device* device : devices) {
-    if (device && device->memory.Owns(address) && device->memory.Free(address)) {
-      return cuda::kSuccess;
-    }
-  }
+  Device* device = Device::Owner(address);
+  if (device && device->memory.Free(address)) return cuda::kSuccess;
   return driver().MemFreeAsync(address, stream);
+}
+
+// The compute stream goes when JAX shuts down, and other libraries may use the pool after that.
+cuda::Result DestroyStream(cuda::Handle stream) {
+  for (int ordinal = 0; ordinal < Device::kMost; ++ordinal) {
+    Device* device = Device::Find(ordinal);
+    if (!device || device->compute != stream || device->memory.IsParents()) continue;
+    device->SetLasts(stream, false);
+    device->Synchronize();
+    for (Tier* tier : {&device->memory, &device->pinned}) tier->ForgetStream(stream);
+    device->compute = nullptr;
+  }
+  return driver().StreamDestroy(stream);
 }
 
 // For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While it
@@ -61,6 +63,7 @@ size_t Write(const void* text, size_t size, size_t count, FILE* file) {
 void* LookUp(void* library, const char* name) {
   if (strcmp(name, "cuMemAllocFromPoolAsync") == 0) return reinterpret_cast<void*>(Allocate);
   if (strcmp(name, "cuMemFreeAsync") == 0) return reinterpret_cast<void*>(Free);
+  if (strcmp(name, "cuStreamDestroy_v2") == 0) return reinterpret_cast<void*>(DestroyStream);
   return dlsym(library, name);
 }
 
@@ -69,10 +72,6 @@ void* LookUp(void* library, const char* name) {
 bool Install(const char* plugin) {
   Rebind(plugin, "fwrite", reinterpret_cast<void*>(Write));
   return Rebind(plugin, "dlsym", reinterpret_cast<void*>(LookUp));
-}
-
-cuda::Device* Find(int ordinal) {
-  return 0 <= ordinal && ordinal < kMostDevices ? devices[ordinal].load() : nullptr;
 }
 
 }  // namespace shoehorn::cuda_seam

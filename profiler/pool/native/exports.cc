@@ -1,52 +1,42 @@
-// What `_library.py` calls through ctypes. Nothing here knows of Python or takes the GIL.
-#include <unistd.h>
-
-#include <algorithm>
-
+// What `_library.py` calls through ctypes beside `shoehorn.h`. Nothing here takes the GIL.
 #include "cpu_seam.h"
+#include "cuda_device.h"
 #include "cuda_seam.h"
+#include "export.h"
 #include "placement.h"
 #include "stacking.h"
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#include "xla_requests.h"
 
 using namespace shoehorn;
 
-EXPORT Arena* shoehorn_host_arena() {
-  auto backing = std::make_unique<HostBacking>(getpagesize());
-  return backing->addresses.size ? new Arena(std::move(backing)) : nullptr;
+// Beside the process's own, so that a test starts from nothing. It is never closed.
+EXPORT Tier* shoehorn_new_host(size_t page) {
+  return new Tier(std::make_unique<HostBacking>(page));
 }
-EXPORT Arena* shoehorn_file_arena(int descriptor) {
-  return new Arena(std::make_unique<FileBacking>(descriptor));
+EXPORT bool shoehorn_owns(Tier* tier, size_t address) { return tier->Owns(address); }
+EXPORT int shoehorn_check_own(Tier* tier) { return tier->IsParents() ? FailInChild(*tier) : 0; }
+EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, ThreadTest is_users) {
+  SetCeiling(own, workers, is_users);
 }
-EXPORT void shoehorn_close(Arena* arena) { delete arena; }
+EXPORT void shoehorn_details(Tier* tier, Stats* out) { *out = tier->GetStats(); }
+EXPORT size_t shoehorn_obtainable(Tier* tier) { return tier->Obtainable(); }
 
-EXPORT size_t shoehorn_allocate(Arena* arena, size_t size) { return arena->Allocate(size); }
-EXPORT bool shoehorn_free(Arena* arena, size_t address) { return arena->Free(address); }
-EXPORT bool shoehorn_owns(Arena* arena, size_t address) { return arena->Owns(address); }
-EXPORT bool shoehorn_set_limit(Arena* arena, size_t bytes) { return arena->SetLimit(bytes); }
-EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, Arena::ThreadTest is_users) {
-  Arena::SetCeiling(own, workers, is_users);
+EXPORT size_t shoehorn_lease(Tier* tier, size_t size, bool from_top) {
+  return tier->Lease(size, from_top);
 }
-EXPORT void shoehorn_trim(Arena* arena) { arena->Trim(); }
-EXPORT void shoehorn_stats(Arena* arena, Stats* out) { *out = arena->GetStats(); }
-EXPORT size_t shoehorn_obtainable(Arena* arena) { return arena->Obtainable(); }
-
-EXPORT size_t shoehorn_lease(Arena* arena, size_t size, bool from_top) {
-  return arena->Lease(size, from_top);
-}
-EXPORT void shoehorn_end_leases(Arena* arena) { arena->EndLeases(); }
-EXPORT void shoehorn_expect(Arena* arena, const Range* blocks, size_t count) {
-  arena->Expect({blocks, blocks + count});
+EXPORT void shoehorn_end_leases(Tier* tier) { tier->EndLeases(); }
+EXPORT void shoehorn_expect(Tier* tier, const Range* blocks, size_t count) {
+  tier->Expect({blocks, blocks + count});
 }
 // Returns how many there are, and writes as many as there is room for.
-EXPORT size_t shoehorn_granted(Arena* arena, Range* out, size_t room) {
-  auto blocks = arena->Granted();
+EXPORT size_t shoehorn_granted(Tier* tier, Range* out, size_t room) {
+  auto blocks = tier->Granted();
   std::copy_n(blocks.begin(), std::min(room, blocks.size()), out);
   return blocks.size();
 }
 
-EXPORT void shoehorn_place(const Lifetime* blocks, size_t count, int64_t border, int64_t* offsets) {
+EXPORT void shoehorn_first_fit(const Lifetime* blocks, size_t count, int64_t border,
+                               int64_t* offsets) {
   PlaceFirstFit(blocks, count, border, offsets);
 }
 EXPORT bool shoehorn_stack(const Lifetime* blocks, size_t count, int64_t border, int64_t top,
@@ -55,28 +45,38 @@ EXPORT bool shoehorn_stack(const Lifetime* blocks, size_t count, int64_t border,
 }
 
 EXPORT size_t shoehorn_most_samples() { return Watch::kMostSamples; }
-EXPORT size_t shoehorn_open_watch(Arena* arena) { return arena->OpenWatch(); }
-EXPORT size_t shoehorn_read_watch(Arena* arena, size_t id, bool close, size_t* out) {
-  Watch watch = arena->ReadWatch(id, close);
+EXPORT size_t shoehorn_open_watch(Tier* tier) { return tier->OpenWatch(); }
+EXPORT size_t shoehorn_read_watch(Tier* tier, size_t id, bool close, size_t* out) {
+  Watch watch = tier->ReadWatch(id, close);
   std::copy(watch.samples().begin(), watch.samples().end(), out);
   return watch.samples().size();
 }
 
-EXPORT bool shoehorn_hook_cpu(const char* jaxlib, Arena* arena, size_t proof_size) {
-  return cpu_seam::Install(jaxlib, arena, proof_size);
+EXPORT void shoehorn_start_trace(Tier* tier) { tier->StartTrace(); }
+EXPORT void shoehorn_end_trace(Tier* tier, void (*receive)(const Range*, size_t)) {
+  std::vector<Range> blocks = tier->EndTrace();
+  receive(blocks.data(), blocks.size());
+}
+
+EXPORT bool shoehorn_hook_cpu(const char* jaxlib, Tier* tier, size_t proof_size) {
+  return cpu_seam::Install(jaxlib, tier, proof_size);
 }
 EXPORT size_t shoehorn_cpu_scratch_peak() { return cpu_seam::ScratchPeak(); }
 
 EXPORT bool shoehorn_hook_cuda(const char* plugin) { return cuda_seam::Install(plugin); }
-EXPORT cuda::Device* shoehorn_cuda_device(int ordinal) { return cuda_seam::Find(ordinal); }
-EXPORT Arena* shoehorn_cuda_arena(cuda::Device* device, bool pinned) {
-  return pinned ? &device->pinned : &device->memory;
+// Null unless XLA has allocated on that GPU.
+EXPORT void* shoehorn_cuda_stream(int ordinal) {
+  cuda::Device* device = cuda::Device::Find(ordinal);
+  return device ? device->compute.load() : nullptr;
 }
-EXPORT int shoehorn_cuda_copy(cuda::Device* device, bool to_host, size_t device_address,
-                              size_t host_address, size_t size, cuda::Handle* ticket) {
-  return device->StartCopy(to_host, device_address, host_address, size, ticket);
+EXPORT int shoehorn_cuda_copy(Tier* tier, bool to_host, size_t device_address, size_t host_address,
+                              size_t size, cuda::Handle* ticket) {
+  return tier->gpu->StartCopy(to_host, device_address, host_address, size, ticket);
 }
-EXPORT int shoehorn_cuda_fence(cuda::Device* device, cuda::Handle ticket) {
-  return device->Fence(ticket);
+EXPORT int shoehorn_cuda_fence(Tier* tier, cuda::Handle ticket) { return tier->gpu->Fence(ticket); }
+EXPORT int shoehorn_cuda_synchronize(Tier* tier) { return tier->gpu->Synchronize(); }
+
+EXPORT int shoehorn_file_move(Tier* tier, bool to_file, size_t host_address, size_t offset,
+                              size_t size) {
+  return MoveInFile(*tier, to_file, host_address, offset, size);
 }
-EXPORT int shoehorn_cuda_synchronize(cuda::Device* device) { return device->Synchronize(); }

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "backing.h"
+#include "range_index.h"
 
 namespace shoehorn {
 namespace {
@@ -28,7 +28,7 @@ const T* Table(const link_map& image, ElfW(Sxword) tag) {
 bool IsSealed(size_t address) {
   auto visit = [](dl_phdr_info* image, size_t, void* wanted) -> int {
     for (int i = 0; i < image->dlpi_phnum; ++i) {
-      const ElfW(Phdr)& segment = image->dlpi_phdr[i];
+      const ElfW(Phdr) & segment = image->dlpi_phdr[i];
       size_t start = image->dlpi_addr + segment.p_vaddr;
       size_t end = RoundDown(start + segment.p_memsz, getpagesize());
       if (segment.p_type == PT_GNU_RELRO && start <= size_t(wanted) && size_t(wanted) < end) {

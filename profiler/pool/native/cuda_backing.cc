@@ -1,0 +1,158 @@
+#include "cuda_backing.h"
+
+namespace shoehorn::cuda {
+namespace {
+
+constexpr size_t kRegisteredPage = size_t{16} << 20;
+// Kernels and library handles are loaded as a step first runs, outside the pool.
+constexpr size_t kLeftToLibraries = size_t{512} << 20;
+
+// Through CUDA's virtual memory calls, one allocation a page so that any can go.
+class MappedBacking : public CudaBacking {
+ public:
+  MappedBacking(Handle context, Location location, size_t bytes)
+      : CudaBacking(context, location.type != kOnDevice) {
+    available = bytes;
+    properties_.location = location;
+    access_.push_back({location});
+    int devices = 0;
+    driver().DeviceGetCount(&devices);
+    for (int peer = 0; peer < devices && !is_on_host_; ++peer) {
+      int reaches = 0;
+      if (peer != location.id) driver().DeviceCanAccessPeer(&reaches, peer, location.id);
+      if (reaches) access_.push_back({{kOnDevice, peer}});
+    }
+  }
+
+  ~MappedBacking() override {
+    if (addresses.size) driver().MemAddressFree(addresses.start, addresses.size);
+  }
+
+  void Admit(int ordinal) { access_.push_back({{kOnDevice, ordinal}}); }
+
+  bool Reserve() {
+    if (driver().MemGetGranularity(&page, &properties_, 0)) return false;
+    // Under `ulimit -v`, fewer spare addresses will do.
+    for (size_t size : {AddressesFor(available, page), RoundUp(4 * available, page)}) {
+      if (driver().MemAddressReserve(&addresses.start, size, page, 0, 0)) continue;
+      addresses.size = size;
+      return true;
+    }
+    return false;
+  }
+
+  bool Commit(Range pages) override {
+    InContext in(context_);
+    // Trying would take long, and take the device's last bytes from other processes meanwhile.
+    if (pages.size > Unused()) return false;
+    size_t mapped = 0;
+    while (mapped < pages.size && MapPage(pages.start + mapped)) mapped += page;
+    if (mapped == pages.size &&
+        !driver().MemSetAccess(pages.start, pages.size, access_.data(), access_.size())) {
+      return true;
+    }
+    Decommit({pages.start, mapped});
+    return false;
+  }
+
+  void Decommit(Range pages) override {
+    InContext in(context_);
+    for (size_t at = pages.start; at < pages.end(); at += page) driver().MemUnmap(at, page);
+  }
+
+  size_t Spare() const override {
+    InContext in(context_);
+    size_t unused = Unused();
+    return unused - std::min(unused, is_on_host_ ? 0 : kLeftToLibraries);
+  }
+
+ private:
+  size_t Unused() const {
+    size_t unused = available, total;
+    if (!is_on_host_) driver().MemGetInfo(&unused, &total);
+    return unused;
+  }
+
+  bool MapPage(size_t address) {
+    size_t allocation;
+    if (driver().MemCreate(&allocation, page, &properties_, 0)) return false;
+    Result result = driver().MemMap(address, page, 0, allocation, 0);
+    // From here on the mapping alone keeps the memory.
+    driver().MemRelease(allocation);
+    return result == kSuccess;
+  }
+
+  AllocationProperties properties_;
+  std::vector<Access> access_;
+};
+
+// For drivers and containers in which the virtual memory calls can't pin.
+class RegisteredBacking : public CudaBacking {
+ public:
+  explicit RegisteredBacking(Handle context) : CudaBacking(context, true), host_(kRegisteredPage) {
+    addresses = host_.addresses;
+    page = host_.page;
+    available = host_.available;
+  }
+
+  bool Commit(Range pages) override {
+    InContext in(context_);
+    for (size_t pinned = 0; pinned < pages.size; pinned += page) {
+      if (driver().MemHostRegister(pages.start + pinned, page, 0)) {
+        Decommit({pages.start, pinned});
+        return false;
+      }
+    }
+    return true;
+  }
+
+  void Decommit(Range pages) override {
+    InContext in(context_);
+    for (size_t at = pages.start; at < pages.end(); at += page) driver().MemHostUnregister(at);
+    host_.Decommit(pages);
+  }
+
+  // The driver knows each page as an allocation of its own.
+  size_t MostCopiedAt(size_t address) const override {
+    return address - addresses.start < addresses.size ? page - address % page : SIZE_MAX;
+  }
+
+ private:
+  HostBacking host_;
+};
+
+std::unique_ptr<CudaBacking> MappedOnHost(Handle context, int ordinal) {
+  int node = 0;
+  driver().DeviceGetAttribute(&node, kNearestNumaNode, ordinal);
+  Location location{kOnNumaNode, std::max(node, 0)};
+  auto backing = std::make_unique<MappedBacking>(context, location, HostBytes());
+  backing->Admit(ordinal);
+  if (!backing->Reserve()) return nullptr;
+  Range trial{backing->addresses.start, backing->page};
+  if (!backing->Commit(trial)) return nullptr;
+  backing->Decommit(trial);
+  return backing;
+}
+
+}  // namespace
+
+std::unique_ptr<CudaBacking> CudaBacking::OnDevice(Handle context, int ordinal) {
+  size_t bytes = 0;
+  driver().DeviceTotalMem(&bytes, ordinal);
+  auto backing = std::make_unique<MappedBacking>(context, Location{kOnDevice, ordinal}, bytes);
+  backing->name = "the memory of GPU " + std::to_string(ordinal);
+  return backing->Reserve() ? std::move(backing) : nullptr;
+}
+
+std::unique_ptr<CudaBacking> CudaBacking::Pinned(Handle context, int ordinal) {
+  auto backing = MappedOnHost(context, ordinal);
+  if (!backing) backing = std::make_unique<RegisteredBacking>(context);
+  backing->name = "pinned host memory";
+  return backing->addresses.size ? std::move(backing) : nullptr;
+}
+
+void CudaBacking::Acquire(Range block, Stream stream) {
+  is_on_host_ && !stream ? order.AcquireOnHost(block) : order.Acquire(block, stream);
+}
+
+}  // namespace shoehorn::cuda
