@@ -68,7 +68,7 @@ def jitted(task: Task, mark: str, xla_limit: int | None = None) -> Phases:
     compiling = time.perf_counter() - start
     yield {"peak_bytes": need}
     # Not before it has the device to itself, since XLA's allocator gives nothing back.
-    first = compiling + _steps(step, work.arguments, 1)[0][0]
+    first = compiling + run_steps(step, work.arguments, 1)[0][0]
     yield _timed(step, work.arguments, task.steps) | {"first_seconds": first}
 
 
@@ -81,12 +81,12 @@ def fitted(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:
         arguments = lambda: (state, *batch)  # noqa: E731
     install(limit=budget)
     step = fit(work.step, budget, policy=policy, offload_state=offload_state, donate_argnums=0)
-    first = _steps(step, arguments, 1)[0][0]
+    first = run_steps(step, arguments, 1)[0][0]
     pool.trim()
     yield {"budget_bytes": budget, "policy": policy, "first_seconds": first}
     plan = step.plan(*jax.eval_shape(work.arguments))
     with profile() as recording:
-        _steps(step, arguments, 2)
+        run_steps(step, arguments, 2)
     yield _timed(step, arguments, task.steps) | {
         "peak_bytes": recording.peak_bytes,
         "planned_bytes": plan.peak_bytes,
@@ -96,7 +96,7 @@ def fitted(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:
 
 
 def _timed(step: Callable[..., Any], arguments: Callable[[], Any], steps: int) -> Measurement:
-    seconds, losses = _steps(step, arguments, WARM_UP_STEPS + steps)
+    seconds, losses = run_steps(step, arguments, WARM_UP_STEPS + steps)
     return {
         "device": jax.devices()[0].device_kind,
         "step_seconds": float(np.median(seconds[WARM_UP_STEPS:])),
@@ -104,7 +104,7 @@ def _timed(step: Callable[..., Any], arguments: Callable[[], Any], steps: int) -
     }
 
 
-def _steps(
+def run_steps(
     step: Callable[..., Any], arguments: Callable[[], Any], count: int
 ) -> tuple[list[float], list[float]]:
     """Each step is waited for, so the host's work before its first launch counts too."""
