@@ -55,15 +55,22 @@ def test_each_library_reuses_blocks_that_another_is_still_working_on(python):
             array = filled(value)
             return array.unsafe_buffer_pointer(), late_maximum(array, square)
 
+        # JAX copies from the host on yet another stream.
+        def to_jax(value):
+            array = jax.device_put(on_host[value])
+            return array.unsafe_buffer_pointer(), late_maximum(array, square)
+
+        on_host = [np.full(COUNT, value, np.int32) for value in range(3)]
         libraries = in_cupy, in_torch, in_jax
-        for library in libraries:
+        pairs = [*itertools.permutations(libraries, 2), (in_cupy, to_jax), (in_torch, to_jax)]
+        for library in (*libraries, to_jax):
             int(library(0)[1])
-        for first, second in itertools.permutations(libraries, 2):
+        for first, second in pairs:
             (address, early), (reused, late) = first(1), second(2)
             print(first.__name__, second.__name__, address == reused, int(early), int(late))
     """
     lines = python(program).splitlines()
-    assert [line.split()[2:] for line in lines] == [["True", "1", "2"]] * 6, lines
+    assert [line.split()[2:] for line in lines] == [["True", "1", "2"]] * 8, lines
 
 
 def test_they_train_side_by_side_under_one_limit(python):

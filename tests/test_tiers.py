@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -79,6 +80,23 @@ def test_a_block_is_freed_once(file):
     for misuse in (block.free, lambda: contents(block), lambda: block.address):
         with pytest.raises(ValueError, match="was freed"):
             misuse()
+
+
+def test_a_blocks_streams_last_until_it_is_freed(file):
+    class Stream:
+        def __init__(self, ptr):
+            self.ptr = ptr
+
+    streams = [Stream(16), Stream(32)]
+    block, alive = file.allocate(1, streams[0]), weakref.WeakSet(streams)
+    for stream in (32, streams[1], 32):
+        block.use_on(stream)
+    del streams
+    assert len(alive) == 2
+    block.free()
+    assert not alive
+    with pytest.raises(TypeError, match="not a stream"):
+        file.allocate(1, "fast")
 
 
 def test_empty_blocks_are_distinct_and_bad_sizes_are_refused(file):

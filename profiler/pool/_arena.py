@@ -142,10 +142,10 @@ def _as_ordinal(gpu: int) -> int:
 class Allocation:
     """A block that is freed with this object."""
 
-    def __init__(self, arena: Arena, size: int, stream: int, owners: list[Any]) -> None:
-        """`owners` are kept until the block has been freed: its streams must outlast it."""
-        self.arena, self._addresses, self._owners = arena, list[int](), owners
-        weakref.finalize(self, _free, arena, self._addresses, owners).atexit = False
+    def __init__(self, arena: Arena, size: int, stream: int, owner: Any = None) -> None:
+        """A stream must outlast its blocks, so the object that owns it is kept until the free."""
+        self.arena, self._addresses, self._owners = arena, list[int](), {stream: owner}
+        weakref.finalize(self, _free, arena, self._addresses, self._owners).atexit = False
         # Pinning takes long, and an interrupt is raised as it returns. This way it comes after the
         # address has been noted.
         self._addresses.extend(
@@ -158,15 +158,16 @@ class Allocation:
     def address(self) -> int:
         return self._addresses[0]
 
-    def keep(self, owner: Any) -> None:
-        if all(owner is not other for other in self._owners):
-            self._owners.append(owner)
+    def use_on(self, stream: int, owner: Any) -> None:
+        if isinstance(self._owners.get(stream), int | None):
+            self._owners[stream] = owner
+        check(native.shoehorn_use_on(self.arena.handle, self.address, stream))
 
     def free(self) -> None:
         _free(self.arena, self._addresses, self._owners)
 
 
-def _free(arena: Arena, addresses: list[int], owners: list[Any]) -> None:
+def _free(arena: Arena, addresses: list[int], owners: dict[int, Any]) -> None:
     if addresses:
         native.shoehorn_free(arena.handle, addresses.pop())
 

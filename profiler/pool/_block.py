@@ -50,7 +50,7 @@ class Block(_Buffer):
     def __init__(self, arena: Arena, kind: Kind, size: int, stream: Stream) -> None:
         self._kind, self._size, self._stream = kind, size, _handle(stream)
         # In a list, so that of two threads that free it only one succeeds.
-        self._allocations = [Allocation(arena, size, self._stream, [stream])]
+        self._allocations = [Allocation(arena, size, self._stream, stream)]
 
     @property
     def size(self) -> int:
@@ -73,9 +73,7 @@ class Block(_Buffer):
 
     def use_on(self, stream: Stream) -> None:
         """Says that another stream works on it too, which the next user of its bytes waits for."""
-        allocation = self._live()
-        check(native.shoehorn_use_on(allocation.arena.handle, allocation.address, _handle(stream)))
-        allocation.keep(stream)
+        self._live().use_on(_handle(stream), stream)
 
     def __buffer__(self, flags: int) -> memoryview:
         if self._kind not in ("host", "pinned"):

@@ -38,7 +38,7 @@ class LowerBlock(Allocation):
     def __init__(self, link: Link, size: int) -> None:
         self.link = link
         try:
-            super().__init__(link.lower, size, link.stream, [])
+            super().__init__(link.lower, size, link.stream)
         except MemoryError as refusal:
             raise MemoryError(
                 f"There is no room in {link.name} for {format_size(size)} that this step offloads."

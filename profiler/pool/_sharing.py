@@ -17,7 +17,7 @@ def share_with_cupy() -> None:
     def allocate(size: int) -> Any:
         gpu, stream = cuda.get_device_id(), cuda.get_current_stream()
         try:
-            owner = Allocation(arena_on(gpu), size, stream.ptr, [stream])
+            owner = Allocation(arena_on(gpu), size, stream.ptr, stream)
         except MemoryError as refusal:
             stats = arena_on(gpu).stats()
             raise cuda.memory.OutOfMemoryError(size, stats.live, stats.limit) from refusal
