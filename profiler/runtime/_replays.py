@@ -21,7 +21,7 @@ _SECONDS_PER_OP = 4e-6
 _LEAST_LAUNCH_SECONDS = 3e-4
 _LEAST_GAIN = 0.1
 # A stage is timed alone and over again. Among thousands of graphs the gain that this shows is lost:
-# a ResNet of 2,498 layers is slower with them than without.
+# a ResNet of 2,498 layers is no faster with them.
 _MOST_OPS = 10_000
 # What the driver keeps on the device for graphs and their kernels: about twice what an H100's does.
 _BYTES_PER_STAGE = 512 << 10
