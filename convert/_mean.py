@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._container import HEADER, MEAN, DataError, describe, images_header, parse_header
+from ._container import HEADER, DataError, describe, images_header, parse_header
 from ._output import CHUNK_BYTES, progress, staged
+from ._readers import MEAN
 
 
 def compute_image_mean(paths: Sequence[Path], out: Path) -> NDArray[np.float64]:

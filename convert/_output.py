@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from ._container import LABEL, Header
+from ._container import Header
 
 CHUNK_BYTES = 4 << 20
 
@@ -58,7 +58,7 @@ def write_shards(folder: Path, shards: Sequence[Shard], chunks: Iterator[Records
                         images, labels = next(chunks)
                     count = min(wanted, len(labels))
                     images_file.write(images[:count].tobytes())
-                    labels_file.write(labels[:count].astype(LABEL).tobytes())
+                    labels_file.write(labels[:count].astype("<i4").tobytes())
                     images, labels, wanted = images[count:], labels[count:], wanted - count
                     bar.update(count)
     # A reader makes its last checks, such as a gzip file's checksum, once it is asked for more.

@@ -1,0 +1,101 @@
+"""One picture file to pixels, as a viewer would show it."""
+
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ._container import check_shape
+from ._damage import DataError, checked_start
+
+MOST_PIXELS = 120_000_000
+LONGEST_SOURCE_SIDE = 65_535
+
+# Pillow knows many more, some of which it hands to other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LIMITS = (
+    f"The limits are {MOST_PIXELS:,} pixels and {LONGEST_SOURCE_SIDE:,} a side: scale it down, or "
+    "leave it out."
+)
+
+
+def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
+    """Decodes a picture as the converters do, stretched to `(C, H, W)`. `C` is 3, or 1 for grey."""
+    path = Path(path)
+    channels, height, width = shape
+    if channels not in (1, 3):
+        raise DataError(f"{path} can be read with 1 channel or 3, and not with {channels}.")
+    check_shape(shape, f"{path} can't be resized")
+    picture = _decode(path, "RGB" if channels == 3 else "L")
+    pixels = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
+    return pixels.reshape(height, width, channels).transpose(2, 0, 1).copy()
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    checked_start(path)
+    # Pillow warns of odd metadata, and of sizes that the limits here decide on.
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        try:
+            picture: Image.Image = Image.open(file, formats=_FORMATS)
+            width, height = picture.size
+            if width * height > MOST_PIXELS or max(width, height) > LONGEST_SOURCE_SIDE:
+                raise DataError(f"{path} is {width:,} pixels wide and {height:,} high.\n{_LIMITS}")
+            picture.load()
+            picture = _opaque(_eight_bits(_upright(picture), path))
+            return picture if picture.mode == mode else picture.convert(mode)
+        except (DataError, MemoryError):
+            raise
+        except Image.DecompressionBombError:
+            raise DataError(f"{path} has too many pixels.\n{_LIMITS}") from None
+        except UnidentifiedImageError:
+            raise DataError(
+                f"{path} is damaged, or is none of {', '.join(_FORMATS)}.\n"
+                "Save it as one of those, or leave it out."
+            ) from None
+        # Damage surfaces as whatever the format's parser trips over.
+        except Exception as error:
+            raise DataError(
+                f"{path} can't be decoded: {error}.\n"
+                "It was probably cut short or damaged: fetch it again, or leave it out."
+            ) from None
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    turn = None
+    # Cameras and editors write broken EXIF beside good pixels, and viewers ignore it.
+    with suppress(Exception):
+        turn = _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _eight_bits(picture: Image.Image, path: Path) -> Image.Image:
+    """Pillow would clip deep greys at 255. Of deep colours it keeps the high byte, as this does."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.asarray(picture)
+    if picture.mode == "F" or values.min() < 0 or values.max() >= 2**16:
+        raise DataError(
+            f"{path} has floating-point, signed or 32-bit pixels, whose scale is unknown.\n"
+            "Save it with 8 or 16 bits."
+        )
+    return Image.fromarray((values >> 8).astype(np.uint8))
+
+
+def _opaque(picture: Image.Image) -> Image.Image:
+    """What lies under a transparent pixel is arbitrary, so the picture is laid on white."""
+    if not picture.has_transparency_data:
+        return picture
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
