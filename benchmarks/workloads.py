@@ -12,7 +12,8 @@ import numpy as np
 import optax
 from jax import lax
 
-from shoehorn.nets._layers import Built, Chain, Layer
+from shoehorn.nets._combinators import Chain
+from shoehorn.nets._layers import Built, Layer, Rng
 from shoehorn.nets._model import Model
 from shoehorn.nets._networks import NETWORKS
 
@@ -50,7 +51,7 @@ class _Marked:
     layer: Layer
     mark: Mark
 
-    def build(self, shape: Any, rng: np.random.Generator) -> Built:
+    def build(self, shape: Any, rng: Rng) -> Built:
         return self.layer.build(shape, rng)
 
     def apply(self, parameters: Tree, running: Tree, x: jax.Array, training: bool) -> Any:
@@ -266,7 +267,10 @@ def flax_transformer(batch_size: int, mark: Mark) -> Work:
 
 
 WORKLOADS = {
-    **{n: Workload(partial(network, n), net.batch_size, (60, 40)) for n, net in NETWORKS.items()},
+    **{
+        name: Workload(partial(network, name), own.recipe.batch_size, (60, 40))
+        for name, own in NETWORKS.items()
+    },
     "resnet50": Workload(partial(network, "resnet50"), 128, (75, 50, 30, 20)),
     "gpt2-cudnn": Workload(partial(transformer, GPT2_SMALL, "cudnn"), 16, (75, 55)),
     "gpt2-xla": Workload(partial(transformer, GPT2_SMALL, "xla"), 16, (50, 30)),

@@ -1,1 +1,1 @@
-"""Networks and their training, behind `shoehorn train` and `shoehorn plan`."""
+"""Networks and their training, behind `shoehorn train`, `plan`, `eval`, `predict` and `nets`."""

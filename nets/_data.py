@@ -1,6 +1,8 @@
 """Finds the data set in a converter's folder, and checks that its files go together."""
 
+import math
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +12,11 @@ from numpy.typing import NDArray
 
 from shoehorn.convert import DataError, read_images, read_labels
 
-_IMAGES_NAME = re.compile(r"(?P<set>[^.].*)_(?P<split>train|test)_image(?:_(?P<shard>\d+))?\.bin")
+_IMAGES_NAME = re.compile(
+    r"(?:(?P<set>[^.].*)_)?(?P<split>train|test|val)_(?P<kind>image|data)(?:_(?P<shard>\d+))?\.bin"
+)
 _MOST_CLASSES = 100_000
+_IMAGES_IN_FINGERPRINT = 256
 _CONVERT_AGAIN = "Convert the data again."
 
 
@@ -19,19 +24,33 @@ _CONVERT_AGAIN = "Convert the data again."
 class Split:
     shards: Sequence[NDArray[np.uint8]]
     labels: NDArray[np.int32]
+    places: NDArray[np.int64] | None = None
+    """Where its images are in the shards, if it has only some of them."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.shards[0].shape[1:])
+
     def take(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
         """These images, as `(N, C, H, W)`, and their labels."""
+        places = indices if self.places is None else self.places[indices]
+        if len(self.shards) == 1:
+            return np.asarray(self.shards[0])[places], self.labels[indices]
         starts = np.cumsum([0, *map(len, self.shards)])
-        shard_of = np.searchsorted(starts, indices, "right") - 1
-        images = np.empty((len(indices), *self.shards[0].shape[1:]), np.uint8)
+        shard_of = np.searchsorted(starts, places, "right") - 1
+        images = np.empty((len(places), *self.shards[0].shape[1:]), np.uint8)
         for shard in np.unique(shard_of):
             rows = shard_of == shard
-            images[rows] = self.shards[shard][indices[rows] - starts[shard]]
+            images[rows] = self.shards[shard][places[rows] - starts[shard]]
         return images, self.labels[indices]
+
+    def fingerprint(self) -> int:
+        """Of all the labels and some of the images, however they are cut into shards."""
+        some = np.linspace(0, len(self) - 1, _IMAGES_IN_FINGERPRINT, dtype=np.int64)
+        return zlib.crc32(self.take(some)[0].data, zlib.crc32(self.labels.data))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +63,15 @@ class DataSet:
     def image_shape(self) -> tuple[int, int, int]:
         channels, height, width = self.train.shards[0].shape[1:]
         return channels, height, width
+
+    def holding_out(self, share: float) -> "DataSet":
+        """Tests on that share of its training images. They are the same whatever the run's seed."""
+        order, held = np.random.default_rng(0).permutation(len(self.train)), share * len(self.train)
+        test, train = (
+            Split(self.train.shards, self.train.labels[places], places)
+            for places in map(np.sort, np.split(order, [max(1, round(held))]))
+        )
+        return DataSet(train, test, self.classes)
 
 
 def synthetic(shape: tuple[int, int, int], classes: int, batch_size: int, seed: int) -> DataSet:
@@ -64,13 +92,16 @@ def open_folder(folder: Path) -> DataSet:
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder.\nName a converter's output, or synthetic.")
     found = [match for path in folder.iterdir() if (match := _IMAGES_NAME.fullmatch(path.name))]
-    if len(sets := sorted({match["set"] for match in found})) > 1:
+    # A converter's own files take precedence over what convert_jpeg may have put beside them.
+    found = [match for match in found if match["kind"] == "image"] or found
+    if len(sets := sorted({match["set"] or "train" for match in found})) > 1:
         raise DataError(
             f"{folder} holds several data sets: {', '.join(sets)}.\n"
             "Convert each into a folder of its own."
         )
-    paths = {name: _shard_paths(folder, name, found) for name in ("train", "test")}
-    images = {path: read_images(path) for path in paths["train"] + paths["test"]}
+    tested = next((s for s in ("test", "val") if any(m["split"] == s for m in found)), "test")
+    paths = {name: _shard_paths(folder, name, found) for name in ("train", tested)}
+    images = {path: read_images(path) for path in paths["train"] + paths[tested]}
     first = paths["train"][0]
     for path, shard in images.items():
         if shard.shape[1:] != images[first].shape[1:]:
@@ -99,7 +130,7 @@ def _shard_paths(folder: Path, split: str, found: Sequence[re.Match[str]]) -> li
     if not shards:
         raise DataError(
             f"{folder} has no *_{split}_image*.bin.\n"
-            "Name the folder that convert_cifar10 or convert_mnist wrote."
+            "Name a converter's output. With convert_jpeg, use the prefixes train and test."
         )
     for expected, (number, name) in enumerate(shards):
         if number != expected:
@@ -110,7 +141,7 @@ def _shard_paths(folder: Path, split: str, found: Sequence[re.Match[str]]) -> li
 
 
 def _labels(images: Path, count: int, classes: int) -> NDArray[np.int32]:
-    path = images.with_name("_label".join(images.name.rsplit("_image", 1)))
+    path = images.with_name(re.sub(r"(image|data)(_\d+)?\.bin$", r"label\2.bin", images.name))
     labels = read_labels(path)
     if len(labels) != count:
         raise DataError(

@@ -1,12 +1,13 @@
 """Layers in plain JAX, on batches in NHWC order.
 
 A layer is a frozen description. Its arrays are made in NumPy, so that a step can be planned before
-anything is on the device.
+anything is on the device. They stay in float32, and a layer computes in the type of its input.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol
 
 import jax
@@ -21,6 +22,8 @@ Tree = Any
 Deviation = Callable[[int, int], float]
 """The standard deviation of Gaussian weights, from their fan-in and fan-out."""
 Padding = Literal["SAME", "VALID"]
+Rng = np.random.Generator | None
+"""Without one, only the shapes of the weights are made."""
 
 _STATISTICS_MOMENTUM = 0.9
 _EPSILON = 1e-5
@@ -37,7 +40,7 @@ class Built(NamedTuple):
 
 
 class Layer(Protocol):
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built: ...
+    def build(self, shape: Shape, rng: Rng) -> Built: ...
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
@@ -60,15 +63,16 @@ def xavier(fan_in: int, fan_out: int) -> float:
 @dataclass(frozen=True)
 class Conv:
     channels: int
-    size: int
+    size: int | tuple[int, int]
     stride: int = 1
     padding: Padding = "SAME"
     bias: bool = True
     deviation: Deviation = he
 
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
-        sides = _sides_after(shape, self.size, self.stride, self.padding)
-        kernel = (self.size, self.size, shape[-1], self.channels)
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        window = (self.size, self.size) if isinstance(self.size, int) else self.size
+        sides = _sides_after(shape, window, self.stride, self.padding)
+        kernel = (*window, shape[-1], self.channels)
         parameters = {"weight": _weights(kernel, self.deviation, rng)}
         if self.bias:
             parameters["bias"] = np.zeros(self.channels, np.float32)
@@ -78,9 +82,8 @@ class Conv:
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(
-            x, parameters["weight"], strides, self.padding, dimension_numbers=layout
-        )
+        weight = parameters["weight"].astype(x.dtype)
+        y = lax.conv_general_dilated(x, weight, strides, self.padding, dimension_numbers=layout)
         return (y + _like(parameters["bias"], y) if self.bias else y), None
 
 
@@ -91,14 +94,14 @@ class Dense:
     width: int
     deviation: Deviation = he
 
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
+    def build(self, shape: Shape, rng: Rng) -> Built:
         weight = _weights((math.prod(shape), self.width), self.deviation, rng)
         return Built((self.width,), {"weight": weight, "bias": np.zeros(self.width, np.float32)})
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
-        y = x.reshape(len(x), -1) @ parameters["weight"]
+        y = x.reshape(len(x), -1) @ parameters["weight"].astype(x.dtype)
         return y + _like(parameters["bias"], y), None
 
 
@@ -107,7 +110,7 @@ class BatchNorm:
     per_activation: bool = False
     """Statistics for each position and channel, in place of each channel."""
 
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
+    def build(self, shape: Shape, rng: Rng) -> Built:
         kept = shape if self.per_activation else shape[-1:]
         return Built(
             shape,
@@ -119,6 +122,7 @@ class BatchNorm:
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
         mean, variance = statistics["mean"], statistics["variance"]
+        dtype, x = x.dtype, x.astype(np.float32)
         if training:
             axes = tuple(range(x.ndim - mean.ndim))
             # Both moments come from one pass over the input.
@@ -130,14 +134,37 @@ class BatchNorm:
                 {"mean": mean, "variance": variance},
             )
         factor = parameters["scale"] * lax.rsqrt(variance + _EPSILON)
-        return (x - _like(mean, x)) * _like(factor, x) + _like(parameters["bias"], x), statistics
+        y = (x - _like(mean, x)) * _like(factor, x) + _like(parameters["bias"], x)
+        return y.astype(dtype), statistics
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Its random key is a running statistic, so a checkpoint holds it."""
+
+    rate: float
+
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        key = rng.integers(0, 2**32, 2, np.uint32) if rng else np.zeros(2, np.uint32)
+        return Built(shape, statistics={"key": key})
+
+    def apply(
+        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
+        if not training:
+            return x, statistics
+        now, later = jax.random.split(
+            jax.random.wrap_key_data(statistics["key"], impl="threefry2x32")
+        )
+        kept = jax.random.bernoulli(now, 1 - self.rate, x.shape)
+        return jnp.where(kept, x / (1 - self.rate), 0), {"key": jax.random.key_data(later)}
 
 
 class _Fixed:
     """A layer without arrays."""
 
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
-        return Built(jax.eval_shape(self, jax.ShapeDtypeStruct((1, *shape), np.float32)).shape[1:])
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        return Built(_shape_after(self, shape))
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
@@ -155,6 +182,20 @@ class Relu(_Fixed):
 
 
 @dataclass(frozen=True)
+class LocalResponseNorm(_Fixed):
+    """Across channels, in Caffe's form: `x / (1 + alpha * mean(x ** 2)) ** beta`."""
+
+    size: int = 5
+    alpha: float = 1e-4
+    beta: float = 0.75
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(np.float32)
+        sums = lax.reduce_window(wide * wide, 0.0, lax.add, (1, 1, 1, self.size), (1,) * 4, "SAME")
+        return (wide * (1 + self.alpha / self.size * sums) ** -self.beta).astype(x.dtype)
+
+
+@dataclass(frozen=True)
 class Pool(_Fixed):
     kind: Literal["max", "average"]
     size: int
@@ -162,11 +203,16 @@ class Pool(_Fixed):
     padding: Padding = "VALID"
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        _sides_after(x.shape[1:], self.size, self.stride, self.padding)
+        _sides_after(x.shape[1:], (self.size, self.size), self.stride, self.padding)
         window = (1, self.size, self.size, 1), (1, self.stride, self.stride, 1), self.padding
         if self.kind == "max":
             return lax.reduce_window(x, -np.inf, lax.max, *window)
-        return lax.reduce_window(x, 0.0, lax.add, *window) / self.size**2
+        sums = lax.reduce_window(x, 0.0, lax.add, *window)
+        if self.padding == "VALID":
+            return sums / self.size**2
+        # Padding doesn't count.
+        ones = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
+        return sums / lax.reduce_window(ones, 0.0, lax.add, *window)
 
 
 @dataclass(frozen=True)
@@ -187,61 +233,9 @@ class Subsample(_Fixed):
         return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, self.channels - x.shape[-1])))
 
 
-class Chain:
-    def __init__(self, *layers: Layer) -> None:
-        self.layers = layers
-
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
-        parts = []
-        for layer in self.layers:
-            parts.append(layer.build(shape, rng))
-            shape = parts[-1].shape
-        return Built(shape, [p.parameters for p in parts], [p.statistics for p in parts])
-
-    def apply(
-        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
-    ) -> tuple[jax.Array, Tree]:
-        updated: list[Tree] = []
-        for layer, own, running in zip(self.layers, parameters, statistics, strict=True):
-            with jax.named_scope(f"{type(layer).__name__}_{len(updated)}"):
-                x, running = layer.apply(own, running, x, training)
-            updated.append(running)
-        return x, updated
-
-
-class TracedOnce:
-    """A layer that stands in many places, each with arrays of its own."""
-
-    def __init__(self, layer: Layer) -> None:
-        self._layer, self._apply = layer, jax.jit(layer.apply, static_argnums=3)
-
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
-        return self._layer.build(shape, rng)
-
-    def apply(
-        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
-    ) -> tuple[jax.Array, Tree]:
-        return self._apply(parameters, statistics, x, training)
-
-
-@dataclass(frozen=True)
-class Residual:
-    body: Layer
-    shortcut: Layer
-
-    def build(self, shape: Shape, rng: np.random.Generator) -> Built:
-        parts = self.body.build(shape, rng), self.shortcut.build(shape, rng)
-        return Built(parts[0].shape, [p.parameters for p in parts], [p.statistics for p in parts])
-
-    def apply(
-        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
-    ) -> tuple[jax.Array, Tree]:
-        y, of_body = self.body.apply(parameters[0], statistics[0], x, training)
-        x, of_shortcut = self.shortcut.apply(parameters[1], statistics[1], x, training)
-        return x + y, [of_body, of_shortcut]
-
-
-def _weights(shape: Shape, deviation: Deviation, rng: np.random.Generator) -> NDArray[np.float32]:
+def _weights(shape: Shape, deviation: Deviation, rng: Rng) -> NDArray[np.float32]:
+    if not rng:
+        return np.broadcast_to(np.float32(0), shape)
     *window, inputs, outputs = shape
     area = math.prod(window)
     scale = np.float32(deviation(area * inputs, area * outputs))
@@ -249,11 +243,19 @@ def _weights(shape: Shape, deviation: Deviation, rng: np.random.Generator) -> ND
 
 
 def _like(array: jax.Array, batch: jax.Array) -> jax.Array:
-    return lax.broadcast_to_rank(array, batch.ndim)
+    return lax.broadcast_to_rank(array.astype(batch.dtype), batch.ndim)
 
 
-def _sides_after(shape: Shape, size: int, stride: int, padding: Padding) -> list[int]:
-    sides = [(side - (size if padding == "VALID" else 1)) // stride + 1 for side in shape[:2]]
+@cache
+def _shape_after(layer: _Fixed, shape: Shape) -> Shape:
+    return jax.eval_shape(layer, jax.ShapeDtypeStruct((1, *shape), np.float32)).shape[1:]
+
+
+def _sides_after(shape: Shape, window: Shape, stride: int, padding: Padding) -> list[int]:
+    sides = [
+        (side - (size if padding == "VALID" else 1)) // stride + 1
+        for side, size in zip(shape[:2], window, strict=True)
+    ]
     if min(sides) < 1:
         raise TooSmallError
     return sides

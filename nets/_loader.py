@@ -1,40 +1,81 @@
-"""Batches, gathered ahead of time on a thread. They wait on the host, outside the budget."""
+"""Batches, gathered ahead of time on threads. They wait on the host, outside the budget."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count, islice
+from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ._data import Split
+from ._recipe import Recipe
 
 Batch = tuple[NDArray[np.uint8], NDArray[np.int32]]
 
-_BATCHES_AHEAD = 2
+_THREADS = 3
+# A thread takes the GIL from the one that launches the steps, so small batches are made together.
+_BYTES_AT_ONCE = 4 << 20
 
 
-def shuffled(split: Split, batch_size: int, steps: int, seed: int) -> Iterator[Batch]:
-    """Each epoch has an order of its own, and leaves out the images that don't fill a batch."""
-    used = len(split) // batch_size * batch_size
-    orders = (np.random.default_rng((seed, epoch)).permutation(len(split)) for epoch in count())
-    batches = (row for order in orders for row in order[:used].reshape(-1, batch_size))
-    return _prefetched(split, islice(batches, steps))
+def shuffled(split: Split, recipe: Recipe, steps: range, seed: int) -> Iterator[Batch]:
+    """Each epoch has an order of its own, and leaves out the images that don't fill a batch.
+
+    A step's batch depends on the seed and the step's number alone, so a run can start at any.
+    """
+    size = recipe.batch_size
+    each_epoch, at_once = len(split) // size, max(1, _BYTES_AT_ONCE // (size * split.image_bytes))
+
+    def tasks() -> Iterator[Callable[[], Batch]]:
+        for epoch in range(steps.start // each_epoch, -(-steps.stop // each_epoch)):
+            rng, first = np.random.default_rng((seed, epoch)), epoch * each_epoch
+            order = rng.permutation(len(split))
+            corners = rng.integers(0, 2 * recipe.crop + 1, (len(split), 2))
+            flipped = rng.integers(0, 1 + recipe.flip, len(split), bool)
+            stop = min(steps.stop - first, each_epoch)
+            for start in range(max(steps.start - first, 0), stop, at_once):
+                rows = slice(start * size, min(start + at_once, stop) * size)
+                yield partial(
+                    _varied, split, order[rows], recipe.crop, corners[rows], flipped[rows]
+                )
+
+    for images, labels in _ahead(tasks()):
+        for start in range(0, len(labels), size):
+            yield images[start : start + size], labels[start : start + size]
 
 
 def in_order(split: Split, batch_size: int) -> Iterator[Batch]:
     """The last batch is filled up from the start, so that all have one shape."""
-    starts = range(0, len(split), batch_size)
-    return _prefetched(split, ((start + np.arange(batch_size)) % len(split) for start in starts))
+    rows, starts = np.arange(batch_size), range(0, len(split), batch_size)
+    return _ahead(partial(split.take, (start + rows) % len(split)) for start in starts)
 
 
-def _prefetched(split: Split, batches: Iterable[NDArray[np.int64]]) -> Iterator[Batch]:
-    with ThreadPoolExecutor(1, "shoehorn-load") as thread:
+def _varied(
+    split: Split,
+    indices: NDArray[np.int64],
+    margin: int,
+    corners: NDArray[np.int64],
+    flipped: NDArray[np.bool_],
+) -> Batch:
+    images, labels = split.take(indices)
+    if margin:
+        padded = np.pad(images, [(0, 0)] * 2 + [(margin, margin)] * 2, "reflect")
+        windows = sliding_window_view(padded, images.shape[2:], (2, 3))  # type: ignore
+        images = np.ascontiguousarray(
+            windows[np.arange(len(images)), :, corners[:, 0], corners[:, 1]]
+        )
+    if flipped.any():
+        images[flipped] = images[flipped, :, :, ::-1]
+    return images, labels
+
+
+def _ahead(tasks: Iterable[Callable[[], Batch]]) -> Iterator[Batch]:
+    with ThreadPoolExecutor(_THREADS, "shoehorn-load") as threads:
         ahead: deque[Future[Batch]] = deque()
-        for indices in batches:
-            ahead.append(thread.submit(split.take, indices))
-            if len(ahead) > _BATCHES_AHEAD:
+        for task in tasks:
+            ahead.append(threads.submit(task))
+            if len(ahead) > _THREADS:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

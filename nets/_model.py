@@ -1,5 +1,6 @@
 """A network built for one kind of image, with its training step and its prediction."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,10 @@ from numpy.typing import NDArray
 from shoehorn.convert import DataError
 
 from ._layers import TooSmallError, Tree
-from ._networks import Network
+from ._networks import NETWORKS, ImageShape, Network
+
+_ENDLESS = 2**31 - 1
+_MOST_PARAMETERS = 2**31
 
 
 class State(NamedTuple):
@@ -24,53 +28,84 @@ class Model:
     def __init__(
         self,
         network: Network,
-        image_shape: tuple[int, int, int],
+        image_shape: ImageShape,
         classes: int,
         *,
         mean: NDArray[np.float32] | None = None,
         seed: int = 0,
+        steps: int = _ENDLESS,
     ) -> None:
-        self._network = network
-        self._image_shape, self._mean = image_shape, mean
-        self._layers = self._network.layers(classes)
-        channels, height, width = image_shape
+        self._network, self._layers = network, network.layers(classes)
+        self._image_shape, self._classes, self._mean, self._seed = image_shape, classes, mean, seed
+        self._solver = network.recipe.make_solver(steps)
         try:
-            self._built = self._layers.build((height, width, channels), np.random.default_rng(seed))
+            built = network.build(image_shape, classes)
         except TooSmallError:
+            raise _too_small(network, image_shape) from None
+        parameters, statistics = jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), built[1:]
+        )
+        if (count := sum(leaf.size for leaf in jax.tree.leaves(parameters))) > _MOST_PARAMETERS:
             raise DataError(
-                f"Images of {height}x{width} are too small for this network's layers.\n"
-                "Use larger images, or a ResNet."
-            ) from None
+                f"Images of {_sides(image_shape)} would give this network's dense layers "
+                f"{count:,} parameters, and the limit is {_MOST_PARAMETERS:,}.\nConvert them at "
+                f"about {_sides(network.image_shape)}, or use a ResNet."
+            )
+        self.abstract_state = State(
+            parameters, statistics, jax.eval_shape(self._solver.init, parameters)
+        )
 
     def initial_state(self) -> State:
-        parameters, statistics = jax.tree.map(jnp.array, self._built[1:])
-        return State(parameters, statistics, self._network.solver.init(parameters))
+        rng = np.random.default_rng(self._seed)
+        built = self._network.build(self._image_shape, self._classes, rng)
+        parameters, statistics = jax.tree.map(jnp.array, built[1:])
+        return State(parameters, statistics, self._solver.init(parameters))
 
     def abstract_arguments(self, batch_size: int) -> tuple[State, Tree, Tree]:
         """Of `train_step`."""
         return (
-            jax.eval_shape(self.initial_state),
+            self.abstract_state,
             jax.ShapeDtypeStruct((batch_size, *self._image_shape), np.uint8),
             jax.ShapeDtypeStruct((batch_size,), np.int32),
         )
 
     def train_step(self, state: State, images: Tree, labels: Tree) -> tuple[State, jax.Array]:
         def loss_of(parameters: Tree) -> tuple[jax.Array, Tree]:
-            inputs = self._inputs(images)
-            logits, statistics = self._layers.apply(parameters, state.statistics, inputs, True)
+            logits, statistics = self._logits(parameters, state.statistics, images, True)
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             return losses.mean(), statistics
 
         (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.parameters)
-        updates, solver = self._network.solver.update(gradients, state.solver, state.parameters)
+        updates, solver = self._solver.update(gradients, state.solver, state.parameters)
         return State(optax.apply_updates(state.parameters, updates), statistics, solver), loss
 
-    def predict(self, parameters: Tree, statistics: Tree, images: Tree) -> jax.Array:
-        return self._layers.apply(parameters, statistics, self._inputs(images), False)[0].argmax(-1)
+    def probabilities(self, parameters: Tree, statistics: Tree, images: Tree) -> jax.Array:
+        return jax.nn.softmax(self._logits(parameters, statistics, images, False)[0])
 
-    def _inputs(self, images: jax.Array) -> jax.Array:
+    def _logits(
+        self, parameters: Tree, statistics: Tree, images: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
         """Images travel as bytes, and become floats inside the step."""
         pixels = images.astype(np.float32)
         if self._mean is not None:
             pixels -= self._mean[None]
-        return (pixels * self._network.pixel_scale).transpose(0, 2, 3, 1)
+        pixels = (pixels * self._network.pixel_scale).astype(self._network.recipe.dtype)
+        logits, statistics = self._layers.apply(
+            parameters, statistics, pixels.transpose(0, 2, 3, 1), training
+        )
+        return logits.astype(np.float32), statistics
+
+
+def _too_small(network: Network, shape: ImageShape) -> DataError:
+    own = network.image_shape
+    least = bisect_left(range(max(own)), True, 1, key=lambda side: network.takes((1, side, side)))
+    others = [name for name, other in NETWORKS.items() if other.takes(shape)]
+    return DataError(
+        f"Images of {_sides(shape)} are too small for this network, which was made for "
+        f"{_sides(own)}: its strides and pooling leave nothing of sides under {least}.\n"
+        f"Convert them at a larger size, or use one of {', '.join(others)}."
+    )
+
+
+def _sides(shape: ImageShape) -> str:
+    return f"{shape[1]}x{shape[2]}"

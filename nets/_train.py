@@ -1,152 +1,134 @@
-"""Trains a network under a budget, evaluates it, and leaves a run folder."""
+"""Trains a network under a budget, tests it, and leaves a run folder."""
 
-import statistics
-import time
-from collections import deque
+import fcntl
+import json
+import os
+import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from numpy.typing import NDArray
-from tqdm import tqdm
 
-from shoehorn.convert import DataError, read_mean
-from shoehorn.profiler import fit, install, profile
+from shoehorn.convert import DataError
+from shoehorn.profiler import install, profile
 
-from . import _data, _loader
-from ._model import Model, State
-from ._networks import NETWORKS
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Those of `shoehorn train`."""
-
-    network: str
-    data: str
-    out: Path
-    mean: Path | None
-    budget: str | None
-    policy: Any
-    offload_state: bool
-    batch_size: int | None
-    epochs: int | None
-    steps: int | None
-    seed: int
+from . import _checkpoint, _loader
+from ._checkpoint import Checkpoint
+from ._data import DataSet
+from ._descent import Descent, DivergedError
+from ._evaluate import Classifier
+from ._memory import Memory
+from ._model import State
+from ._start import Options, start
 
 
-def plans(name: str, batch_size: int, budget: str | None, **options: Any) -> list[Any]:
-    """The plan for the budget, or without one the whole curve."""
-    network = NETWORKS[name]
-    step = fit(Model.train_step, budget, **options, static_argnums=0, donate_argnums=1)
-    model = Model(network, network.image_shape, network.classes)
-    arguments = model, *model.abstract_arguments(batch_size)
-    return [step.plan(*arguments)] if budget else step.curve(*arguments)
+def train(options: Options, memory: Memory) -> dict[str, Any]:
+    """Returns the run's summary."""
+    with _claiming(options.out):
+        checkpoint, data = start(options)
+        if not _is_finished(options.out, checkpoint):
+            _Run(options, checkpoint, data).finish(memory)
+        return _summary(options.out)
 
 
-def train(options: Options) -> None:
-    if (options.out / "summary.json").exists():
-        raise DataError(f"{options.out} already holds a run.\nName another --out, or delete it.")
-    batch_size = options.batch_size or NETWORKS[options.network].batch_size
-    data = _open_data(options, batch_size)
-    mean = read_mean(options.mean, data.image_shape) if options.mean else None
-    steps = options.steps or (options.epochs or 1) * (len(data.train) // batch_size)
-    model = Model(
-        NETWORKS[options.network], data.image_shape, len(data.classes), mean=mean, seed=options.seed
-    )
-    # State that may be larger than the budget is made before that becomes the limit.
-    on_host = [jax.tree.map(np.array, model.initial_state())] if options.offload_state else []
-    step, predict = _fitted(model, batch_size, options)
+class _Run:
+    def __init__(self, options: Options, checkpoint: Checkpoint, data: DataSet) -> None:
+        self._out, self._save_every, self._data = options.out, options.checkpoint_every, data
+        self._checkpoint, self._settings = checkpoint, checkpoint.settings
+        self._losses, self._earlier_seconds = list(checkpoint.losses), checkpoint.seconds
 
-    with profile(options.out) as recording:
-        losses: list[float] = []
-        recording.note(
-            network=options.network,
-            batch_size=batch_size,
-            policy=options.policy,
-            offload_state=options.offload_state,
-            seed=options.seed,
-            classes=data.classes,
-            losses=losses,
+    def finish(self, memory: Memory) -> None:
+        install()
+        settings, model = self._settings, self._checkpoint.model()
+        if self._checkpoint.arrays:
+            initial_state = lambda: memory.place(self._checkpoint.restore(model.abstract_state))  # noqa: E731
+        else:
+            initial_state = memory.initial_state(model)
+        # Both steps are planned before a refusal could cost any training.
+        arguments = model.abstract_arguments(settings.recipe.batch_size)
+        step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
+        classifier = Classifier(model, settings.recipe.batch_size, granted, limits_pool=False)
+        if not self._losses:
+            # From now on, the folder is this run's.
+            _checkpoint.save(self._out, self._checkpoint)
+
+        with profile(self._out) as recording:
+            recording.note(
+                **asdict(settings.recipe),
+                network=settings.network,
+                seed=settings.seed,
+                classes=settings.classes,
+                policy=memory.policy,
+                offload_state=memory.offload_state,
+                losses=self._losses,
+            )
+            step_seconds = self._descend(step, initial_state)
+            recording.note(step_seconds=step_seconds, train_seconds=self._checkpoint.seconds)
+            confusion = classifier.confusion(self._checkpoint, self._data.test)
+            name = "validation_accuracy" if settings.validation else "test_accuracy"
+            recording.note(
+                confusion_matrix=confusion, **{name: confusion.trace() / confusion.sum()}
+            )
+
+    def _descend(self, step: Any, initial_state: Callable[[], State]) -> float:
+        settings, steps = self._settings, range(len(self._losses), self._settings.steps)
+
+        def save(state: State) -> None:
+            self._save(state, self._earlier_seconds + descent.seconds)
+
+        descent = Descent(step, self._losses, steps.stop, save, self._save_every)
+        if not steps:
+            # The run was killed in its test. Its report is about a step, so one is run in vain.
+            steps, descent = range(1), Descent(step, [], 1, lambda state: None)
+        descent.run(
+            initial_state, _loader.shuffled(self._data.train, settings.recipe, steps, settings.seed)
         )
-        batches = _loader.shuffled(data.train, batch_size, steps, options.seed)
-        state, step_seconds = _descend(
-            step, on_host.pop if on_host else model.initial_state, batches, steps, losses
+        return descent.step_seconds
+
+    def _save(self, state: State, seconds: float) -> None:
+        # The host need not hold two states.
+        self._checkpoint = replace(self._checkpoint, arrays={})
+        arrays = _checkpoint.copy_to_host(state)
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise DivergedError(f"{name} holds NaN or infinity", len(self._losses))
+        self._checkpoint = replace(
+            self._checkpoint, losses=tuple(self._losses), seconds=seconds, arrays=arrays
         )
-        recording.note(step_seconds=step_seconds)
-        state = state._replace(solver=None)
-        confusion = _confusion(predict, state, data, batch_size)
-        recording.note(confusion_matrix=confusion, test_accuracy=confusion.trace() / len(data.test))
+        _checkpoint.save(self._out, self._checkpoint)
 
 
-def _open_data(options: Options, batch_size: int) -> _data.DataSet:
-    network = NETWORKS[options.network]
-    if options.data == "synthetic":
-        return _data.synthetic(network.image_shape, network.classes, batch_size, options.seed)
-    data = _data.open_folder(Path(options.data))
-    if len(data.train) < batch_size:
-        raise DataError(
-            f"{options.data} has {len(data.train):,} training images, which don't fill a batch of "
-            f"{batch_size:,}.\nLower --batch-size."
-        )
-    return data
+def _summary(run: Path) -> dict[str, Any]:
+    return json.loads((run / "summary.json").read_bytes())
 
 
-def _fitted(model: Model, batch_size: int, options: Options) -> tuple[Any, Any]:
-    """Plans both steps while the pool is empty, and before a refusal could cost any training."""
-    how = {"policy": options.policy, "offload_state": options.offload_state}
-    step = fit(model.train_step, options.budget, **how, donate_argnums=0)
-    state, images, labels = model.abstract_arguments(batch_size)
-    budget = step.plan(state, images, labels).budget_bytes
-    if options.budget:
-        install(limit=budget)
-    predict = fit(model.predict, budget, **how)
-    predict.plan(state.parameters, state.statistics, images)
-    return step, predict
+def _is_finished(run: Path, checkpoint: Checkpoint) -> bool:
+    steps = checkpoint.settings.steps
+    if len(checkpoint.losses) < steps or not (run / "report.html").exists():
+        return False
+    summary = _summary(run) if (run / "summary.json").exists() else {}
+    return "confusion_matrix" in summary and len(summary["losses"]) == steps
 
 
-def _descend(
-    step: Callable[..., tuple[State, jax.Array]],
-    initial_state: Callable[[], State],
-    batches: Iterator[_loader.Batch],
-    steps: int,
-    losses: list[float],
-) -> tuple[State, float]:
-    """Returns the trained state and the median time of a step."""
-    state, ends = initial_state(), [time.perf_counter()]
-    # A GPU gets its next step before we wait for the last one's loss.
-    lag = 0 if jax.default_backend() == "cpu" else 1
-    pending: deque[jax.Array] = deque()
-
-    def collect(leaving: int) -> None:
-        while len(pending) > leaving:
-            losses.append(float(pending.popleft()))
-            ends.append(time.perf_counter())
-            bar.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-            bar.update()
-
-    with tqdm(total=steps, unit=" steps", leave=False, disable=None) as bar:
-        for images, labels in batches:
-            state, loss = step(state, images, labels)
-            pending.append(loss)
-            collect(leaving=lag)
-        collect(leaving=0)
-    seconds = np.diff(ends).tolist()
-    return state, statistics.median(seconds[1:] or seconds)
-
-
-def _confusion(
-    predict: Callable[..., jax.Array], state: State, data: _data.DataSet, batch_size: int
-) -> NDArray[np.int64]:
-    batches = _loader.in_order(data.test, batch_size)
-    total = -(-len(data.test) // batch_size)
-    predicted = [
-        np.array(predict(state.parameters, state.statistics, images))
-        for images, _ in tqdm(batches, "test", total, unit=" batches", leave=False, disable=None)
-    ]
-    confusion = np.zeros((len(data.classes),) * 2, np.int64)
-    np.add.at(confusion, (data.test.labels, np.concatenate(predicted)[: len(data.test)]), 1)
-    return confusion
+@contextmanager
+def _claiming(run: Path) -> Iterator[None]:
+    """Keeps a second run out. A folder that was made for nothing is removed again."""
+    is_new = not run.exists()
+    run.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(run, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise DataError(f"A run is still training in {run}.\nName another --out.") from None
+    try:
+        shutil.rmtree(run / _checkpoint.UNFINISHED, ignore_errors=True)
+        yield
+    finally:
+        if is_new:
+            with suppress(OSError):
+                run.rmdir()
+        os.close(descriptor)

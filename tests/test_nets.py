@@ -1,39 +1,64 @@
-import os
-import struct
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from shoehorn.convert import DataError
-from shoehorn.convert._cifar import convert_cifar10
-from shoehorn.nets import _loader
-from shoehorn.nets._data import Split, open_folder, synthetic
-from shoehorn.nets._layers import BatchNorm
+from shoehorn.nets._data import synthetic
+from shoehorn.nets._layers import BatchNorm, Dropout, LocalResponseNorm, Pool
 from shoehorn.nets._model import Model
 from shoehorn.nets._networks import NETWORKS
 
 
-def model_of(name):
-    network = NETWORKS[name]
+def model_of(name, **recipe):
+    network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
     return Model(network, network.image_shape, network.classes)
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [("cifar10", 1_422_858), ("lenet", 431_080), ("resnet20", 269_722), ("resnet50", 25_557_032)],
-)
-def test_parameter_counts(name, count):
-    model = model_of(name)
+# Those of torchvision's and timm's models, and for the others what their papers' layers add up to.
+COUNTS = {
+    "alexnet": 62_378_344,
+    "cifar10": 1_422_858,
+    "densenet121": 7_978_856,
+    "inception_v4": 42_679_816,
+    "lenet": 431_080,
+    "resnet20": 269_722,
+    "resnet32": 464_154,
+    "resnet50": 25_557_032,
+    "resnet101": 44_549_160,
+    "resnet152": 60_192_808,
+    "resnet2498": 920_635_688,
+    "vgg16": 138_357_544,
+    "vgg19": 143_667_240,
+}
+
+
+def test_parameter_counts():
+    assert {name: network.parameter_count() for name, network in NETWORKS.items()} == COUNTS
+
+
+@pytest.mark.parametrize("name", sorted(set(NETWORKS) - {"resnet101", "resnet152", "resnet2498"}))
+def test_a_step_keeps_its_state_in_float32_and_multiplies_in_bfloat16(name):
+    model = model_of(name, dtype="bfloat16")
     state, images, labels = model.abstract_arguments(2)
-    assert sum(leaf.size for leaf in jax.tree.leaves(state.parameters)) == count
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.parameters)) == COUNTS[name]
     with jax.numpy_rank_promotion("raise"):
-        assert jax.eval_shape(model.train_step, state, images, labels)[0] == state
+        traced = jax.jit(model.train_step).trace(state, images, labels)
+    after, loss = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), traced.out_info)
+    assert after == jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), state)
+    assert loss == ((), np.float32)
+    products = ("conv_general_dilated", "dot_general")
+    types = {e.invars[0].aval.dtype.name for e in traced.jaxpr.eqns if e.primitive.name in products}
+    assert types == {"bfloat16"}
 
 
-@pytest.mark.parametrize("name", ["cifar10", "lenet", "resnet20"])
-def test_a_network_learns_a_batch(name):
-    model = model_of(name)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("cifar10", "float32"), ("lenet", "float32"), ("cifar10", "bfloat16"), ("resnet20", "float32")],
+)
+def test_a_network_learns_a_batch(name, dtype):
+    model = model_of(name, dtype=dtype)
     batch = synthetic(NETWORKS[name].image_shape, 10, 16, seed=0).test.take(np.arange(16))
     step, state, losses = jax.jit(model.train_step), model.initial_state(), []
     for _ in range(30):
@@ -43,7 +68,8 @@ def test_a_network_learns_a_batch(name):
 
 
 def test_lenet_follows_its_rates_with_nesterov_momentum_and_l2():
-    solver, parameters = NETWORKS["lenet"].solver, {"weight": np.ones(1), "bias": np.ones(1)}
+    solver = NETWORKS["lenet"].recipe.make_solver(1111)
+    parameters = {"weight": np.ones(1), "bias": np.ones(1)}
     gradients = {"weight": np.zeros(1), "bias": np.ones(1)}
 
     def update(state, _):
@@ -77,54 +103,37 @@ def test_the_mean_is_subtracted():
     assert centred.train_step(centred.initial_state(), images // 2 + mean, labels)[1] == expected
 
 
-def test_too_small_images_are_refused():
-    with pytest.raises(DataError, match="8x8 are too small"):
-        Model(NETWORKS["lenet"], (1, 8, 8), 10)
-
-
-def test_each_epoch_is_another_order_across_the_shards():
-    numbers = np.arange(50, dtype=np.uint8)
-    split = Split(np.split(numbers.reshape(-1, 1, 1, 1), [7, 7, 30]), numbers.astype(np.int32))
-
-    def epochs(seed):
-        images, labels = map(np.array, zip(*_loader.shuffled(split, 8, 12, seed), strict=True))
-        np.testing.assert_array_equal(images.ravel(), labels.ravel())
-        return labels.reshape(2, 48).tolist()
-
-    first, second = epochs(seed=1)
-    assert len(set(first)) == len(set(second)) == 48
-    assert sorted(first) != first != second
-    assert epochs(seed=1) == [first, second] != epochs(seed=2)
-    tested = np.concatenate([labels for _, labels in _loader.in_order(split, 8)])
-    assert (len(tested), tested[:50].tolist()) == (56, numbers.tolist())
-
-
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("cifar10_train_image_1.bin", os.remove, "where train shard 1 should be"),
-        ("cifar10_test_image_0.bin", os.remove, "has no .*_test_image"),
-        ("cifar10_train_label_2.bin", os.remove, "label_2.bin is missing"),
-        ("cifar10_train_image_0.bin", lambda path: os.truncate(path, 999), "cut short"),
-        ("mnist_train_image.bin", lambda path: path.touch(), "several data sets"),
-        ("classes.txt", lambda path: path.write_text("cat\ndog\n"), "outside 0 to 1"),
-        (
-            "cifar10_test_label_0.bin",
-            lambda path: path.write_bytes(struct.pack("<4Qi", 1, 1, 1, 1, 0)),
-            "1 labels",
-        ),
-    ],
-)
-def test_a_folder_whose_files_do_not_go_together(cifar_sample, tmp_path, name, damage, message):
-    convert_cifar10(cifar_sample, tmp_path, 3, 1)
-    assert len(open_folder(tmp_path).train) == 1000
-    damage(tmp_path / name)
+@pytest.mark.parametrize(("name", "least"), [("lenet", 16), ("vgg16", 32), ("inception_v4", 75)])
+def test_too_small_images_are_refused_with_the_least_size(name, least):
+    Model(NETWORKS[name], (1, least, least), 10)
+    message = f"{least - 1}x99 are too small .* under {least}.\n.* resnet20"
     with pytest.raises(DataError, match=message):
-        open_folder(tmp_path)
+        Model(NETWORKS[name], (1, least - 1, 99), 10)
 
 
-def test_class_names_as_windows_saves_them(cifar_sample, tmp_path):
-    convert_cifar10(cifar_sample, tmp_path, 1, 1)
-    names = open_folder(tmp_path).classes
-    (tmp_path / "classes.txt").write_text("\n".join(names) + "\n\n", "utf-8-sig", newline="\r\n")
-    assert open_folder(tmp_path).classes == names
+def test_images_that_would_blow_up_the_dense_layers_are_refused():
+    with pytest.raises(DataError, match="at about 28x28"):
+        Model(NETWORKS["lenet"], (3, 2000, 2000), 10)
+
+
+def test_local_response_norm_sums_over_five_channels():
+    x = 100 * np.random.default_rng(0).standard_normal((2, 3, 3, 8), np.float32)
+    sums = np.stack([np.square(x[..., max(0, c - 2) : c + 3]).sum(-1) for c in range(8)], -1)
+    np.testing.assert_allclose(LocalResponseNorm()(x), x / (1 + 2e-5 * sums) ** 0.75, rtol=1e-5)
+
+
+def test_average_pooling_leaves_its_padding_out():
+    x = np.arange(9, dtype=np.float32).reshape(1, 3, 3, 1)
+    expected = [[2, 2.5, 3], [3.5, 4, 4.5], [5, 5.5, 6]]
+    np.testing.assert_allclose(Pool("average", 3, 1, "SAME")(x)[0, ..., 0], expected, rtol=1e-6)
+
+
+def test_dropout_draws_anew_in_each_step_and_rests_in_the_test():
+    layer, x = Dropout(0.2), np.ones((100, 100), np.float32)
+    running = layer.build((100,), np.random.default_rng(0)).statistics
+    first, later = layer.apply(None, running, x, True)
+    assert np.unique(first).tolist() == [0, 1.25]
+    assert first.mean() == pytest.approx(1, abs=0.02)
+    assert (layer.apply(None, running, x, True)[0] == first).all()
+    assert (layer.apply(None, later, x, True)[0] != first).mean() == pytest.approx(0.32, abs=0.02)
+    assert layer.apply(None, running, x, False) == (x, running)

@@ -1,0 +1,162 @@
+"""A run's checkpoint: one safetensors file, replaced whole. `docs/runs.md` has its layout."""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from shoehorn.convert import DataError
+
+from ._layers import Tree
+from ._model import Model, State
+from ._networks import NETWORKS, ImageShape
+from ._recipe import Recipe
+
+FILE, FORMAT = "checkpoint.safetensors", 1
+UNFINISHED = ".unfinished-checkpoint"
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that decides what a run computes, but for the mean."""
+
+    network: str
+    recipe: Recipe
+    steps: int
+    seed: int
+    validation: float
+    data: str
+    fingerprint: int
+    image_shape: ImageShape
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    settings: Settings
+    mean: NDArray[np.float32] | None
+    losses: tuple[float, ...] = ()
+    """One for each step that is done."""
+    seconds: float = 0
+    arrays: Arrays = field(default_factory=dict)
+    """Before the first step there are none, since the seed gives them."""
+
+    def model(self) -> Model:
+        settings = self.settings
+        return Model(
+            replace(NETWORKS[settings.network], recipe=settings.recipe),
+            settings.image_shape,
+            len(settings.classes),
+            mean=self.mean,
+            seed=settings.seed,
+            steps=settings.steps,
+        )
+
+    def restore(self, like: State) -> State:
+        """As NumPy arrays."""
+
+        def find(path: tuple[Any, ...], leaf: Any) -> NDArray[Any]:
+            name = _name(path)
+            array = self.arrays.get(name) if name else np.array(len(self.losses), leaf.dtype)
+            if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+                raise DataError(
+                    f"The checkpoint has no {name} of the shape {leaf.shape}.\n"
+                    f"It wasn't made for this Shoehorn's {self.settings.network}."
+                )
+            return array
+
+        return jax.tree.map_with_path(find, like)
+
+
+def copy_to_host(state: Tree) -> Arrays:
+    """A view would keep the next step from overwriting the state."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {name: np.array(leaf, order="C") for path, leaf in leaves if (name := _name(path))}
+
+
+def save(run: Path, checkpoint: Checkpoint) -> None:
+    arrays = {**checkpoint.arrays, "losses": np.array(checkpoint.losses, np.float32)}
+    if checkpoint.mean is not None:
+        arrays["mean"] = checkpoint.mean
+    about = json.dumps(asdict(checkpoint.settings) | {"seconds": checkpoint.seconds})
+    metadata = {"format": str(FORMAT), "run": about, "crc32": _checksum(about, arrays)}
+    (scratch := run / UNFINISHED).mkdir(exist_ok=True)
+    try:
+        save_file(arrays, scratch / FILE, metadata)
+        # The library leaves a file that only its owner can read.
+        (scratch / FILE).chmod(scratch.stat().st_mode & 0o666)
+        _sync(scratch / FILE)
+        (scratch / FILE).replace(run / FILE)
+        _sync(run)
+    except (SafetensorError, OSError) as error:
+        raise DataError(
+            f"{run / FILE} can't be written: {error}.\n"
+            "An earlier checkpoint is still whole. Make room, and add --resume."
+        ) from None
+    finally:
+        shutil.rmtree(scratch)
+
+
+def load(run: Path) -> Checkpoint:
+    if not (path := run / FILE).is_file():
+        raise DataError(f"{run} has no {FILE}.\nName a folder that shoehorn train left one in.")
+    mend = "Put back a copy of it, or train again."
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if (version := int(metadata["format"])) > FORMAT:
+                raise DataError(
+                    f"{path} has format {version}, and this Shoehorn reads format {FORMAT}.\n"
+                    "Upgrade Shoehorn."
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["run"], arrays) != metadata["crc32"]:
+            raise DataError(f"{path} is damaged: its checksum is wrong.\n{mend}")
+    except DataError:
+        raise
+    except (SafetensorError, KeyError, ValueError):
+        raise DataError(f"{path} is cut short, damaged or not Shoehorn's.\n{mend}") from None
+
+    about = json.loads(metadata["run"])
+    seconds, losses, mean = about.pop("seconds"), arrays.pop("losses"), arrays.pop("mean", None)
+    about |= {name: tuple(about[name]) for name in ("image_shape", "classes")}
+    settings = Settings(**about | {"recipe": Recipe(**about["recipe"])})
+    if settings.network not in NETWORKS:
+        raise DataError(f"{path} is of the network {settings.network}.\nUpgrade Shoehorn.")
+    return Checkpoint(settings, mean, tuple(losses.tolist()), seconds, arrays)
+
+
+def _name(path: tuple[Any, ...]) -> str | None:
+    """Leaves out how optax nests a solver's parts, and its counts, which are all the step."""
+    keys = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    if keys[0] != "solver":
+        return "/".join(keys)
+    first = next(place for place, key in enumerate(keys) if place and not key.isdigit())
+    return None if keys[-1] == "count" else "/".join(["solver", *keys[first:]])
+
+
+def _checksum(about: str, arrays: Arrays) -> str:
+    value = zlib.crc32(about.encode())
+    for name in sorted(arrays):
+        value = zlib.crc32(arrays[name].data, zlib.crc32(name.encode(), value))
+    return f"{value:08x}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

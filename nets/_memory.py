@@ -1,0 +1,56 @@
+"""Puts a model's steps under a budget."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shoehorn.profiler import fit, install
+
+from ._layers import Tree
+from ._model import Model
+from ._networks import NETWORKS
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The options that go to `fit`."""
+
+    budget: str | int | None = None
+    policy: Any = "auto"
+    offload_state: bool = False
+
+    def fit(self, function: Any, **options: Any) -> Any:
+        return fit(
+            function, self.budget, policy=self.policy, offload_state=self.offload_state, **options
+        )
+
+    def planned(self, function: Any, *arguments: Any, **options: Any) -> tuple[Any, "Memory"]:
+        """Plans a step while the pool is empty, and makes its budget the pool's limit."""
+        step = self.fit(function, **options)
+        budget = step.plan(*arguments).budget_bytes
+        if self.budget:
+            install(limit=budget)
+        return step, replace(self, budget=budget)
+
+    def place(self, arrays: Tree) -> Tree:
+        """From NumPy, for a step to take."""
+        return arrays if self.offload_state else jax.tree.map(jnp.array, arrays)
+
+    def initial_state(self, model: Model) -> Any:
+        """Gives a function that gives it. State that may be larger than the budget is made now,
+        before that becomes the limit."""
+        if self.offload_state:
+            return [jax.tree.map(np.array, model.initial_state())].pop
+        return model.initial_state
+
+
+def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:
+    """The plan of a network's step for the budget, or without one the whole curve."""
+    network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
+    step = memory.fit(Model.train_step, static_argnums=0, donate_argnums=1)
+    model = Model(network, network.image_shape, network.classes)
+    arguments = model, *model.abstract_arguments(network.recipe.batch_size)
+    return [step.plan(*arguments)] if memory.budget else step.curve(*arguments)

@@ -1,0 +1,108 @@
+"""The options that several commands share, and how they are gathered."""
+
+import math
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from ._memory import Memory
+from ._networks import NETWORKS
+from ._recipe import SOLVERS, Recipe
+
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Number(click.FloatRange):
+    """A range that NaN and infinity don't pass."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def _all_of(*decorators: _Decorator) -> _Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+COUNT = click.IntRange(1, 2**31 - 1)
+
+network = click.argument("network", type=click.Choice(list(NETWORKS)), metavar="NET")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+batch_size = click.option(
+    "--batch-size", type=COUNT, metavar="N", help="In place of the network's own."
+)
+memory = _all_of(
+    click.option(
+        "--budget",
+        metavar="SIZE",
+        help="The most memory to take: a size such as 2GiB, or a share of jax.jit's need such as "
+        "60%.",
+    ),
+    click.option(
+        "--policy",
+        type=click.Choice(["auto", "recompute", "offload", "none"]),
+        default="auto",
+        show_default=True,
+        help="What may be done to a value that there is no room for.",
+    ),
+    click.option(
+        "--offload-state",
+        is_flag=True,
+        help="Let parameters and solver state stay below the device, and stream through the "
+        "budget.",
+    ),
+)
+step_recipe = _all_of(
+    batch_size,
+    click.option(
+        "--solver", type=click.Choice(list(SOLVERS)), help="In place of the network's own."
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16"]),
+        help="To compute in. Parameters stay in float32.  [default: float32]",
+    ),
+)
+whole_recipe = _all_of(
+    step_recipe,
+    click.option("--rate", type=Number(0, min_open=True), metavar="X", help="The learning rate."),
+    click.option(
+        "--schedule",
+        metavar="NAME|STEP:FACTOR,...",
+        help="Of the rate: constant, step, linear or cosine, or its factor from each step on.",
+    ),
+    click.option(
+        "--warmup",
+        type=Number(0, 1, max_open=True),
+        metavar="SHARE",
+        help="Of the steps, during which the rate rises from 0.",
+    ),
+    click.option(
+        "--weight-decay", type=Number(0), metavar="X", help="L2 on the weights; adamw's own."
+    ),
+    click.option(
+        "--crop",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Pad each image by N pixels, and cut a random window of its size.",
+    ),
+    click.option("--flip/--no-flip", default=None, help="Mirror half of the images."),
+)
+
+
+def take_memory(options: dict[str, Any]) -> Memory:
+    return Memory(**{field.name: options.pop(field.name) for field in fields(Memory)})
+
+
+def take_recipe(options: dict[str, Any]) -> dict[str, Any]:
+    """The fields that were given."""
+    taken = {field.name: options.pop(field.name, None) for field in fields(Recipe)}
+    return {name: value for name, value in taken.items() if value is not None}
