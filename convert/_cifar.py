@@ -1,101 +1,146 @@
-"""CIFAR-10's binary edition: records of one label byte and 3x32x32 pixels."""
+"""CIFAR's binary editions: records of one or two label bytes and 3x32x32 pixels."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
-
-from ._container import DataError, Header
-from ._output import CHUNK_BYTES, Records, Shard, staged, write_classes, write_shards
+from ._archive import Member
+from ._cifar_source import CIFAR10, CIFAR100, Edition, open_source
+from ._classes import CLASSES_PATTERN, parse_classes, write_classes
+from ._damage import FETCH_AGAIN, DataError, refuse_stand_in
+from ._output import CHUNK_BYTES, Records, Shard, cut, whole, writer
+from ._staging import staged
 
 _SHAPE = (3, 32, 32)
-_RECORD_BYTES = 3073
-_OFFICIAL_BATCH = 10_000
-_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
-_TRAIN_FILES = [f"data_batch_{number}.bin" for number in range(1, 6)]
-_TEST_FILE = "test_batch.bin"
-_SHARD_NAME = re.compile(r"cifar10_(train|test)_(image|label)_\d+\.bin")
-_FETCH_AGAIN = "The download was probably cut short: fetch it again."
+_OFFICIAL_TRAIN, _OFFICIAL_TEST = 50_000, 10_000
 
 
 def convert_cifar10(source: Path, out: Path, train_shards: int, test_shards: int) -> list[Shard]:
-    train, test = [source / name for name in _TRAIN_FILES], [source / _TEST_FILE]
-    counts = {path: _count_records(path) for path in train + test}
-    _check_whole_batches(counts, train)
-    splits = [
-        (train, _cut("train", sum(counts[path] for path in train), train_shards)),
-        (test, _cut("test", counts[test[0]], test_shards)),
-    ]
-    with staged(out) as folder:
-        for paths, shards in splits:
-            write_shards(folder, shards, _read(paths))
-        write_classes(folder, _CLASSES)
-        written = {path.name for path in folder.iterdir()}
-    # Shards of an earlier run that had more of them would be trained on twice.
-    for path in out.iterdir():
-        if _SHARD_NAME.fullmatch(path.name) and path.name not in written:
-            path.unlink()
-    return [shard for _, shards in splits for shard in shards]
+    def shards(train: int, test: int) -> list[Shard]:
+        return [
+            *cut("cifar10_train", "image", train, _SHAPE, train_shards),
+            *cut("cifar10_test", "image", test, _SHAPE, test_shards),
+        ]
+
+    return _convert(source, out, CIFAR10, shards)
 
 
-def _count_records(path: Path) -> int:
-    if not path.is_file():
+def convert_cifar100(source: Path, out: Path) -> list[Shard]:
+    def shards(train: int, test: int) -> list[Shard]:
+        return [whole("cifar100_train", train, _SHAPE), whole("cifar100_test", test, _SHAPE)]
+
+    return _convert(source, out, CIFAR100, shards)
+
+
+def _convert(
+    source: Path, out: Path, edition: Edition, shards_of: Callable[[int, int], list[Shard]]
+) -> list[Shard]:
+    with open_source(source, edition) as (members, is_archive):
+        counts = {name: _count_records(members[name], edition) for name in edition.batches}
+        _check_whole_batches(members, counts, edition)
+        starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
+        shards = shards_of(starts[edition.test], counts[edition.test])
+        # Shards of an earlier run that had more of them would be trained on twice.
+        stale = rf"cifar{edition.number}_(train|test)_(image|label)(_\d+)?\.bin|{CLASSES_PATTERN}"
+        # Waiting for the disk takes longer than the rest of a conversion from a folder. That one
+        # writes each file from start to end, so unless it replaces something, a power cut can only
+        # leave files short, which the readers refuse.
+        sync = is_archive or _holds(out, stale)
+        with (
+            staged(out, stale=stale, sync=sync) as folder,
+            writer(folder, shards, flush=sync) as write,
+        ):
+            classes = edition.classes
+            for name, member in members.items():
+                if name in counts:
+                    write(starts[name], _read(member, counts[name], edition))
+                else:
+                    classes = _class_names(member, edition)
+            write_classes(folder, classes)
+    return shards
+
+
+def _holds(folder: Path, pattern: str) -> bool:
+    return folder.is_dir() and any(re.fullmatch(pattern, name) for name in os.listdir(folder))
+
+
+def _count_records(member: Member, edition: Edition) -> int:
+    refuse_stand_in(member.where, member.start)
+    if member.start.startswith(b"\x80") and member.start[1:2] in b"\2\3\4\5":
         raise DataError(
-            f"{path} is missing.\nName the folder cifar-10-batches-bin, which "
-            "cifar-10-binary.tar.gz unpacks to."
+            f"{member.where} is a pickle, from the Python edition of {edition.title}.\n"
+            f"Convert {edition.archive}."
         )
-    size = path.stat().st_size
-    records, rest = divmod(size, _RECORD_BYTES)
-    if not size:
-        raise DataError(f"{path} is empty.\n{_FETCH_AGAIN}")
-    if rest:
+    records, rest = divmod(member.size, edition.record_bytes)
+    if not rest:
+        return records
+    sibling = edition.sibling
+    labels = member.start[: len(sibling.label_ranges)]
+    if member.size % sibling.record_bytes == 0 and all(
+        label < limit for label, limit in zip(labels, sibling.label_ranges, strict=True)
+    ):
         raise DataError(
-            f"{path} ends inside record {records + 1:,} ({size:,} bytes; a record has "
-            f"{_RECORD_BYTES:,}).\n{_FETCH_AGAIN}"
+            f"{member.where} has records of {sibling.record_bytes:,} bytes, as {sibling.title} "
+            f"does, and those of {edition.title} have {edition.record_bytes:,}.\n"
+            f"Run convert_cifar{sibling.number} on {sibling.title}, or fetch this file again."
         )
-    return records
+    raise DataError(
+        f"{member.where} ends inside record {records + 1:,} ({member.size:,} bytes; a record has "
+        f"{edition.record_bytes:,}).\n{FETCH_AGAIN}"
+    )
 
 
-def _check_whole_batches(counts: dict[Path, int], train: Sequence[Path]) -> None:
+def _check_whole_batches(
+    members: Mapping[str, Member], counts: Mapping[str, int], edition: Edition
+) -> None:
     """Finds a file that was cut between two records, while letting samples of any size in."""
-    usual, agreeing = Counter(counts.values()).most_common(1)[0]
-    if _OFFICIAL_BATCH in counts.values():
-        usual, suspects = _OFFICIAL_BATCH, list(counts)
-    else:
-        suspects = list(train) if agreeing >= 4 else []
-    for path in suspects:
-        if counts[path] < usual:
+    expected = dict.fromkeys(edition.train, _OFFICIAL_TRAIN // len(edition.train))
+    expected[edition.test] = _OFFICIAL_TEST
+    if not counts.items() & expected.items():
+        usual, agreeing = Counter(counts.values()).most_common(1)[0]
+        expected = dict.fromkeys(edition.train if agreeing >= 4 else [], usual)
+    for name, count in expected.items():
+        if counts[name] < count:
             raise DataError(
-                f"{path} has {counts[path]:,} records, where a whole batch has {usual:,}.\n"
-                f"{_FETCH_AGAIN}"
+                f"{members[name].where} has {counts[name]:,} records, where a whole batch has "
+                f"{count:,}.\n{FETCH_AGAIN}"
             )
 
 
-def _cut(split: str, records: int, shards: int) -> list[Shard]:
-    if shards > records:
-        raise DataError(f"{records:,} {split} images can't fill {shards:,} shards. Ask for fewer.")
-    each, rest = divmod(records, shards)
-    return [
-        Shard(
-            f"cifar10_{split}_image_{index}.bin",
-            f"cifar10_{split}_label_{index}.bin",
-            Header(each + rest * (index == shards - 1), *_SHAPE),
-        )
-        for index in range(shards)
-    ]
-
-
-def _read(paths: Sequence[Path]) -> Iterator[Records]:
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(CHUNK_BYTES // _RECORD_BYTES * _RECORD_BYTES):
-                records = np.frombuffer(chunk, np.uint8).reshape(-1, _RECORD_BYTES)
-                labels = records[:, 0]
-                if labels.max() >= len(_CLASSES):
+def _read(member: Member, records: int, edition: Edition) -> Iterator[Records]:
+    size, skipped = edition.record_bytes, len(edition.label_ranges)
+    step = CHUNK_BYTES // size
+    chunk = bytearray(step * size)
+    view = memoryview(chunk)
+    images = [view[start + skipped : start + size] for start in range(0, len(chunk), size)]
+    with member.open() as file:
+        for done in range(0, records, step):
+            count = min(step, records - done)
+            if file.readinto(view[: count * size]) < count * size:
+                raise DataError(f"{member.where} shrank while it was read.\nConvert it again.")
+            for column, limit in enumerate(edition.label_ranges):
+                labels = chunk[column : count * size : size]
+                if (highest := max(labels)) >= limit:
+                    kind = "label" if column == skipped - 1 else "coarse label"
                     raise DataError(
-                        f"{path} has the label {labels.max()}, and CIFAR-10's are 0 to 9.\n"
-                        "It is damaged or belongs to another data set: fetch it again."
+                        f"{member.where} has the {kind} {highest} in record "
+                        f"{done + labels.index(highest) + 1:,}, and {edition.title}'s are 0 to "
+                        f"{limit - 1}.\nIt is damaged or belongs to another data set: fetch it "
+                        "again."
                     )
-                yield records[:, 1:], labels
+            yield b"".join(images[:count]), labels
+
+
+def _class_names(member: Member, edition: Edition) -> Sequence[str]:
+    refuse_stand_in(member.where, member.start)
+    with member.open() as file:
+        names = parse_classes(file.read(CHUNK_BYTES))
+    if len(names) != len(edition.classes):
+        raise DataError(
+            f"{member.where} has {len(names):,} names, and {edition.title} has "
+            f"{len(edition.classes)} classes.\n{FETCH_AGAIN}"
+        )
+    return names

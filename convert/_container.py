@@ -1,11 +1,13 @@
 """The files of SuperNeurons' tools: images, labels and means. `docs/data.md` has the layout."""
 
 import math
+import os
 import struct
 from pathlib import Path
 from typing import NamedTuple
 
 from ._damage import DataError, checked_start, file_size
+from ._staging import refuse_half_replaced
 
 HEADER = struct.Struct("<4Q")
 LABEL_BYTES = 4
@@ -66,6 +68,7 @@ def parse_header(start: bytes) -> Header | None:
 
 
 def _header(path: Path, kind: str) -> Header:
+    refuse_half_replaced(Path(os.path.realpath(path)).parent)
     header = parse_header(checked_start(path))
     if not header:
         raise DataError(

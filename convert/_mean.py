@@ -7,12 +7,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._container import HEADER, DataError, describe, images_header, parse_header
-from ._output import CHUNK_BYTES, progress, staged
+from ._container import HEADER, LONGEST_SIDE, describe, images_header, parse_header
+from ._damage import DataError
+from ._output import CHUNK_BYTES
 from ._readers import MEAN
+from ._sheet import check_png_name, to_picture, write_png
+from ._staging import write_file
+from ._terminal import progress
+
+_MOST_VALUES = 4 * LONGEST_SIDE**2
 
 
-def compute_image_mean(paths: Sequence[Path], out: Path) -> NDArray[np.float64]:
+def compute_image_mean(
+    paths: Sequence[Path], out: Path, *, picture: Path | None = None
+) -> NDArray[np.float64]:
     """Writes the mean of all the images, and returns it with the shape `(C, H, W)`."""
     headers = [images_header(path) for path in paths]
     shape = headers[0].shape
@@ -25,11 +33,19 @@ def compute_image_mean(paths: Sequence[Path], out: Path) -> NDArray[np.float64]:
     records = sum(header.records for header in headers)
     if not records:
         raise DataError(f"{paths[0]} has no images, so there is no mean.")
+    if (pixels := math.prod(shape)) > _MOST_VALUES:
+        raise DataError(
+            f"{paths[0]} has {describe(shape)} images, and the limit is {_MOST_VALUES:,} values "
+            "an image.\nConvert the data to a smaller size."
+        )
     _refuse_to_replace_data(out)
+    if picture:
+        check_png_name(picture)
+        if picture.resolve() == out.resolve():
+            raise DataError(f"{out} is named for both the mean and its picture.\nGive two names.")
 
-    pixels = math.prod(shape)
     total = np.zeros(pixels, np.uint64)
-    with progress(records) as bar:
+    with progress(records) as advance:
         for path in paths:
             with path.open("rb") as file:
                 file.seek(HEADER.size)
@@ -37,10 +53,11 @@ def compute_image_mean(paths: Sequence[Path], out: Path) -> NDArray[np.float64]:
                     images = np.frombuffer(chunk, np.uint8).reshape(-1, pixels)
                     # A chunk has fewer than 2**24 images, so its sums fit 32 bits.
                     total += images.sum(0, np.uint32)
-                    bar.update(len(images))
+                    advance(len(images))
     mean = (total / records).reshape(shape)
-    with staged(out.parent) as folder:
-        (folder / out.name).write_bytes(mean.astype(MEAN).tobytes())
+    if picture:
+        write_png(picture, to_picture(mean.round().astype(np.uint8)))
+    write_file(out, mean.astype(MEAN).tobytes())
     return mean
 
 

@@ -1,101 +1,159 @@
-"""MNIST's IDX files, as they are downloaded or unzipped."""
+"""MNIST and the data sets in its layout: Fashion-MNIST, KMNIST and EMNIST."""
 
-import gzip
+import hashlib
 import math
-import struct
-import zlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ._container import DataError, Header
-from ._output import CHUNK_BYTES, Records, Shard, staged, write_shards
+from . import _classes
+from ._damage import DataError
+from ._idx import IdxFile
+from ._output import CHUNK_BYTES, Records, Shard, whole, write_shards
+from ._search import entries, levels
+from ._staging import staged
 
-_PREFIXES = {"train": "train", "test": "t10k"}
-_UNSIGNED_BYTES = 0x800
-_LONGEST_SIDE = 4096
-_FETCH_AGAIN = "The download was probably cut short or damaged: fetch it again."
+_NAME = re.compile(
+    r"(?P<set>.*?)[-_.]?(?P<split>train|t10k|test)[-_.](?P<kind>images|labels)"
+    r"[-_.]idx[13][-_.]ubyte(?P<suffix>(\.\w+)*)"
+)
+_OTHER_SUFFIXES = (".part", ".crdownload", ".download", ".md5", ".sha256", ".zip")
+# These data sets share their files' names, so they are told by the start of the SHA-256 of
+# mnist_train_label.bin.
+_KNOWN_LABELS: dict[str, Sequence[str]] = {
+    "6bc4d6a08d4ab921": _classes.DIGITS,
+    "2615af2a4c13db42": _classes.FASHION_MNIST,
+}
+_KNOWN_NAMES = {"fashion": _classes.FASHION_MNIST, "kmnist": _classes.KMNIST}
+
+
+class _Set(NamedTuple):
+    folder: Path
+    prefix: str
+    files: dict[tuple[str, str], Path]
+    """By split and kind."""
+
+    @property
+    def emnist(self) -> str | None:
+        match = re.fullmatch(rf"emnist[-_.]({'|'.join(_classes.EMNIST)})", self.prefix)
+        return match[1] if match else None
+
+    @property
+    def labels(self) -> range:
+        first = int(self.emnist == "letters")
+        return range(first, first + len(_classes.EMNIST[self.emnist or "digits"]))
+
+    def file(self, split: str, kind: str) -> Path:
+        if (split, kind) not in self.files:
+            stem = "t10k" if split == "test" and not self.emnist else split
+            name = f"{self.prefix}-{stem}-{kind}-idx{3 if kind == 'images' else 1}-ubyte"
+            raise DataError(
+                f"{self.folder / name.lstrip('-')} is missing, gzipped or not.\n"
+                "Name the folder that holds the data set's four IDX files."
+            )
+        return self.files[split, kind]
 
 
 def convert_mnist(source: Path, out: Path) -> list[Shard]:
+    found = _find(source)
     with ExitStack() as files:
         splits = []
-        for split, prefix in _PREFIXES.items():
-            images = _IdxFile(source / f"{prefix}-images-idx3-ubyte", 3, files)
-            labels = _IdxFile(source / f"{prefix}-labels-idx1-ubyte", 1, files)
+        for split in ("train", "test"):
+            images = IdxFile(found.file(split, "images"), 3, files)
+            labels = IdxFile(found.file(split, "labels"), 1, files)
             if images.records != labels.records:
                 raise DataError(
                     f"{images.path} has {images.records:,} images, but {labels.path} has "
                     f"{labels.records:,} labels.\nThey aren't a pair: fetch both again."
                 )
-            header = Header(images.records, 1, *images.shape)
-            shard = Shard(f"mnist_{split}_image.bin", f"mnist_{split}_label.bin", header)
-            splits.append((shard, _read(images, labels)))
-        with staged(out) as folder:
+            height, width = reversed(images.shape) if found.emnist else images.shape
+            shard = whole(f"mnist_{split}", images.records, (1, height, width))
+            splits.append((shard, _read(images, labels, found)))
+        train, test = shards = [shard for shard, _ in splits]
+        if train.header.shape != test.header.shape:
+            raise DataError(
+                f"{found.file('train', 'images')} and {found.file('test', 'images')} have images "
+                "of different sizes.\nThey aren't one data set: fetch both again."
+            )
+        with staged(out, stale=_classes.CLASSES_PATTERN) as folder:
             for shard, chunks in splits:
                 write_shards(folder, [shard], chunks)
-    return [shard for shard, _ in splits]
+            if names := _class_names(found, folder / train.labels_name):
+                _classes.write_classes(folder, names)
+            else:
+                _classes.set_classes_aside(out, folder)
+    return shards
 
 
-class _IdxFile:
-    """A big-endian magic number and shape, then unsigned bytes."""
-
-    def __init__(self, plain: Path, rank: int, files: ExitStack) -> None:
-        zipped = plain.with_name(f"{plain.name}.gz")
-        self.path = plain if plain.is_file() else zipped
-        if not self.path.is_file():
-            raise DataError(
-                f"{plain} is missing, and so is {zipped.name}.\n"
-                "Name the folder that holds MNIST's four files."
-            )
-        opener: Any = gzip.open if self.path is zipped else open
-        self._file = files.enter_context(opener(self.path, "rb"))
-        layout = struct.Struct(f">{rank + 1}I")
-        magic, records, *shape = layout.unpack(self._exactly(layout.size, "its header"))
-        if magic != _UNSIGNED_BYTES + rank:
-            kind = "images" if rank == 3 else "labels"
-            raise DataError(f"{self.path} is not an IDX file of {kind}. Fetch it again.")
-        if not records or not all(0 < side <= _LONGEST_SIDE for side in shape):
-            raise DataError(
-                f"{self.path} gives the shape {(records, *shape)}. It takes at least one record, "
-                f"and sides of 1 to {_LONGEST_SIDE:,} pixels."
-            )
-        self.records: int = records
-        self.shape: list[int] = shape
-
-    def take(self, count: int) -> NDArray[np.uint8]:
-        where = f"the {self.records:,} records that its header promises"
-        chunk = self._exactly(count * math.prod(self.shape), where)
-        return np.frombuffer(chunk, np.uint8).reshape(count, -1)
-
-    def expect_end(self) -> None:
-        if self._read(1):
-            raise DataError(
-                f"{self.path} goes on after the {self.records:,} records that its header "
-                "promises.\nIt is damaged: fetch it again."
-            )
-
-    def _exactly(self, size: int, where: str) -> bytes:
-        chunk = self._read(size)
-        if len(chunk) < size:
-            raise DataError(f"{self.path} ends inside {where}.\n{_FETCH_AGAIN}")
-        return chunk
-
-    def _read(self, size: int) -> bytes:
-        try:
-            return self._file.read(size)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise DataError(f"{self.path} can't be unzipped: {error}.\n{_FETCH_AGAIN}") from None
+def _find(source: Path) -> _Set:
+    if source.is_file():
+        match = _NAME.fullmatch(source.name.lower())
+        for found in _sets([source, *entries(source.parent)]):
+            if match and found.prefix == match["set"]:
+                return found
+        raise DataError(
+            f"{source} isn't named as an IDX file is, such as train-images-idx3-ubyte.gz.\n"
+            "Name the folder that holds the four files, and unpack it first if it is an archive."
+        )
+    searched: list[Path] = []
+    sets: list[_Set] = []
+    # One site wraps each file in a folder of its own name, and torchvision keeps them in MNIST/raw.
+    for files in levels(source, 2):
+        searched += files
+        sets = _sets(searched)
+        if any(len(found.files) == 4 for found in sets):
+            break
+    sets = [found for found in sets if len(found.files) == 4] or sets
+    sets = [found for found in sets if found.folder == source and not found.prefix] or sets
+    if len(sets) > 1:
+        examples = "\n".join(f"  {min(found.files.values())}" for found in sets)
+        raise DataError(f"{source} holds several data sets. Name a file of one:\n{examples}")
+    return sets[0] if sets else _Set(source, "", {})
 
 
-def _read(images: _IdxFile, labels: _IdxFile) -> Iterator[Records]:
-    step = max(1, CHUNK_BYTES // math.prod(images.shape))
+def _sets(paths: Sequence[Path]) -> list[_Set]:
+    """Where a file is there twice, the first counts: the unzipped one, in a sorted list."""
+    sets: dict[tuple[Path, str], _Set] = {}
+    for path in paths:
+        match = _NAME.fullmatch(path.name.lower())
+        if not match or match["suffix"].endswith(_OTHER_SUFFIXES) or not path.is_file():
+            continue
+        wrapped = _NAME.fullmatch(path.parent.name.lower())
+        key = path.parent.parent if wrapped else path.parent, match["set"]
+        split = "train" if match["split"] == "train" else "test"
+        sets.setdefault(key, _Set(*key, {})).files.setdefault((split, match["kind"]), path)
+    return list(sets.values())
+
+
+def _read(images: IdxFile, labels: IdxFile, found: _Set) -> Iterator[Records]:
+    step, allowed = max(1, CHUNK_BYTES // math.prod(images.shape)), found.labels
     for start in range(0, images.records, step):
         count = min(step, images.records - start)
-        yield images.take(count), labels.take(count).ravel()
+        pixels, values = images.take(count), labels.take(count)
+        if wrong := set(values).difference(allowed):
+            raise DataError(
+                f"{labels.path} has the label {max(wrong)}, and this data set's are {allowed[0]} "
+                f"to {allowed[-1]}.\nIt is damaged: fetch it again. If it is EMNIST's, give the "
+                "files their published names."
+            )
+        if found.emnist:
+            pixels = np.frombuffer(pixels, np.uint8).reshape(count, *images.shape).mT.tobytes()
+        yield pixels, [value - allowed.start for value in values]
     images.expect_end()
     labels.expect_end()
+
+
+def _class_names(found: _Set, train_labels: Path) -> Sequence[str] | None:
+    if found.emnist:
+        return _classes.EMNIST[found.emnist]
+    with train_labels.open("rb") as file:
+        if names := _KNOWN_LABELS.get(hashlib.file_digest(file, "sha256").hexdigest()[:16]):
+            return names
+    folder = found.folder.absolute()
+    title = found.prefix or (folder.parent if folder.name == "raw" else folder).name.lower()
+    match = re.fullmatch(r"(fashion)([-_ ]?mnist)?|(kmnist)", title)
+    return _KNOWN_NAMES[match[1] or match[3]] if match else None

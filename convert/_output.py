@@ -1,73 +1,100 @@
-"""Writes a converter's files, and puts them in place only when all of them are whole."""
+"""Deals records out to pairs of images and labels files."""
 
+import math
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-from tqdm import tqdm
+from ._container import HEADER, LABEL_BYTES, Header
+from ._damage import DataError
+from ._terminal import progress
 
-from ._container import Header
+# A chunk stays in the processor's cache between its reading and its writing.
+CHUNK_BYTES = 768 << 10
+MOST_SHARDS = 10_000
 
-CHUNK_BYTES = 4 << 20
+Shape = tuple[int, int, int]
+Records = tuple[bytes, Sequence[int]]
+"""The pixels of some images, and their labels."""
 
-Records = tuple[NDArray[np.uint8], NDArray[np.uint8]]
-"""Some images, each flattened to a row, and their labels."""
 
-
-@dataclass(frozen=True)
-class Shard:
+class Shard(NamedTuple):
     images_name: str
     labels_name: str
     header: Header
 
 
+def whole(prefix: str, records: int, shape: Shape) -> Shard:
+    return Shard(f"{prefix}_image.bin", f"{prefix}_label.bin", Header(records, *shape))
+
+
+def cut(prefix: str, word: str, records: int, shape: Shape, shards: int) -> list[Shard]:
+    """Each shard has `records // shards` records, and the last takes the rest."""
+    if shards > MOST_SHARDS:
+        raise DataError(f"{shards:,} shards are past the limit of {MOST_SHARDS:,}. Ask for fewer.")
+    if shards > records:
+        raise DataError(
+            f"The {records:,} images of {prefix} can't fill {shards:,} shards. Ask for fewer."
+        )
+    each, rest = divmod(records, shards)
+    return [
+        Shard(
+            f"{prefix}_{word}_{index}.bin",
+            f"{prefix}_label_{index}.bin",
+            Header(each + rest * (index == shards - 1), *shape),
+        )
+        for index in range(shards)
+    ]
+
+
+def write_shards(folder: Path, shards: Sequence[Shard], chunks: Iterable[Records]) -> None:
+    with writer(folder, shards) as write:
+        write(0, chunks)
+
+
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Gives a folder to write in, whose files move to `folder` if the block ends well."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
-        yield Path(name)
-        files = sorted(Path(name).iterdir())
-        for path in files:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        for path in files:
-            path.replace(folder / path.name)
+def writer(
+    folder: Path, shards: Sequence[Shard], *, flush: bool = True
+) -> Iterator[Callable[[int, Iterable[Records]], None]]:
+    """Gives a function that writes records from a position on, counted through all the shards.
+
+    With `flush`, the disk starts on each chunk at once, which leaves little for a sync to wait for.
+    """
+    starts = [0, *accumulate(shard.header.records for shard in shards)]
+    for shard in shards:
+        (folder / shard.images_name).write_bytes(shard.header.pack())
+        (folder / shard.labels_name).write_bytes(Header(shard.header.records).pack())
+
+    def write(position: int, chunks: Iterable[Records]) -> None:
+        for chunk, labels in chunks:
+            pixels = memoryview(chunk)
+            while labels:
+                index = bisect_right(starts, position) - 1
+                shard, row = shards[index], position - starts[index]
+                count = min(len(labels), shard.header.records - row)
+                size = math.prod(shard.header.shape)
+                packed = struct.pack(f"<{count}i", *labels[:count])
+                _write_at(folder / shard.images_name, row * size, pixels[: count * size], flush)
+                _write_at(folder / shard.labels_name, row * LABEL_BYTES, memoryview(packed), False)
+                pixels, labels, position = pixels[count * size :], labels[count:], position + count
+                advance(count)
+
+    with progress(starts[-1]) as advance:
+        yield write
 
 
-def write_shards(folder: Path, shards: Sequence[Shard], chunks: Iterator[Records]) -> None:
-    """Deals the records out in order. The chunks hold just as many as the shards do."""
-    images = labels = np.empty(0, np.uint8)
-    with progress(sum(shard.header.records for shard in shards)) as bar:
-        for shard in shards:
-            with (
-                (folder / shard.images_name).open("wb") as images_file,
-                (folder / shard.labels_name).open("wb") as labels_file,
-            ):
-                wanted = shard.header.records
-                images_file.write(shard.header.pack())
-                labels_file.write(Header(wanted).pack())
-                while wanted:
-                    if not len(labels):
-                        images, labels = next(chunks)
-                    count = min(wanted, len(labels))
-                    images_file.write(images[:count].tobytes())
-                    labels_file.write(labels[:count].astype("<i4").tobytes())
-                    images, labels, wanted = images[count:], labels[count:], wanted - count
-                    bar.update(count)
-    # A reader makes its last checks, such as a gzip file's checksum, once it is asked for more.
-    next(chunks, None)
-
-
-def write_classes(folder: Path, names: Sequence[str]) -> None:
-    (folder / "classes.txt").write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
-
-
-def progress(images: int) -> "tqdm[NoReturn]":
-    return tqdm(total=images, unit=" images", unit_scale=True, leave=False, disable=None)
+def _write_at(path: Path, offset: int, content: memoryview, flush: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        start, written = HEADER.size + offset, 0
+        while written < len(content):
+            written += os.pwrite(descriptor, content[written:], start + written)
+        if flush:
+            os.posix_fadvise(descriptor, start, written, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)

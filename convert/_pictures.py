@@ -1,6 +1,7 @@
 """One picture file to pixels, as a viewer would show it."""
 
 import os
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,10 @@ LONGEST_SOURCE_SIDE = 65_535
 
 # Pillow knows many more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+# The last few aren't read. They are here so that such photographs are refused, not passed over.
+_SUFFIXES = re.compile(
+    r"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp|avif|hei[cf]|jxl)$", re.I
+)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,6 +47,24 @@ def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> N
     picture = _decode(path, "RGB" if channels == 3 else "L")
     pixels = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
     return pixels.reshape(height, width, channels).transpose(2, 0, 1).copy()
+
+
+def has_picture_suffix(name: str) -> bool:
+    return bool(_SUFFIXES.search(name))
+
+
+def is_picture(path: Path) -> bool:
+    """By its name, so that a damaged picture is noticed, or else by its content."""
+    if has_picture_suffix(path.name):
+        return True
+    if not path.is_file():
+        return False
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        try:
+            Image.open(file, formats=_FORMATS)
+        except Exception as error:
+            return isinstance(error, Image.DecompressionBombError)
+    return True
 
 
 def _decode(path: Path, mode: str) -> Image.Image:

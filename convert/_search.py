@@ -1,0 +1,25 @@
+"""Looks through folders as people have them."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+
+
+def is_litter(name: str) -> bool:
+    """Hidden files, and what file managers leave behind."""
+    return (name.startswith(".") and name not in (".", "..")) or name.casefold() in _LITTER
+
+
+def entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+
+
+def levels(folder: Path, depth: int) -> Iterator[list[Path]]:
+    """The files in a folder, then those in its folders, and so on."""
+    paths = entries(folder)
+    for below in range(depth, -1, -1):
+        yield [path for path in paths if os.path.isfile(path)]
+        folders = [path for path in paths if below and os.path.isdir(path)]
+        paths = [path for each in folders if os.access(each, os.R_OK) for path in entries(each)]

@@ -1,0 +1,33 @@
+"""What the commands say on standard error while they work."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+_QUIET_SECONDS = 0.5
+
+
+def note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
+
+
+@contextmanager
+def progress(total: int | None, unit: str = " images") -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts work done. Short work is over before tqdm would be imported."""
+    due, done, bar = time.monotonic() + _QUIET_SECONDS, 0, None
+
+    def advance(count: int) -> None:
+        nonlocal done, bar
+        done += count
+        if bar is not None:
+            bar.update(count)
+        elif time.monotonic() > due and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            bar = shown.enter_context(
+                tqdm(total=total, initial=done, unit=unit, unit_scale=True, leave=False)
+            )
+
+    with ExitStack() as shown:
+        yield advance
