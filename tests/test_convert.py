@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from data_files import container, contents, run
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from shoehorn.convert import DataError, _commands, read_images, read_labels, read_mean
+from shoehorn.convert import DataError, read_images, read_labels, read_mean
 
 # What SuperNeurons' C++ tools write from the official data.
 CHECKSUMS = """
@@ -24,16 +25,6 @@ a23d885cf1ef90b3b68e3737bd55738c7e573c7b2d2ab1e24f3452cfcf1729a0  mnist_train_im
 ee1522fbfb2ef713cd0e4117d362acdaa9b10d898e8ebc7bfbf0027f24bdf9a4  mnist_test_image.bin
 d0db77ec442ad9894734a7ec20f71d4f26cf8caedc1352aaf6d3cdf148ed3971  mnist_test_label.bin
 """
-
-
-def run(name, *arguments):
-    result = CliRunner().invoke(getattr(_commands, name), list(map(str, arguments)))
-    assert result.exception is None or isinstance(result.exception, SystemExit)
-    return result
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -153,6 +144,21 @@ def test_the_mean_refuses_what_would_give_a_wrong_one_or_lose_data(cifar, tmp_pa
     assert not mean.exists()
 
 
+@pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB")])
+def test_the_mean_as_a_picture(tmp_path, channels, mode):
+    images = np.random.default_rng(0).integers(0, 256, (5, channels, 4, 6))
+    (tmp_path / "images").write_bytes(container(images))
+    arguments = tmp_path / "images", tmp_path / "mean", "--picture"
+    assert ".png" in run("compute_image_mean", *arguments, tmp_path / "images").stderr
+    assert contents(tmp_path) == {"images": container(images)}
+    assert run("compute_image_mean", *arguments, tmp_path / "mean.png").exit_code == 0
+    with Image.open(tmp_path / "mean.png") as picture:
+        assert picture.mode == mode
+        np.testing.assert_array_equal(
+            np.atleast_3d(picture), images.mean(0).round().transpose(1, 2, 0)
+        )
+
+
 def test_labels_with_the_cpp_cifar100_header_are_read(tmp_path):
     (tmp_path / "labels").write_bytes(struct.pack("<4Q2i", 2, 3, 1, 1, 7, 99))
     assert read_labels(tmp_path / "labels").tolist() == [7, 99]
@@ -176,3 +182,18 @@ def test_any_file_is_read_whole_or_refused_by_name(tmp_path, header, body):
 def test_the_converters_never_import_jax(python):
     program = "import sys, shoehorn.convert._commands; print('jax' in sys.modules)"
     assert python(program) == "False\n"
+
+
+def test_no_data_tool_imports_jax_and_cifar_needs_no_heavy_module(python, cifar_sample, tmp_path):
+    program = f"""
+        import importlib, pkgutil, sys
+        import shoehorn.convert as package
+        from shoehorn.convert._commands import convert_cifar10
+
+        convert_cifar10([{str(cifar_sample)!r}, {str(tmp_path)!r}], standalone_mode=False)
+        print(sorted(sys.modules.keys() & {{"numpy", "PIL", "tqdm"}}))
+        for module in pkgutil.iter_modules(package.__path__, "shoehorn.convert."):
+            importlib.import_module(module.name)
+        print("PIL" in sys.modules, "jax" in sys.modules)
+    """
+    assert python(program).splitlines()[-2:] == ["[]", "True False"]
