@@ -12,9 +12,9 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -66,7 +66,8 @@ def _records(pictures: Sequence[Labelled], shape: Shape) -> Generator[Records, N
     ahead: deque[Future[Records]] = deque()
     try:
         for batch in batches:
-            ahead.append(pool.submit(_decode, batch, shape))
+            with _interrupts_held():
+                ahead.append(pool.submit(_decode, batch, shape))
             if len(ahead) > _BATCHES_AHEAD * cores:
                 yield ahead.popleft().result()
         while ahead:
@@ -92,13 +93,22 @@ def _decode(batch: Sequence[Labelled], shape: Shape) -> Records:
     return pixels, [label for _, label in batch]
 
 
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A worker that starts here inherits the mask, so Ctrl-C is the parent's alone to report."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _follow_parent() -> None:
-    """Leaves Ctrl-C to the parent, and ends with it: an orphaned worker would wait for ever."""
+    """The worker of a killed parent would wait for work for ever."""
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()

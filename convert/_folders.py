@@ -97,7 +97,7 @@ def _classes(source: Path, out: Path) -> _Classes:
             raise DataError(f"{folder} has no pictures.\nAdd some, or move the folder away.")
     if passed:
         note(
-            f"Passed over {len(passed):,} files that are no class's pictures, such as {passed[0]}."
+            f"Passed over what is no class's picture, {len(passed):,} in all, such as {passed[0]}."
         )
     return classes
 

@@ -30,6 +30,8 @@ def read_list(listing: Path, source: Path) -> list[Labelled]:
         name, label = map(_unquoted, match.groups() if match else (line, ""))
         if index == 0 and _is_header(name, label, line, source):
             continue
+        # A spreadsheet or pandas may write a whole number as 3.0.
+        label = re.sub(r"\.0+$", "", label)
         if not re.fullmatch("[0-9]+", label):
             raise DataError(f"{where}: {line[:200]!r} doesn't end in a label.\n{_FORM}")
         if len(label) > 20 or int(label) >= MOST_CLASSES:
@@ -42,16 +44,16 @@ def read_list(listing: Path, source: Path) -> list[Labelled]:
             continue
         if not (path := _locate(name, source)):
             raise DataError(
-                f"{where}: {source / name} is missing.\nPaths start from SRC: check it, or take "
-                "the line out."
+                f"{where}: {name!r} is missing from {source}.\nPaths start from SRC: check it, or "
+                "take the line out."
             )
         if not os.path.abspath(path).startswith(os.path.join(root, "")):
-            raise DataError(f"{where}: {name} is outside {source}.\nName a SRC that holds it.")
+            raise DataError(f"{where}: {name!r} is outside {source}.\nName a SRC that holds it.")
         pictures.append(Labelled(path, int(label)))
     if not pictures:
         raise DataError(f"{listing} lists no pictures.\n{_FORM}")
     if litter:
-        note(f"Passed over {litter:,} listed files such as .DS_Store and Thumbs.db.")
+        note(f"Passed over listed files such as .DS_Store and Thumbs.db, {litter:,} in all.")
     return pictures
 
 

@@ -92,7 +92,7 @@ def convert_mnist(source: Path, out: Path) -> list[Shard]:
 def _find(source: Path) -> _Set:
     if source.is_file():
         match = _NAME.fullmatch(source.name.lower())
-        for found in _sets([source, *entries(source.parent)]):
+        for found in _sets(entries(source.parent)):
             if match and found.prefix == match["set"]:
                 return found
         raise DataError(
@@ -107,7 +107,6 @@ def _find(source: Path) -> _Set:
         sets = _sets(searched)
         if any(len(found.files) == 4 for found in sets):
             break
-    sets = [found for found in sets if len(found.files) == 4] or sets
     sets = [found for found in sets if found.folder == source and not found.prefix] or sets
     if len(sets) > 1:
         examples = "\n".join(f"  {min(found.files.values())}" for found in sets)
@@ -116,9 +115,9 @@ def _find(source: Path) -> _Set:
 
 
 def _sets(paths: Sequence[Path]) -> list[_Set]:
-    """Where a file is there twice, the first counts: the unzipped one, in a sorted list."""
+    """Of a file that is there twice, the one with no suffix counts, and then the one with .gz."""
     sets: dict[tuple[Path, str], _Set] = {}
-    for path in paths:
+    for path in sorted(paths, key=lambda path: not path.name.endswith(("ubyte", "ubyte.gz"))):
         match = _NAME.fullmatch(path.name.lower())
         if not match or match["suffix"].endswith(_OTHER_SUFFIXES) or not path.is_file():
             continue

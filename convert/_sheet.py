@@ -1,6 +1,7 @@
 """Arrays as PNGs: one image, or a contact sheet with a row for each class."""
 
 import io
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,8 @@ def write_sheet(contents: Contents, path: Path) -> bool:
         for row, label in enumerate(rows):
             top = _HEADING + row * _STEP
             if labelled and not block:
-                draw.text((6, top + 24), _legible(contents.title(label), 19), "black", font)
+                title = _legible(contents.title(label).replace(" ", "  ", 1), 20)
+                draw.text((6, top + 24), title, "black", font)
             for column, index in enumerate(_examples(split, label)):
                 sheet.paste(_tile(split.image(index)), (left + column * _STEP, top))
     try:
@@ -83,4 +85,4 @@ def _tile(image: NDArray[np.uint8]) -> Image.Image:
 
 def _legible(text: str, length: int) -> str:
     """Pillow's own font has little more than ASCII. The printed table has the names in full."""
-    return text.encode("ascii", "replace").decode()[:length]
+    return unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()[:length]

@@ -95,6 +95,11 @@ def test_of_several_sets_one_is_named_by_a_file(tmp_path):
     assert converted("convert_mnist", letters, tmp_path / "out")["classes.txt"].startswith(b"A\n")
 
 
+def test_a_missing_file_is_not_made_up_for_by_another_data_set(tmp_path):
+    (write_all(tmp_path, files() | files("fashion/")) / TEST_LABELS).unlink()
+    assert_refused(run("convert_mnist", tmp_path, tmp_path / "out"), TEST_LABELS, "missing")
+
+
 def test_a_letter_0_is_refused(tmp_path):
     write_all(tmp_path, files("emnist-letters-", "test"))
     assert_refused(run("convert_mnist", tmp_path, tmp_path), "train-labels", "label 0", "1 to 26")

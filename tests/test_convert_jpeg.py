@@ -73,7 +73,7 @@ def test_the_bytes_do_not_depend_on_the_number_of_cores(convert, source, tmp_pat
 @given(
     start=st.sampled_from(["", "\ufeff"]),
     header=st.sampled_from(["", "path label\n", "file name\tclass id\n", '"image","y"\n', "id\n"]),
-    line=st.sampled_from(["{} {}", "{}\t{}", " {}  {} ", "./{} 0{}\t", '"{}",{}', "{};{};"]),
+    line=st.sampled_from(["{} {}", "{}\t{}", " {}  {} ", "./{} 0{}\t", '"{}",{}', "{};{}.0;"]),
     end=st.sampled_from(["\n", "\r\n", "\r", "\n \n\n"]),
     last_end=st.booleans(),
     spell=st.sampled_from(
@@ -100,7 +100,7 @@ def test_any_list_is_read_or_refused_by_name(source, tmp_path, content):
 
 def test_listed_litter_is_passed_over(convert, tmp_path):
     convert(out="clean")
-    assert "3 listed files" in convert(f".DS_Store 0\n{CLEAN}._a.jpg 0\nd/Thumbs.db 4\n").stderr
+    assert "3 in all" in convert(f".DS_Store 0\n{CLEAN}._a.jpg 0\nd/Thumbs.db 4\n").stderr
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
@@ -114,7 +114,7 @@ BAD_LISTS = [
     ("a.jpg 1.5\n", "whole number"),
     ("a.jpg 100000\n", "0 to 99,999"),
     (f"a.jpg {'9' * 5000}\n", "0 to 99,999"),
-    (f"{CLEAN}\ngone.jpg 1\n", "gone.jpg is missing"),
+    (f"{CLEAN}\ngone.jpg 1\n", "'gone.jpg' is missing"),
     ("../list.txt 0\n", "outside"),
     ("x" * 9000, "8,192"),
     (CLEAN.encode("utf-16"), "UTF-8"),
