@@ -2,8 +2,9 @@
 
 import os
 import re
+import threading
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +38,32 @@ _LIMITS = (
 )
 
 
+class _NoWarnings:
+    """Pillow warns of odd metadata, and of sizes that the limits here decide on.
+
+    The filters are the whole process's, so the last thread to leave is the one to restore them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._filters = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._filters.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=r"PIL\.")
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._filters.close()
+
+
+_NO_WARNINGS = _NoWarnings()
+
+
 def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
     """Decodes a picture as the converters do, stretched to `(C, H, W)`. `C` is 3, or 1 for grey."""
     path = Path(path)
@@ -59,7 +86,7 @@ def is_picture(path: Path) -> bool:
         return True
     if not path.is_file():
         return False
-    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+    with _NO_WARNINGS, path.open("rb") as file:
         try:
             Image.open(file, formats=_FORMATS)
         except Exception as error:
@@ -69,8 +96,7 @@ def is_picture(path: Path) -> bool:
 
 def _decode(path: Path, mode: str) -> Image.Image:
     checked_start(path)
-    # Pillow warns of odd metadata, and of sizes that the limits here decide on.
-    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+    with _NO_WARNINGS, path.open("rb") as file:
         try:
             picture: Image.Image = Image.open(file, formats=_FORMATS)
             width, height = picture.size

@@ -9,7 +9,7 @@ _QUIET_SECONDS = 0.5
 
 
 def note(text: str) -> None:
-    print(f"Note: {text}", file=sys.stderr)
+    print(f"Note: {text}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,6 +98,13 @@ def test_what_is_transparent_becomes_white(tmp_path):
         tmp_path / "a", encoded(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 128], [9, 9, 9, 255]]]))
     )
     assert read_picture(path, (1, 1, 3)).ravel().tolist() == [255, 127, 9]
+
+
+def test_threads_leave_the_warning_filters_as_they_were(tmp_path):
+    path, before = write(tmp_path / "a", encoded(noise(99, 99, 3))), list(warnings.filters)
+    with ThreadPoolExecutor(4) as threads:
+        assert len(list(threads.map(read_picture, [path] * 100, [(3, 9, 9)] * 100))) == 100
+    assert warnings.filters == before
 
 
 REFUSED = [
