@@ -62,14 +62,17 @@ def jitted(task: Task, mark: str, xla_limit: int | None = None) -> Phases:
         )
     start = time.perf_counter()
     step = jax.jit(work.step, donate_argnums=0).lower(*shapes).compile(options or None)
-    memory: Any = step.memory_analysis()
-    need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    need += memory.output_size_in_bytes - memory.alias_size_in_bytes
     compiling = time.perf_counter() - start
-    yield {"peak_bytes": need}
+    yield {"peak_bytes": need_of(step)}
     # Not before it has the device to itself, since XLA's allocator gives nothing back.
     first = compiling + run_steps(step, work.arguments, 1)[0][0]
     yield _timed(step, work.arguments, task.steps) | {"first_seconds": first}
+
+
+def need_of(step: jax.stages.Compiled) -> int:
+    memory: Any = step.memory_analysis()
+    need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return need + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def fitted(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:

@@ -65,9 +65,8 @@ def network(name: str, batch_size: int, mark: Mark) -> Work:
     model, rng = Model(marked, plain.image_shape, plain.classes), np.random.default_rng(0)
     images = rng.integers(0, 256, (batch_size, *plain.image_shape), np.uint8)
     labels = rng.integers(0, plain.classes, batch_size, np.int32)
-    return Work(
-        model.train_step, lambda: (model.initial_state(), jnp.array(images), jnp.array(labels))
-    )
+    on_host = model.initial_state(), images, labels
+    return Work(model.train_step, lambda: jax.tree.map(jnp.array, on_host))
 
 
 def _trained(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from shoehorn.profiler import fit, install
 
@@ -37,14 +36,11 @@ class Memory:
 
     def place(self, arrays: Tree) -> Tree:
         """From NumPy, for a step to take."""
-        return arrays if self.offload_state else jax.tree.map(jnp.array, arrays)
-
-    def initial_state(self, model: Model) -> Any:
-        """Gives a function that gives it. State that may be larger than the budget is made now,
-        before that becomes the limit."""
         if self.offload_state:
-            return [jax.tree.map(np.array, model.initial_state())].pop
-        return model.initial_state
+            return arrays
+        # On the CPU, device_put may leave an array where it is, outside the pool.
+        on_cpu = jax.default_backend() == "cpu"
+        return jax.tree.map(jnp.array, arrays) if on_cpu else jax.device_put(arrays)
 
 
 def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:

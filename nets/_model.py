@@ -4,7 +4,6 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from numpy.typing import NDArray
@@ -56,10 +55,17 @@ class Model:
         )
 
     def initial_state(self) -> State:
+        """In NumPy, since it may be larger than the device."""
         rng = np.random.default_rng(self._seed)
-        built = self._network.build(self._image_shape, self._classes, rng)
-        parameters, statistics = jax.tree.map(jnp.array, built[1:])
-        return State(parameters, statistics, self._solver.init(parameters))
+        _, parameters, statistics = self._network.build(self._image_shape, self._classes, rng)
+        # Each solver starts with one number throughout an array, which a scalar shows.
+        starts = self._solver.init(jax.tree.map(lambda _: np.float32(0), parameters))
+        solver = jax.tree.map(
+            lambda start, like: np.full(like.shape, np.asarray(start), like.dtype),
+            starts,
+            self.abstract_state.solver,
+        )
+        return State(parameters, statistics, solver)
 
     def abstract_arguments(self, batch_size: int) -> tuple[State, Tree, Tree]:
         """Of `train_step`."""

@@ -43,10 +43,13 @@ class _Run:
     def finish(self, memory: Memory) -> None:
         install()
         settings, model = self._settings, self._checkpoint.model()
-        if self._checkpoint.arrays:
-            initial_state = lambda: memory.place(self._checkpoint.restore(model.abstract_state))  # noqa: E731
-        else:
-            initial_state = memory.initial_state(model)
+
+        def initial_state() -> State:
+            saved = self._checkpoint
+            return memory.place(
+                saved.restore(model.abstract_state) if saved.arrays else model.initial_state()
+            )
+
         # Both steps are planned before a refusal could cost any training.
         arguments = model.abstract_arguments(settings.recipe.batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)

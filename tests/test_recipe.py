@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -6,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoehorn.nets._recipe import Recipe
+from shoehorn.nets._model import Model
+from shoehorn.nets._networks import NETWORKS
+from shoehorn.nets._recipe import SOLVERS, Recipe
 
 GRADIENTS = 0.5, -2.0, 1.0
 
@@ -76,6 +80,14 @@ def test_a_schedule_is_refused_or_gives_rates(schedule):
     except ValueError as error:
         outcome = "is not a schedule" in str(error)
     assert outcome
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_state_made_in_numpy_is_the_solvers_own(name):
+    recipe = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3)
+    state = Model(replace(NETWORKS["lenet"], recipe=recipe), (1, 16, 16), 2).initial_state()
+    expected = recipe.make_solver(9).init(state.parameters)
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), state.solver, expected)
 
 
 def test_an_adaptive_solver_brings_its_own_rate():

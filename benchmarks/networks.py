@@ -1,0 +1,82 @@
+"""Each network's step under `jax.jit`, and under `fit` at 50% or else at its least budget.
+
+Each network has a process of its own. They compile side by side, and are timed alone.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import click
+import jax
+import jax.numpy as jnp
+import numpy as np
+from cases import Case
+from methods import WARM_UP_STEPS, Measurement, Phases, need_of, run_steps
+
+from shoehorn.nets._data import synthetic
+from shoehorn.nets._model import Model
+from shoehorn.nets._networks import NETWORKS
+from shoehorn.profiler import BudgetError, fit, install, profile
+
+_COLUMNS = "Network|Batch|`jax.jit`, MiB|ms|Budget|Peak, MiB|ms|Time|First losses"
+
+
+def both(name: str, steps: int) -> Phases:
+    pool, network = install(), NETWORKS[name]
+    model, size = Model(network, network.image_shape, network.classes), network.recipe.batch_size
+    shapes = model.abstract_arguments(size)
+    whole = jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile()
+    budget = (need := need_of(whole)) // 2
+    pool.trim()
+    try:
+        (staged := fit(model.train_step, budget, donate_argnums=0)).plan(*shapes)
+    except BudgetError as refusal:
+        budget = refusal.minimum_bytes
+        (staged := fit(model.train_step, budget, donate_argnums=0)).plan(*shapes)
+    batch = synthetic(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
+    on_host = model.initial_state(), *batch
+
+    def timed(step: Any, count: int) -> tuple[float, float]:
+        seconds, losses = run_steps(step, lambda: jax.tree.map(jnp.array, on_host), count)
+        pool.trim()
+        return float(np.median(seconds[-steps:])), losses[0]
+
+    install(limit=budget)
+    timed(staged, 1)
+    yield {"batch_size": size, "jit_bytes": need, "budget_bytes": budget}
+    with profile() as recording:
+        ours = timed(staged, WARM_UP_STEPS + steps)
+    install(limit=2 * need)
+    yield {"fit": ours, "jit": timed(whole, WARM_UP_STEPS + steps), "peak": recording.peak_bytes}
+
+
+def _row(result: Measurement) -> str:
+    if "failure" in result:
+        return f"| `{result['name']}` | {result['failure']} |"
+    (theirs, their_loss), (ours, our_loss) = result["jit"], result["fit"]
+    return (
+        f"| `{result['name']}` | {result['batch_size']} | {result['jit_bytes'] / 2**20:,.0f} "
+        f"| {1e3 * theirs:,.1f} | {result['budget_bytes'] / result['jit_bytes']:.0%} "
+        f"| {result['peak'] / 2**20:,.0f} | {1e3 * ours:,.1f} | {ours / theirs:.2f} "
+        f"| {their_loss:.4f}, {our_loss:.4f} |"
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("names", type=click.Choice(list(NETWORKS)), nargs=-1)
+@click.option("--steps", type=click.IntRange(min=1), default=15, show_default=True)
+@click.option("--jobs", type=click.IntRange(min=1), default=1, help="How many compile at once.")
+def main(names: tuple[str, ...], steps: int, jobs: int) -> None:
+    def compiled(name: str) -> Case:
+        (case := Case(name, "networks.both", name, steps)).compiled()
+        return case
+
+    with ThreadPoolExecutor(jobs) as threads:
+        cases = list(threads.map(compiled, names or NETWORKS))
+    click.echo(f"| {_COLUMNS.replace('|', ' | ')} |\n|---|{'--:|' * _COLUMNS.count('|')}")
+    for case in cases:
+        click.echo(_row(case.timed()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What `shoehorn train` costs beside its steps: against a plain loop, and in its loader."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+_SHOEHORN = [sys.executable, "-c", "from shoehorn.profiler._commands import main; main()"]
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("data")
+@click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True)
+def lenet(data: str, seeds: int) -> None:
+    """One epoch of MNIST, in turns with plain_loop.py. DATA is convert_mnist's output."""
+    runs: dict[str, list[tuple[float, float, float]]] = {"`shoehorn train`": [], "Plain JAX": []}
+    for seed in map(str, range(seeds)):
+        with tempfile.TemporaryDirectory() as out:
+            train = *_SHOEHORN, "train", "lenet", "--data", data, "--out", out, "--seed", seed
+            seconds, _ = _timed(*train)
+            ours = seconds, json.loads(Path(out, "summary.json").read_bytes())
+        seconds, text = _timed(
+            sys.executable, Path(__file__).with_name("plain_loop.py"), data, seed
+        )
+        for own, (whole, run) in zip(
+            runs.values(), (ours, (seconds, json.loads(text))), strict=True
+        ):
+            own.append((whole, run["train_seconds"], run["test_accuracy"]))
+    click.echo("| | Process, s | Its steps, s | Accuracy | Of each seed |\n|---|--:|--:|--:|--:|")
+    for name, own in runs.items():
+        whole, steps, accuracy = np.median(own, 0)
+        each = ", ".join(f"{100 * run[2]:.2f}" for run in own)
+        click.echo(f"| {name} | {whole:.2f} | {steps:.2f} | {accuracy:.2%} | {each} |")
+
+
+def _timed(*command: Any) -> tuple[float, bytes]:
+    start = time.perf_counter()
+    printed = subprocess.check_output(command)
+    return time.perf_counter() - start, printed
+
+
+@main.command()
+@click.argument("name")
+@click.argument("data", type=Path)
+@click.option("--steps", type=click.IntRange(min=2), default=100, show_default=True)
+@click.option("--turns", type=click.IntRange(min=1), default=5, show_default=True)
+def loader(name: str, data: Path, steps: int, turns: int) -> None:
+    """The training loop on three sources in turns: DATA with crop and flip, synthetic data without
+    them, and one batch that stays on the device."""
+    import jax
+
+    from shoehorn.nets import _data, _loader
+    from shoehorn.nets._descent import Descent
+    from shoehorn.nets._model import Model
+    from shoehorn.nets._networks import NETWORKS
+    from shoehorn.profiler import fit
+
+    network, real = NETWORKS[name], _data.open_folder(data)
+    recipe = replace(network.recipe, rate=1e-3, crop=0, flip=False)
+    model = Model(replace(network, recipe=recipe), real.image_shape, len(real.classes))
+    noise = _data.synthetic(real.image_shape, len(real.classes), recipe.batch_size, 0).train
+    step = fit(model.train_step, donate_argnums=0)
+    states, resident = (
+        [model.initial_state()],
+        jax.device_put(noise.take(np.arange(recipe.batch_size))),
+    )
+
+    def seconds(batches: Any) -> float:
+        descent = Descent(step, [], steps, states.append, save_every=steps)
+        descent.run(states.pop, batches)
+        return descent.seconds / steps
+
+    times = [
+        (
+            seconds(
+                _loader.shuffled(real.train, replace(recipe, crop=4, flip=True), range(steps), seed)
+            ),
+            seconds(_loader.shuffled(noise, recipe, range(steps), seed)),
+            seconds(repeat(resident, steps)),
+        )
+        for seed in range(1 + turns)
+    ]
+    real_ms, noise_ms, resident_ms = 1e3 * np.median(times[1:], 0)
+    click.echo(
+        "| Network | Real, ms | Synthetic, ms | Time | On the device, ms |\n|---|--:|--:|--:|--:|"
+    )
+    ratio = real_ms / noise_ms
+    click.echo(f"| `{name}` | {real_ms:.2f} | {noise_ms:.2f} | {ratio:.3f} | {resident_ms:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
