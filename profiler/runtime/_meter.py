@@ -26,6 +26,7 @@ from ._tuning import OTHER_PICKS
 _LINK_TRIAL_BYTES = 16 << 20
 _LINK_TRIALS = 8
 _SPARE_PAGES = 8
+_MOST_ZEROS_COPIED = 1 << 19
 _STEADY_SECONDS = 0.01
 _LAUNCH_BOUND = 0.7
 # What each further pick of an algorithm may take, of the workspace of the one before.
@@ -196,8 +197,9 @@ class DeviceMeter:
     def _zeros(self, aval: Any) -> Any:
         if aval.dtype == jax.dtypes.float0:
             return np.zeros(aval.shape, aval.dtype)
-        # Making them on the CPU would mean compiling for each shape.
-        if self._device.platform == "cpu" and isinstance(aval.dtype, np.dtype):
+        # Making them on the device means compiling for each shape, which only large ones are worth.
+        is_quicker = self._device.platform == "cpu" or aval.size <= _MOST_ZEROS_COPIED
+        if is_quicker and isinstance(aval.dtype, np.dtype):
             return in_pool(np.zeros(aval.shape, aval.dtype), self._device)
         with jax.default_device(self._device):
             return jnp.zeros(aval.shape, aval.dtype)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from .. import _jax
 from ..plan._flatten import flatten
@@ -107,7 +108,9 @@ class Step:
     ) -> Sequence[Any]:
         leaves = list(arguments.leaves)
         for number in arguments.absent:
-            leaves[number] = in_pool(leaves[number], self._device)
+            # A call on a GPU copies NumPy arrays in by itself, without Python's help.
+            if self._device.platform == "cpu" or type(leaves[number]) is not np.ndarray:
+                leaves[number] = in_pool(leaves[number], self._device)
         self._compiler.wait_for_pending_work(leaves)
         recorded = enter(sites[0]) if sites else 0
         results = whole.call(*leaves)
