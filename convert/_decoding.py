@@ -1,7 +1,8 @@
-"""Many pictures to records, in order, on every core.
+"""Many pictures to shards, on every core.
 
 The workers are processes: Pillow parses headers in Python, which for small pictures is most of the
-work, so threads would wait for each other.
+work, so threads would wait for each other. Each writes its records in their places in the files,
+which saves sending the pixels through a pipe.
 """
 
 import math
@@ -12,18 +13,20 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ._damage import DataError
-from ._output import CHUNK_BYTES, Records, Shape, Shard, write_shards
+from ._output import Shard, write_headers, write_rows
 from ._pictures import read_picture
+from ._terminal import progress
 
-_LARGEST_BATCH = 64
-_BATCHES_AHEAD = 3
+_LARGEST_BATCH, _BATCH_BYTES = 64, 4 << 20
+_BATCHES_AHEAD = 8
 # Starting the workers takes as long as decoding about this much.
 _WORTH_WORKERS_FILES, _WORTH_WORKERS_BYTES = 1000, 2 << 20
 
@@ -33,6 +36,13 @@ _Item = TypeVar("_Item")
 class Labelled(NamedTuple):
     path: str
     label: int
+
+
+class _Batch(NamedTuple):
+    folder: Path
+    shard: Shard
+    row: int
+    pictures: Sequence[Labelled]
 
 
 def shuffled(items: Sequence[_Item], rng: random.Random) -> list[_Item]:
@@ -48,30 +58,52 @@ def write_pictures(folder: Path, shards: Sequence[Shard], pictures: Sequence[Lab
             f"The output needs {needed:,} bytes, and its disk has {free:,} free.\n"
             "Make room, name a place on another disk, or ask for smaller images."
         )
-    with closing(_records(pictures, shape)) as chunks:
-        write_shards(folder, shards, chunks)
-
-
-def _records(pictures: Sequence[Labelled], shape: Shape) -> Generator[Records, None, None]:
     cores = len(os.sched_getaffinity(0)) if _worth_workers(pictures) else 1
-    size = min(_LARGEST_BATCH, 4 * CHUNK_BYTES // math.prod(shape), len(pictures) // (8 * cores))
-    size = max(size, 1)
-    batches = (pictures[start : start + size] for start in range(0, len(pictures), size))
-    if cores == 1:
-        yield from (_decode(batch, shape) for batch in batches)
-        return
+    size = min(_LARGEST_BATCH, _BATCH_BYTES // math.prod(shape), len(pictures) // (8 * cores))
+    batches = _batches(folder, shards, pictures, max(size, 1))
+    write_headers(folder, shards)
+    with progress(len(pictures)) as advance:
+        if cores > 1:
+            _convert_in_workers(batches, cores, advance)
+        else:
+            for batch in batches:
+                advance(_convert(batch))
+
+
+def _batches(
+    folder: Path, shards: Sequence[Shard], pictures: Sequence[Labelled], size: int
+) -> Iterator[_Batch]:
+    rest = iter(pictures)
+    for shard in shards:
+        for row in range(0, shard.header.records, size):
+            count = min(size, shard.header.records - row)
+            yield _Batch(folder, shard, row, list(islice(rest, count)))
+
+
+def _convert(batch: _Batch) -> int:
+    shape = batch.shard.header.shape
+    pixels = b"".join(read_picture(path, shape).tobytes() for path, _ in batch.pictures)
+    labels = [label for _, label in batch.pictures]
+    write_rows(batch.folder, batch.shard, batch.row, (pixels, labels), flush=True)
+    return len(labels)
+
+
+def _convert_in_workers(
+    batches: Iterator[_Batch], cores: int, advance: Callable[[int], None]
+) -> None:
+    """Results are taken in order, so the first bad picture is always the one named."""
     # A forked worker would hold the lock by which a later run tells that this one is alive.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(cores, context, initializer=_follow_parent)
-    ahead: deque[Future[Records]] = deque()
+    ahead: deque[Future[int]] = deque()
     try:
         for batch in batches:
             with _interrupts_held():
-                ahead.append(pool.submit(_decode, batch, shape))
+                ahead.append(pool.submit(_convert, batch))
             if len(ahead) > _BATCHES_AHEAD * cores:
-                yield ahead.popleft().result()
+                advance(ahead.popleft().result())
         while ahead:
-            yield ahead.popleft().result()
+            advance(ahead.popleft().result())
     except BrokenExecutor:
         raise DataError(
             "A process that decoded pictures was killed, probably for lack of memory.\n"
@@ -86,11 +118,6 @@ def _worth_workers(pictures: Sequence[Labelled]) -> bool:
         len(pictures) >= _WORTH_WORKERS_FILES
         or sum(os.path.getsize(path) for path, _ in pictures) >= _WORTH_WORKERS_BYTES
     )
-
-
-def _decode(batch: Sequence[Labelled], shape: Shape) -> Records:
-    pixels = b"".join(read_picture(path, shape).tobytes() for path, _ in batch)
-    return pixels, [label for _, label in batch]
 
 
 @contextmanager

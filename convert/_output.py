@@ -19,7 +19,7 @@ CHUNK_BYTES = 768 << 10
 MOST_SHARDS = 10_000
 
 Shape = tuple[int, int, int]
-Records = tuple[bytes, Sequence[int]]
+Records = tuple[bytes | memoryview, Sequence[int]]
 """The pixels of some images, and their labels."""
 
 
@@ -61,14 +61,9 @@ def write_shards(folder: Path, shards: Sequence[Shard], chunks: Iterable[Records
 def writer(
     folder: Path, shards: Sequence[Shard], *, flush: bool = True
 ) -> Iterator[Callable[[int, Iterable[Records]], None]]:
-    """Gives a function that writes records from a position on, counted through all the shards.
-
-    With `flush`, the disk starts on each chunk at once, which leaves little for a sync to wait for.
-    """
+    """Gives a function that writes records from a position on, counted through all the shards."""
     starts = [0, *accumulate(shard.header.records for shard in shards)]
-    for shard in shards:
-        (folder / shard.images_name).write_bytes(shard.header.pack())
-        (folder / shard.labels_name).write_bytes(Header(shard.header.records).pack())
+    write_headers(folder, shards)
 
     def write(position: int, chunks: Iterable[Records]) -> None:
         for chunk, labels in chunks:
@@ -77,15 +72,28 @@ def writer(
                 index = bisect_right(starts, position) - 1
                 shard, row = shards[index], position - starts[index]
                 count = min(len(labels), shard.header.records - row)
-                size = math.prod(shard.header.shape)
-                packed = struct.pack(f"<{count}i", *labels[:count])
-                _write_at(folder / shard.images_name, row * size, pixels[: count * size], flush)
-                _write_at(folder / shard.labels_name, row * LABEL_BYTES, memoryview(packed), False)
-                pixels, labels, position = pixels[count * size :], labels[count:], position + count
+                size = count * math.prod(shard.header.shape)
+                write_rows(folder, shard, row, (pixels[:size], labels[:count]), flush=flush)
+                pixels, labels, position = pixels[size:], labels[count:], position + count
                 advance(count)
 
     with progress(starts[-1]) as advance:
         yield write
+
+
+def write_headers(folder: Path, shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        (folder / shard.images_name).write_bytes(shard.header.pack())
+        (folder / shard.labels_name).write_bytes(Header(shard.header.records).pack())
+
+
+def write_rows(folder: Path, shard: Shard, row: int, records: Records, *, flush: bool) -> None:
+    """With `flush`, the disk starts on them at once, which leaves little for a sync to wait for."""
+    pixels, labels = records
+    packed = struct.pack(f"<{len(labels)}i", *labels)
+    offset = row * math.prod(shard.header.shape)
+    _write_at(folder / shard.images_name, offset, memoryview(pixels), flush)
+    _write_at(folder / shard.labels_name, row * LABEL_BYTES, memoryview(packed), False)
 
 
 def _write_at(path: Path, offset: int, content: memoryview, flush: bool) -> None:

@@ -57,12 +57,12 @@ def test_the_seed_alone_sets_the_order(convert, tmp_path):
 
 
 def test_the_bytes_do_not_depend_on_the_number_of_cores(convert, source, tmp_path, monkeypatch):
-    convert(CLEAN * 20, out="one")
+    convert(CLEAN * 20, out="one", shards=3)
     monkeypatch.setattr(_decoding, "_WORTH_WORKERS_FILES", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     # Workers import their own, so none of the decoding can happen in this process.
     monkeypatch.setattr(_decoding, "read_picture", None)
-    assert convert(CLEAN * 20, out="two").exit_code == 0
+    assert convert(CLEAN * 20, out="two", shards=3).exit_code == 0
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
     write(source / "g.jpg", b"")
     assert_refused(convert(CLEAN * 20, out="two"), "g.jpg is empty")
