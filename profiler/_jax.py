@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ Jaxpr = Any
 
 Array = _jax_array.ArrayImpl
 """The type of a concrete `jax.Array`, which is far quicker to test for."""
+
+_CALL_IN_CPP = _jaxlib.PjitFunction.__call__
 
 Launcher = Any
 """What runs one executable from Python."""
@@ -255,6 +258,12 @@ def forget_executables(jitted: Any) -> None:
 
 def launcher_of(compiled: jax.stages.Compiled) -> Launcher:
     return compiled._executable.unsafe_call  # type: ignore[attr-defined]
+
+
+def direct_call(compiled: Any) -> Callable[..., Any]:
+    """Goes straight to C++, past the Python of JAX's own and that of `intercepting`."""
+    call = compiled._call or compiled._executable.create_cpp_call(compiled._params)
+    return partial(_CALL_IN_CPP, call) if isinstance(call, _jaxlib.PjitFunction) else compiled
 
 
 def executable_of(launcher: Launcher) -> Any:

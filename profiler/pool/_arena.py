@@ -111,9 +111,12 @@ class Arena:
     def end_leases(self) -> None:
         native.shoehorn_end_leases(self.handle)
 
-    def expect(self, blocks: "ctypes.Array[Range]") -> None:
-        """This thread's next request for each of these sizes goes to the address beside it."""
-        native.shoehorn_expect(self.handle, blocks, len(blocks))
+    def expect(self, blocks: "ctypes.Array[Range]", site: int = 0) -> None:
+        """This thread's next request for each of these sizes goes to the address beside it.
+
+        A recording advances to the site, if there is one. That spares each launch two native calls.
+        """
+        native.shoehorn_expect(self.handle, blocks, len(blocks), site)
 
     def granted(self) -> list[tuple[int, int]]:
         """The address and size of each block that this thread got since it called `expect`."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -44,6 +44,10 @@ class Executable:
     temporary_bytes: int
     lacked_room: bool = False
     """Whether its algorithms were to be tried out, and couldn't be."""
+
+    @cached_property
+    def launch(self) -> Callable[..., Any]:
+        return _jax.direct_call(self.call)
 
     @property
     def working_bytes(self) -> int:

@@ -13,7 +13,7 @@ from ..plan._actions import Action, Copy, Move, Stage, tensors_of
 from ..plan._graph import Value
 from ..plan._planner import Layout
 from ..pool._arena import as_ranges, padded
-from ..pool._library import enter, leave
+from ..pool._library import native
 from ..pool._pool import arena_of, link_below
 from ..record._steps import StepFacts, StepLabeller, StepPrograms
 from ._arguments import Arguments, in_pool
@@ -128,6 +128,7 @@ class Executor:
 
     def _close(self, env: dict[Value, Any], traffic: Traffic | None, *, failed: bool) -> None:
         """It may be interrupted itself, and is then called again."""
+        native.shoehorn_advance(0)
         if traffic:
             traffic.close(failed=failed)
         env.clear()
@@ -137,10 +138,9 @@ class Executor:
         expect, read = self._arena.expect, env.__getitem__
         on_cpu = self._device.platform == "cpu"
         for instruction, site in zip(self._instructions, sites or repeat(0), strict=False):
-            recorded = site and enter(site)
             if instruction.executable:
-                expect(instruction.expected)
-                call = instruction.executable.call
+                expect(instruction.expected, site)
+                call = instruction.executable.launch
                 env.update(
                     zip(instruction.writes, call(*map(read, instruction.reads)), strict=True)
                 )
@@ -149,12 +149,12 @@ class Executor:
                     jax.block_until_ready([env[value] for value in instruction.writes[-1:]])
                 if not self._knows_request_order:
                     self._learn_request_order(instruction, env)
+            elif site:
+                native.shoehorn_advance(site)
             if traffic and instruction.copy:
                 traffic.perform(instruction.copy, env[instruction.copy.value])
             for value in instruction.dying:
                 del env[value]
-            if site:
-                leave(recorded, site)
 
     def _locate(self, position: int, value: Value | None) -> tuple[int, int]:
         offset = self._placement.offsets.get((position, value))

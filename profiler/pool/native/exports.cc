@@ -26,7 +26,8 @@ EXPORT size_t shoehorn_lease(Tier* tier, size_t size, bool from_top) {
   return tier->Lease(size, from_top);
 }
 EXPORT void shoehorn_end_leases(Tier* tier) { tier->EndLeases(); }
-EXPORT void shoehorn_expect(Tier* tier, const Range* blocks, size_t count) {
+EXPORT void shoehorn_expect(Tier* tier, const Range* blocks, size_t count, uint32_t site) {
+  if (site) journal::Advance(site);
   tier->Expect({blocks, blocks + count});
 }
 // Returns how many there are, and writes as many as there is room for.
@@ -68,6 +69,7 @@ EXPORT int shoehorn_close_tape(Tape* tape) {
 }
 EXPORT uint32_t shoehorn_enter(uint32_t site) { return journal::Enter(site); }
 EXPORT void shoehorn_leave(uint32_t call, uint32_t site) { journal::Leave(call, site); }
+EXPORT void shoehorn_advance(uint32_t site) { journal::Advance(site); }
 EXPORT void shoehorn_note_argument(Tier* tier, size_t address, uint32_t site, size_t argument,
                                    bool is_final) {
   journal::NoteArgument(tier->number(), address, site, argument, is_final);

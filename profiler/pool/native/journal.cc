@@ -201,6 +201,13 @@ void Leave(uint32_t number, uint32_t site) {
   calls.erase(std::remove_if(call, calls.end(), is_own), calls.end());
 }
 
+void Advance(uint32_t site) {
+  thread_local uint32_t open_call = 0, open_site = 0;
+  if (open_call) Leave(open_call, open_site);
+  open_call = site ? Enter(site) : 0;
+  open_site = site;
+}
+
 Event Now(Kind kind) {
   std::lock_guard lock(state->mutex);
   Event event;
