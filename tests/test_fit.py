@@ -15,6 +15,8 @@ from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_hos
 from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler.plan._planner import Planner
 from shoehorn.profiler.pool._pool import arena_of, link_below
+from shoehorn.profiler.runtime import _chooser
+from shoehorn.profiler.runtime._compiler import Compiler
 
 
 def jit_need(function, *arguments, **options):
@@ -94,6 +96,29 @@ def test_a_share_is_of_what_jit_needs_with_the_same_donation():
     assert (plan.jit_bytes, plan.budget_bytes) == (need, need * 70 // 100)
     assert plan.seconds > 0
     assert "steps.py:" in str(plan)
+
+
+def test_a_share_of_a_very_long_step_is_of_an_estimate(monkeypatch):
+    weights, x = mlp_arguments()
+    expected, need = on_host(jax.jit(mlp_step)(weights, x)), jit_need(mlp_step, weights, x)
+    monkeypatch.setattr(_chooser, "_MOST_OPS_COMPILED_FOR_SHARE", 1)
+    monkeypatch.delattr(Compiler, "whole")
+    step = fit(mlp_step, "50%")
+    plan = step.plan(weights, x)
+    assert plan.peak_bytes <= plan.budget_bytes == plan.jit_bytes // 2
+    assert need / 2 < plan.jit_bytes < 1.1 * need
+    assert_same(step(weights, x), expected)
+
+
+def test_the_least_budget_holds_arguments_that_lie_scattered(pool):
+    others, page = arena_of().stats().held, arena_of().stats().page
+    # Each array ends just inside a page, and the hole after it keeps the next out of that one.
+    arrays = [jnp.zeros((24 * page + 512) // 4) + 1 for _ in range(48)][::2]
+    total = partial(fit, lambda arrays: sum(array.sum() for array in arrays))
+    with pytest.raises(BudgetError) as refusal:
+        total(1)(arrays)
+    install(limit=others + refusal.value.minimum_bytes)
+    assert total(refusal.value.minimum_bytes)(arrays) == pytest.approx(24 * arrays[0].size)
 
 
 def test_a_refusal_names_the_operation_and_donates_nothing():

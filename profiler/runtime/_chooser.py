@@ -31,6 +31,8 @@ from ._room import Room, left_in_pool
 
 # XLA takes many minutes over a longer step, so it is compiled whole only if it may well fit.
 _MOST_OPS_COMPILED_IN_VAIN = 30_000
+# A share is of XLA's own figure, which is worth a longer wait.
+_MOST_OPS_COMPILED_FOR_SHARE = 100_000
 _HOPELESS_NEED_PER_BUDGET = 1.5
 _CACHED_ROOMS_PER_BUDGET = 64
 _EDGES_TO_TUNE = 4
@@ -160,13 +162,14 @@ class Chooser:
     def _hopeless_need(self, wanted: int | Share | None, arguments: Arguments) -> int | None:
         """The planner's estimate of what `jax.jit` needs, if XLA isn't worth asking."""
         graph = self._graph
-        is_long = len(graph.ops) > _MOST_OPS_COMPILED_IN_VAIN and graph.holds_only_arrays
-        if not is_long or isinstance(wanted, Share):
+        is_share = isinstance(wanted, Share)
+        most_ops = _MOST_OPS_COMPILED_FOR_SHARE if is_share else _MOST_OPS_COMPILED_IN_VAIN
+        if len(graph.ops) <= most_ops or not graph.holds_only_arrays:
             return None
-        budget = self._budget_bytes(wanted, 0)
-        room = self._less_constants(self._room(budget, arguments))
+        known = self._budget_bytes(None if is_share else wanted, 0)
+        room = self._less_constants(self._room(known, arguments))
         need = graph.argument_bytes + self._planner.prepare(room.aim).unmanaged_peak[0]
-        return need if need > _HOPELESS_NEED_PER_BUDGET * budget else None
+        return need if need > _HOPELESS_NEED_PER_BUDGET * self._budget_bytes(wanted, need) else None
 
     def _lay_out(self, room: Room) -> Layout:
         if not self._cache:

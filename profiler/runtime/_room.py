@@ -12,7 +12,8 @@ from ..pool._pool import host_limit
 # end inside one.
 _ROUNDING_PAGES = 4
 _LEAST_SLACK_PAGES = 3
-_MOST_SLACK = 24 << 20
+_USUAL_SLACK = 24 << 20
+_MOST_SLACK_SHARE = 1 / 8
 
 
 class BudgetError(ValueError):
@@ -49,7 +50,8 @@ class Room:
     def measure(cls, arena: Arena, budget: int, given: int, absent: int, arrays: int) -> "Room":
         stats = arena.stats()
         page, limit = stats.page, min(stats.limit, arena.obtainable())
-        slack = min(_MOST_SLACK, (2 * arrays + 2 + _ROUNDING_PAGES) * page)
+        most_slack = max(_USUAL_SLACK, int(_MOST_SLACK_SHARE * given))
+        slack = min(most_slack, (2 * arrays + 2 + _ROUNDING_PAGES) * page)
         return cls(budget, given, left_in_pool(arena, limit) - absent, slack, page)
 
     @property
@@ -60,7 +62,9 @@ class Room:
     def aim(self) -> int:
         """Leaves slack, so that a plan still holds when the pool's limit becomes the budget."""
         under_limit = self.budget - self.given - _ROUNDING_PAGES * self.page
-        slack = max(_LEAST_SLACK_PAGES * self.page, min(self.slack, self.budget // 64))
+        slack = max(
+            _LEAST_SLACK_PAGES * self.page, min(self.slack, _USUAL_SLACK, self.budget // 64)
+        )
         return min(under_limit, self.in_pool) - slack
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
