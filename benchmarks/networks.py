@@ -4,6 +4,7 @@ Each network has a process of its own. They compile side by side, and are timed 
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import click
@@ -21,18 +22,20 @@ from shoehorn.profiler import BudgetError, fit, install, profile
 _COLUMNS = "Network|Batch|`jax.jit`, MiB|ms|Budget|Peak, MiB|ms|Time|First losses"
 
 
-def both(name: str, steps: int) -> Phases:
+def both(name: str, steps: int, with_jit: bool) -> Phases:
     pool, network = install(), NETWORKS[name]
     model, size = Model(network, network.image_shape, network.classes), network.recipe.batch_size
     shapes = model.abstract_arguments(size)
-    whole = jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile()
-    budget = (need := need_of(whole)) // 2
+    fitted = partial(fit, model.train_step, donate_argnums=0)
+    whole = (
+        jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile() if with_jit else None
+    )
     pool.trim()
     try:
-        (staged := fit(model.train_step, budget, donate_argnums=0)).plan(*shapes)
+        plan = (staged := fitted(need_of(whole) // 2 if whole else "50%")).plan(*shapes)
     except BudgetError as refusal:
-        budget = refusal.minimum_bytes
-        (staged := fit(model.train_step, budget, donate_argnums=0)).plan(*shapes)
+        plan = (staged := fitted(refusal.minimum_bytes)).plan(*shapes)
+    budget, need = plan.budget_bytes, need_of(whole) if whole else plan.jit_bytes
     batch = synthetic(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
     on_host = model.initial_state(), *batch
 
@@ -47,7 +50,8 @@ def both(name: str, steps: int) -> Phases:
     with profile() as recording:
         ours = timed(staged, WARM_UP_STEPS + steps)
     install(limit=2 * need)
-    yield {"fit": ours, "jit": timed(whole, WARM_UP_STEPS + steps), "peak": recording.peak_bytes}
+    theirs = timed(whole, WARM_UP_STEPS + steps) if whole else (np.nan, np.nan)
+    yield {"fit": ours, "jit": theirs, "peak": recording.peak_bytes}
 
 
 def _row(result: Measurement) -> str:
@@ -66,9 +70,10 @@ def _row(result: Measurement) -> str:
 @click.argument("names", type=click.Choice(list(NETWORKS)), nargs=-1)
 @click.option("--steps", type=click.IntRange(min=1), default=15, show_default=True)
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="How many compile at once.")
-def main(names: tuple[str, ...], steps: int, jobs: int) -> None:
+@click.option("--jit/--no-jit", default=True, help="XLA takes too long over resnet2498 as a whole.")
+def main(names: tuple[str, ...], steps: int, jobs: int, jit: bool) -> None:
     def compiled(name: str) -> Case:
-        (case := Case(name, "networks.both", name, steps)).compiled()
+        (case := Case(name, "networks.both", name, steps, jit)).compiled()
         return case
 
     with ThreadPoolExecutor(jobs) as threads:

@@ -13,6 +13,7 @@ from ._layers import (
     Relu,
     Subsample,
     gaussian,
+    he_backward,
     xavier,
 )
 
@@ -87,14 +88,15 @@ def alexnet(classes: int) -> Layer:
 def vgg(depths: tuple[int, ...], classes: int) -> Layer:
     """Simonyan and Zisserman, arXiv 1409.1556."""
     stages = (
-        Chain(*(Conv(channels, 3), Relu()) * depth, Pool("max", 2, 2))
+        Chain(*(Conv(channels, 3, deviation=he_backward), Relu()) * depth, Pool("max", 2, 2))
         for channels, depth in zip((64, 128, 256, 512, 512), depths, strict=True)
     )
     return Chain(*stages, _wide_head(classes))
 
 
 def _wide_head(classes: int) -> Layer:
-    return Chain(*(Dense(4096), Relu(), Dropout(0.5)) * 2, Dense(classes, gaussian(0.01)))
+    weights = gaussian(0.01)
+    return Chain(*(Dense(4096, weights), Relu(), Dropout(0.5)) * 2, Dense(classes, weights))
 
 
 def densenet(depths: tuple[int, ...], classes: int) -> Layer:

@@ -56,6 +56,11 @@ def he(fan_in: int, fan_out: int) -> float:
     return math.sqrt(2 / fan_in)
 
 
+def he_backward(fan_in: int, fan_out: int) -> float:
+    """Keeps the size of the gradients, where `he` keeps that of the activations."""
+    return math.sqrt(2 / fan_out)
+
+
 def xavier(fan_in: int, fan_out: int) -> float:
     return math.sqrt(2 / (fan_in + fan_out))
 

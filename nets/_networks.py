@@ -75,7 +75,7 @@ NETWORKS = {
         Recipe(
             batch_size=512,
             solver="nesterov",
-            rate=0.4,
+            rate=0.8,
             schedule="linear",
             warmup=0.15,
             weight_decay=5e-4,

@@ -25,8 +25,9 @@ from shoehorn.profiler._commands import main
 # 1,000 images make an epoch of 15 steps.
 RECIPE = "--batch-size 64 --solver adamw --schedule cosine --warmup 0.2 --crop 2 --flip --seed 5"
 STEPS = 36
+ON_CPU = jax.default_backend() == "cpu"
 # A GPU's convolutions add in no fixed order, and Adam amplifies that.
-ROUNDING = 0 if jax.default_backend() == "cpu" else 0.05
+ROUNDING = 0 if ON_CPU else 0.05
 
 
 def shoehorn(*arguments):
@@ -96,11 +97,13 @@ def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(train, unbrok
             return process.stderr.read().decode(), process.wait()
 
     assert interrupted(signal.SIGKILL, 3)[1] == -signal.SIGKILL
-    message, status = interrupted(signal.SIGTERM, 17, "--budget", "75%")
-    assert status == 128 + signal.SIGTERM
+    # Whole pages of a GPU take more than this small step does.
+    message, status = interrupted(signal.SIGTERM, 17, "--budget", "75%" if ON_CPU else "64MiB")
+    assert status == 128 + signal.SIGTERM, message
     assert f"Stopped after step {len(load(run).losses)}. Add --resume" in message
     stopped = summary_of(run)
-    assert stopped["peak_bytes"] <= stopped["budget_bytes"] < stopped["jit_bytes"]
+    assert stopped["peak_bytes"] <= stopped["budget_bytes"]
+    assert (stopped["budget_bytes"] < stopped["jit_bytes"]) == ON_CPU
     assert shoehorn(*train, "--out", run, "--resume").exit_code == 0
     np.testing.assert_allclose(load(run).losses, load(unbroken).losses, rtol=2e-2)
     np.testing.assert_allclose(load(run).losses[:8], load(unbroken).losses[:8], rtol=1e-4)
