@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss, mlp_step
 
-from shoehorn.profiler import fit
+from shoehorn.profiler import fit, profile
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 
@@ -35,6 +35,18 @@ def test_pytrees_keywords_statics_and_numpy(budget):
     for mode, scale in [("first", 2.0), ("first", 0.5), ("second", 2)]:
         keywords = {"scale": scale, "name": "out", "batch": Batch(x)}
         assert_same(fitted(mode, weights, **keywords), jitted(mode, weights, **keywords))
+
+
+def test_numpy_arguments_in_any_layout_are_copied_into_the_pool(pool):
+    memory = np.zeros(8192, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][:4096]
+    arrays = aligned, np.arange(6.0).reshape(2, 3).T, np.broadcast_to(True, (2, 2)), np.zeros(0)
+    expected, others = jax.jit(lambda x: x)([a.copy() for a in arrays]), pool.stats().live_bytes
+    with jax.transfer_guard_host_to_device("disallow"), profile() as recording:
+        results = jax.block_until_ready(fit(lambda x: x)(list(arrays)))
+    assert recording.peak_bytes - others >= aligned.size
+    aligned[:] = 1
+    assert_same(results, expected)
 
 
 @either_way

@@ -72,6 +72,8 @@ def traceable(leaf: Any) -> Any:
 def in_pool(leaf: Any, device: jax.Device) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
+    if device.platform == "cpu" and type(leaf) is np.ndarray and leaf.dtype.kind in "biuf":
+        return _jax.copy_in(leaf, device)
     array = jax.device_put(
         np.asarray(leaf) if isinstance(leaf, HostArray) else leaf,
         None if device == _jax.default_device() else device,

@@ -113,7 +113,8 @@ class Step:
                 leaves[number] = in_pool(leaves[number], self._device)
         self._compiler.wait_for_pending_work(leaves)
         recorded = enter(sites[0]) if sites else 0
-        results = whole.launch(*leaves)
+        with _jax.explicit_transfers():
+            results = whole.launch(*leaves)
         if sites:
             leave(recorded, sites[0])
         arguments.delete_host_arrays(self._donated)
