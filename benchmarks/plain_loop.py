@@ -18,7 +18,9 @@ Parameters = tuple[list[Array], list[Array]]
 
 schedule = optax.join_schedules(list(map(optax.constant_schedule, RATES.values())), list(RATES)[1:])
 solver = optax.chain(
-    optax.add_decayed_weights(5e-4, (True, False)), optax.sgd(schedule, 0.9, nesterov=True)
+    optax.clip_by_global_norm(5),
+    optax.add_decayed_weights(5e-4, (True, False)),
+    optax.sgd(schedule, 0.9, nesterov=True),
 )
 
 

@@ -23,7 +23,7 @@ class DivergedError(ValueError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
             f"Training diverged: {what} at step {step:,}.\n"
-            "Start again with a lower --rate, or with some --warmup."
+            "Start again with a lower --rate, some --warmup or a --clip."
         )
 
 

@@ -60,6 +60,8 @@ NETWORKS = {
             rate=0.06,
             schedule=",".join(f"{step}:{rate / 0.06:.6f}" for step, rate in _LENET_RATES.items()),
             weight_decay=5e-4,
+            # At these rates, one seed in six diverges without it.
+            clip=5,
         ),
         image_shape=(1, 28, 28),
         classes=10,

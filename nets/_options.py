@@ -89,6 +89,9 @@ whole_recipe = _all_of(
         "--weight-decay", type=Number(0), metavar="X", help="L2 on the weights; adamw's own."
     ),
     click.option(
+        "--clip", type=Number(0), metavar="NORM", help="The gradients' largest norm, or 0 for any."
+    ),
+    click.option(
         "--crop",
         type=click.IntRange(min=0),
         metavar="N",

@@ -47,6 +47,8 @@ class Recipe:
     warmup: float = 0
     """A share of the steps."""
     weight_decay: float = 0
+    clip: float = 0
+    """The most that the norm of all the gradients may be, or 0."""
     crop: int = 0
     flip: bool = False
     dtype: str = "float32"
@@ -77,11 +79,12 @@ class Recipe:
 
     def make_solver(self, steps: int) -> optax.GradientTransformation:
         make = partial(SOLVERS[self.solver], self.rates(steps))
+        parts = [optax.clip_by_global_norm(self.clip)] if self.clip else []
         if self.solver == "adamw":
-            return make(weight_decay=self.weight_decay, mask=_are_weights)
-        if not self.weight_decay:
-            return make()
-        return optax.chain(optax.add_decayed_weights(self.weight_decay, _are_weights), make())
+            return optax.chain(*parts, make(weight_decay=self.weight_decay, mask=_are_weights))
+        if self.weight_decay:
+            parts.append(optax.add_decayed_weights(self.weight_decay, _are_weights))
+        return optax.chain(*parts, make())
 
 
 def _are_weights(parameters: Tree) -> Tree:

@@ -67,7 +67,7 @@ def test_format_1_holds_the_whole_state(tmp_path, solver, parts):
     assert (metadata["format"], " ".join(about), " ".join(about["recipe"])) == (
         "1",
         "network recipe steps seed validation data fingerprint image_shape classes seconds",
-        "batch_size solver rate schedule warmup weight_decay crop flip dtype",
+        "batch_size solver rate schedule warmup weight_decay clip crop flip dtype",
     )
 
 

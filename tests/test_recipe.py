@@ -90,6 +90,14 @@ def test_a_state_made_in_numpy_is_the_solvers_own(name):
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), state.solver, expected)
 
 
+def test_clipping_scales_all_gradients_down_together():
+    solver = Recipe(batch_size=1, solver="sgd", rate=1, clip=5).make_solver(3)
+    for scale, expected in ((0.1, 0.1), (100, 1)):
+        gradients = {"weight": np.float32(3 * scale), "bias": np.float32(4 * scale)}
+        updates = solver.update(gradients, solver.init(gradients))[0]
+        assert updates == pytest.approx({"weight": -3 * expected, "bias": -4 * expected})
+
+
 def test_an_adaptive_solver_brings_its_own_rate():
     recipe = Recipe(batch_size=1, rate=0.4)
     assert recipe.changed({"solver": "nesterov"}).rate == 0.4
