@@ -55,7 +55,12 @@ def test_a_step_keeps_its_state_in_float32_and_multiplies_in_bfloat16(name):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("cifar10", "float32"), ("lenet", "float32"), ("cifar10", "bfloat16"), ("resnet20", "float32")],
+    [
+        ("cifar10", "float32"),
+        ("lenet", "float32"),
+        ("cifar10", "bfloat16"),
+        ("resnet20", "float32"),
+    ],
 )
 def test_a_network_learns_a_batch(name, dtype):
     model = model_of(name, dtype=dtype)
@@ -69,8 +74,8 @@ def test_a_network_learns_a_batch(name, dtype):
 
 def test_lenet_follows_its_rates_with_nesterov_momentum_and_l2():
     solver = NETWORKS["lenet"].recipe.make_solver(1111)
-    parameters = {"weight": np.ones(1), "bias": np.ones(1)}
-    gradients = {"weight": np.zeros(1), "bias": np.ones(1)}
+    one = np.ones(1, np.float32)
+    parameters, gradients = {"weight": one, "bias": one}, {"weight": 0 * one, "bias": one}
 
     def update(state, _):
         updates, state = solver.update(gradients, state, parameters)
