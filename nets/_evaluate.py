@@ -21,18 +21,13 @@ from ._start import SYNTHETIC, open_data
 
 
 class Classifier:
-    def __init__(
-        self, model: Model, batch_size: int, memory: Memory, *, limits_pool: bool = True
-    ) -> None:
+    def __init__(self, model: Model, batch_size: int, memory: Memory) -> None:
         self._batch_size, self._memory = batch_size, memory
         state, images, _ = model.abstract_arguments(batch_size)
         self._like = state._replace(solver=None)
-        arguments = state.parameters, state.statistics, images
-        if limits_pool:
-            self._step = memory.planned(model.probabilities, *arguments)[0]
-        else:
-            self._step = memory.fit(model.probabilities)
-            self._step.plan(*arguments)
+        self._step, _ = memory.planned(
+            model.probabilities, state.parameters, state.statistics, images
+        )
 
     def probabilities(
         self, checkpoint: Checkpoint, batches: Iterable[NDArray[np.uint8]]

@@ -27,11 +27,15 @@ class Memory:
         )
 
     def planned(self, function: Any, *arguments: Any, **options: Any) -> tuple[Any, "Memory"]:
-        """Plans a step while the pool is empty, and makes its budget the pool's limit."""
+        """Plans a step while the pool is empty, and makes its budget the pool's limit.
+
+        The options come back with that budget in bytes, for the steps that share it.
+        """
         step = self.fit(function, **options)
         budget = step.plan(*arguments).budget_bytes
-        if self.budget:
-            install(limit=budget)
+        if not self.budget:
+            return step, self
+        install(limit=budget)
         return step, replace(self, budget=budget)
 
     def place(self, arrays: Tree) -> Tree:

@@ -53,7 +53,7 @@ class _Run:
         # Both steps are planned before a refusal could cost any training.
         arguments = model.abstract_arguments(settings.recipe.batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
-        classifier = Classifier(model, settings.recipe.batch_size, granted, limits_pool=False)
+        classifier = Classifier(model, settings.recipe.batch_size, granted)
         if not self._losses:
             # From now on, the folder is this run's.
             _checkpoint.save(self._out, self._checkpoint)

@@ -102,7 +102,7 @@ explicit_transfers = config.explicit_device_put_scope
 
 
 def copy_in(array: Any, device: jax.Device) -> jax.Array:
-    """As `jax.device_put` of a NumPy array, in a tenth of the time and never in place."""
+    """As `jax.device_put` of a NumPy array, but without its Python, and never in place."""
     with explicit_transfers():
         return xla_client.batched_device_put(
             jax.typeof(array),
