@@ -1,1 +1,1 @@
-"""Networks and their training, behind `shoehorn train`, `plan`, `eval`, `predict` and `nets`."""
+"""Networks and training: `shoehorn train`, `plan`, `eval`, `predict`, `nets` and `detect`."""

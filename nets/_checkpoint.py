@@ -18,14 +18,25 @@ from safetensors.numpy import save_file
 from shoehorn.convert import DataError
 
 from ._layers import Tree
-from ._model import Model, State
+from ._model import Model
 from ._networks import NETWORKS, ImageShape
 from ._recipe import Recipe
+from ._state import State
 
 FILE, FORMAT = "checkpoint.safetensors", 1
 UNFINISHED = ".unfinished-checkpoint"
 
 Arrays = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detection:
+    """The settings that only a detector has."""
+
+    pretrained: str | None
+    train_split: str
+    test_split: str | None
+    """None if it tests on images that are held out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +51,13 @@ class Settings:
     data: str
     fingerprint: int
     image_shape: ImageShape
+    """For a detector: the channels, the short side, and the most for the long side."""
     classes: tuple[str, ...]
+    detection: Detection | None = None
+
+    @property
+    def command(self) -> str:
+        return "shoehorn detect train" if self.detection else "shoehorn train"
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +107,8 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
     arrays = {**checkpoint.arrays, "losses": np.array(checkpoint.losses, np.float32)}
     if checkpoint.mean is not None:
         arrays["mean"] = checkpoint.mean
-    about = json.dumps(asdict(checkpoint.settings) | {"seconds": checkpoint.seconds})
+    settings = {key: own for key, own in asdict(checkpoint.settings).items() if own is not None}
+    about = json.dumps(settings | {"seconds": checkpoint.seconds})
     metadata = {"format": str(FORMAT), "run": about, "crc32": _checksum(about, arrays)}
     (scratch := run / UNFINISHED).mkdir(exist_ok=True)
     try:
@@ -132,10 +150,28 @@ def load(run: Path) -> Checkpoint:
     about = json.loads(metadata["run"])
     seconds, losses, mean = about.pop("seconds"), arrays.pop("losses"), arrays.pop("mean", None)
     about |= {name: tuple(about[name]) for name in ("image_shape", "classes")}
+    if "detection" in about:
+        about["detection"] = Detection(**about["detection"])
     settings = Settings(**about | {"recipe": Recipe(**about["recipe"])})
-    if settings.network not in NETWORKS:
+    if not settings.detection and settings.network not in NETWORKS:
         raise DataError(f"{path} is of the network {settings.network}.\nUpgrade Shoehorn.")
     return Checkpoint(settings, mean, tuple(losses.tolist()), seconds, arrays)
+
+
+def load_trained(run: Path, *, of_detector: bool) -> Checkpoint:
+    checkpoint = load(run)
+    if checkpoint.settings.detection and not of_detector:
+        raise DataError(
+            f"{run} holds a detector.\nUse shoehorn detect eval or shoehorn detect demo."
+        )
+    if of_detector and not checkpoint.settings.detection:
+        raise DataError(f"{run} holds a classifier.\nUse shoehorn eval or shoehorn predict.")
+    if not checkpoint.arrays:
+        raise DataError(
+            f"{run} has saved no weights yet.\n"
+            f"Wait for it, or go on with {checkpoint.settings.command} --resume."
+        )
+    return checkpoint
 
 
 def _name(path: tuple[Any, ...]) -> str | None:

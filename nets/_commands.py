@@ -1,7 +1,6 @@
 """`shoehorn train`, `plan`, `eval`, `predict` and `nets`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,63 +8,29 @@ import click
 import jax
 
 from . import _evaluate, _memory, _options, _text, _train
-from ._descent import StoppedError
 from ._networks import NETWORKS
-from ._options import COUNT, Number, take_memory, take_recipe
+from ._options import COUNT, take_memory, take_recipe
 from ._scores import likeliest, scores
 from ._start import Options
+from ._training_command import run_training
 
 _PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomputed_ops"
-
-_run = click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
 
 
 @click.command()
 @_options.network
 @click.option("--data", required=True, metavar="DIR|synthetic", help="A converter's output.")
-@click.option(
-    "--out",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    metavar="RUN",
-    help="The folder for the checkpoint, summary.json and report.html.",
-)
+@_options.out
 @click.option(
     "--mean",
     type=click.Path(dir_okay=False, path_type=Path),
     help="An image to subtract, from compute_image_mean.",
 )
-@_options.memory
-@click.option("--epochs", type=COUNT, metavar="N", help="Passes over the data.  [default: 1]")
-@click.option("--steps", type=COUNT, metavar="N", help="In place of --epochs.")
-@_options.whole_recipe
-@click.option(
-    "--seed", type=click.IntRange(min=0), metavar="N", help="Of all that is random.  [default: 0]"
-)
-@click.option(
-    "--validation",
-    type=Number(0, 1, max_open=True),
-    metavar="SHARE",
-    help="Hold out this share of the training images, and test on them in place of the test set.",
-)
-@click.option("--resume", is_flag=True, help="Go on from RUN's checkpoint, if it has one.")
-@click.option(
-    "--checkpoint-every",
-    type=COUNT,
-    metavar="N",
-    help="Steps between checkpoints.  [default: by the clock]",
-)
+@_options.training(usual_epochs=1)
+@_options.crop
 def train(**options: Any) -> None:
     """Train a network within a memory budget, and test it. `shoehorn nets` lists the networks."""
-    if options["epochs"] and options["steps"]:
-        raise click.UsageError("Give --epochs or --steps, not both.")
-    memory, recipe = take_memory(options), take_recipe(options)
-    try:
-        summary = _train.train(Options(recipe=recipe, **options), memory)
-    except StoppedError as stop:
-        click.echo(stop, err=True)
-        sys.exit(128 + stop.signal_number)
-    click.echo(_text.run_text(summary, options["out"], has_budget=bool(memory.budget)))
+    run_training(_train.train, Options, options)
 
 
 @click.command()
@@ -88,7 +53,7 @@ def plan(network: str, as_json: bool, **options: Any) -> None:
 
 
 @click.command("eval")
-@_run
+@_options.run
 @click.option("--data", metavar="DIR", help="A converter's output.  [default: the run's]")
 @_options.batch_size
 @_options.memory
@@ -104,10 +69,8 @@ def evaluate(
 
 
 @click.command()
-@_run
-@click.argument(
-    "images", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
-)
+@_options.run
+@_options.images
 @click.option(
     "--top", type=COUNT, default=1, metavar="N", help="How many classes to give for each."
 )

@@ -65,13 +65,18 @@ class DataSet:
         return channels, height, width
 
     def holding_out(self, share: float) -> "DataSet":
-        """Tests on that share of its training images. They are the same whatever the run's seed."""
-        order, held = np.random.default_rng(0).permutation(len(self.train)), share * len(self.train)
+        """Tests on that share of its training images."""
         test, train = (
             Split(self.train.shards, self.train.labels[places], places)
-            for places in map(np.sort, np.split(order, [max(1, round(held))]))
+            for places in held_out(len(self.train), share)
         )
         return DataSet(train, test, self.classes)
+
+
+def held_out(count: int, share: float) -> list[NDArray[np.int64]]:
+    """The places of that share of the images, and of the rest, whatever the run's seed."""
+    order = np.random.default_rng(0).permutation(count)
+    return [np.sort(part) for part in np.split(order, [max(1, round(share * count))])]
 
 
 def synthetic(shape: tuple[int, int, int], classes: int, batch_size: int, seed: int) -> DataSet:

@@ -48,12 +48,7 @@ class Classifier:
 
 def load_trained(run: Path) -> Checkpoint:
     install()
-    checkpoint = _checkpoint.load(run)
-    if not checkpoint.arrays:
-        raise DataError(
-            f"{run} has saved no weights yet.\nWait for it, or go on with shoehorn train --resume."
-        )
-    return checkpoint
+    return _checkpoint.load_trained(run, of_detector=False)
 
 
 def evaluate(

@@ -21,7 +21,8 @@ Shape = tuple[int, ...]
 Tree = Any
 Deviation = Callable[[int, int], float]
 """The standard deviation of Gaussian weights, from their fan-in and fan-out."""
-Padding = Literal["SAME", "VALID"]
+Padding = Literal["SAME", "VALID", "CENTRED"]
+"""The last is half a window on both sides, as in Caffe and PyTorch. At a stride, `SAME` isn't."""
 Rng = np.random.Generator | None
 """Without one, only the shapes of the weights are made."""
 
@@ -88,7 +89,8 @@ class Conv:
     ) -> tuple[jax.Array, Tree]:
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
         weight = parameters["weight"].astype(x.dtype)
-        y = lax.conv_general_dilated(x, weight, strides, self.padding, dimension_numbers=layout)
+        edges = _edges(self.padding, weight.shape[:2])
+        y = lax.conv_general_dilated(x, weight, strides, edges, dimension_numbers=layout)
         return (y + _like(parameters["bias"], y) if self.bias else y), None
 
 
@@ -193,11 +195,14 @@ class LocalResponseNorm(_Fixed):
     size: int = 5
     alpha: float = 1e-4
     beta: float = 0.75
+    within_channel: bool = False
+    """Over a square of each channel instead."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(np.float32)
-        sums = lax.reduce_window(wide * wide, 0.0, lax.add, (1, 1, 1, self.size), (1,) * 4, "SAME")
-        return (wide * (1 + self.alpha / self.size * sums) ** -self.beta).astype(x.dtype)
+        window = (1, self.size, self.size, 1) if self.within_channel else (1, 1, 1, self.size)
+        sums = lax.reduce_window(wide * wide, 0.0, lax.add, window, (1,) * 4, "SAME")
+        return (wide * (1 + self.alpha / math.prod(window) * sums) ** -self.beta).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -209,7 +214,8 @@ class Pool(_Fixed):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         _sides_after(x.shape[1:], (self.size, self.size), self.stride, self.padding)
-        window = (1, self.size, self.size, 1), (1, self.stride, self.stride, 1), self.padding
+        sides = 1, self.size, self.size, 1
+        window = sides, (1, self.stride, self.stride, 1), _edges(self.padding, sides)
         if self.kind == "max":
             return lax.reduce_window(x, -np.inf, lax.max, *window)
         sums = lax.reduce_window(x, 0.0, lax.add, *window)
@@ -254,6 +260,10 @@ def _like(array: jax.Array, batch: jax.Array) -> jax.Array:
 @cache
 def _shape_after(layer: _Fixed, shape: Shape) -> Shape:
     return jax.eval_shape(layer, jax.ShapeDtypeStruct((1, *shape), np.float32)).shape[1:]
+
+
+def _edges(padding: Padding, window: Shape) -> str | list[tuple[int, int]]:
+    return [((size - 1) // 2, size // 2) for size in window] if padding == "CENTRED" else padding
 
 
 def _sides_after(shape: Shape, window: Shape, stride: int, padding: Padding) -> list[int]:

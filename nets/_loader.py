@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,6 +14,7 @@ from ._data import Split
 from ._recipe import Recipe
 
 Batch = tuple[NDArray[np.uint8], NDArray[np.int32]]
+_Made = TypeVar("_Made")
 
 _THREADS = 3
 # A thread takes the GIL from the one that launches the steps, so small batches are made together.
@@ -40,7 +42,7 @@ def shuffled(split: Split, recipe: Recipe, steps: range, seed: int) -> Iterator[
                     _varied, split, order[rows], recipe.crop, corners[rows], flipped[rows]
                 )
 
-    for images, labels in _ahead(tasks()):
+    for images, labels in ahead(tasks()):
         for start in range(0, len(labels), size):
             yield images[start : start + size], labels[start : start + size]
 
@@ -48,7 +50,7 @@ def shuffled(split: Split, recipe: Recipe, steps: range, seed: int) -> Iterator[
 def in_order(split: Split, batch_size: int) -> Iterator[Batch]:
     """The last batch is filled up from the start, so that all have one shape."""
     rows, starts = np.arange(batch_size), range(0, len(split), batch_size)
-    return _ahead(partial(split.take, (start + rows) % len(split)) for start in starts)
+    return ahead(partial(split.take, (start + rows) % len(split)) for start in starts)
 
 
 def _varied(
@@ -70,12 +72,13 @@ def _varied(
     return images, labels
 
 
-def _ahead(tasks: Iterable[Callable[[], Batch]]) -> Iterator[Batch]:
-    with ThreadPoolExecutor(_THREADS, "shoehorn-load") as threads:
-        ahead: deque[Future[Batch]] = deque()
+def ahead(tasks: Iterable[Callable[[], _Made]], count: int = _THREADS) -> Iterator[_Made]:
+    """Their results in order, with `count` of them in the making."""
+    with ThreadPoolExecutor(count, "shoehorn-load") as threads:
+        begun: deque[Future[_Made]] = deque()
         for task in tasks:
-            ahead.append(threads.submit(task))
-            if len(ahead) > _THREADS:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+            begun.append(threads.submit(task))
+            if len(begun) > count:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()

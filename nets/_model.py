@@ -1,7 +1,6 @@
 """A network built for one kind of image, with its training step and its prediction."""
 
 from bisect import bisect_left
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,15 +11,10 @@ from shoehorn.convert import DataError
 
 from ._layers import TooSmallError, Tree
 from ._networks import NETWORKS, ImageShape, Network
+from ._state import State, abstract_state, descend, initial_state
 
 _ENDLESS = 2**31 - 1
 _MOST_PARAMETERS = 2**31
-
-
-class State(NamedTuple):
-    parameters: Tree
-    statistics: Tree
-    solver: Tree
 
 
 class Model:
@@ -41,31 +35,19 @@ class Model:
             built = network.build(image_shape, classes)
         except TooSmallError:
             raise _too_small(network, image_shape) from None
-        parameters, statistics = jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), built[1:]
-        )
-        if (count := sum(leaf.size for leaf in jax.tree.leaves(parameters))) > _MOST_PARAMETERS:
+        count = sum(leaf.size for leaf in jax.tree.leaves(built.parameters))
+        if count > _MOST_PARAMETERS:
             raise DataError(
                 f"Images of {_sides(image_shape)} would give this network's dense layers "
                 f"{count:,} parameters, and the limit is {_MOST_PARAMETERS:,}.\nConvert them at "
                 f"about {_sides(network.image_shape)}, or use a ResNet."
             )
-        self.abstract_state = State(
-            parameters, statistics, jax.eval_shape(self._solver.init, parameters)
-        )
+        self.abstract_state = abstract_state(self._solver, built.parameters, built.statistics)
 
     def initial_state(self) -> State:
-        """In NumPy, since it may be larger than the device."""
         rng = np.random.default_rng(self._seed)
         _, parameters, statistics = self._network.build(self._image_shape, self._classes, rng)
-        # Each solver starts with one number throughout an array, which a scalar shows.
-        starts = self._solver.init(jax.tree.map(lambda _: np.float32(0), parameters))
-        solver = jax.tree.map(
-            lambda start, like: np.full(like.shape, np.asarray(start), like.dtype),
-            starts,
-            self.abstract_state.solver,
-        )
-        return State(parameters, statistics, solver)
+        return initial_state(self._solver, parameters, statistics)
 
     def abstract_arguments(self, batch_size: int) -> tuple[State, Tree, Tree]:
         """Of `train_step`."""
@@ -81,9 +63,7 @@ class Model:
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             return losses.mean(), statistics
 
-        (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.parameters)
-        updates, solver = self._solver.update(gradients, state.solver, state.parameters)
-        return State(optax.apply_updates(state.parameters, updates), statistics, solver), loss
+        return descend(self._solver, state, loss_of)
 
     def probabilities(self, parameters: Tree, statistics: Tree, images: Tree) -> jax.Array:
         return jax.nn.softmax(self._logits(parameters, statistics, images, False)[0])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,7 +12,7 @@ from ._memory import Memory
 from ._networks import NETWORKS
 from ._recipe import SOLVERS, Recipe
 
-_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Number(click.FloatRange):
@@ -23,7 +24,7 @@ class Number(click.FloatRange):
         return number
 
 
-def _all_of(*decorators: _Decorator) -> _Decorator:
+def _all_of(*decorators: Decorator) -> Decorator:
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -35,6 +36,17 @@ def _all_of(*decorators: _Decorator) -> _Decorator:
 COUNT = click.IntRange(1, 2**31 - 1)
 
 network = click.argument("network", type=click.Choice(list(NETWORKS)), metavar="NET")
+run = click.argument("run", type=click.Path(exists=True, file_okay=False, path_type=Path))
+images = click.argument(
+    "images", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
+)
+out = click.option(
+    "--out",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="RUN",
+    help="The folder for the checkpoint, summary.json and report.html.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 batch_size = click.option(
     "--batch-size", type=COUNT, metavar="N", help="In place of the network's own."
@@ -91,14 +103,48 @@ whole_recipe = _all_of(
     click.option(
         "--clip", type=Number(0), metavar="NORM", help="The gradients' largest norm, or 0 for any."
     ),
-    click.option(
-        "--crop",
-        type=click.IntRange(min=0),
-        metavar="N",
-        help="Pad each image by N pixels, and cut a random window of its size.",
-    ),
     click.option("--flip/--no-flip", default=None, help="Mirror half of the images."),
 )
+crop = click.option(
+    "--crop",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Pad each image by N pixels, and cut a random window of its size.",
+)
+
+
+def training(usual_epochs: int) -> Decorator:
+    return _all_of(
+        memory,
+        click.option(
+            "--epochs",
+            type=COUNT,
+            metavar="N",
+            help=f"Passes over the data.  [default: {usual_epochs}]",
+        ),
+        click.option("--steps", type=COUNT, metavar="N", help="In place of --epochs."),
+        whole_recipe,
+        click.option(
+            "--seed",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Of all that is random.  [default: 0]",
+        ),
+        click.option(
+            "--validation",
+            type=Number(0, 1, max_open=True),
+            metavar="SHARE",
+            help="Hold out this share of the training images, and test on them in place of the "
+            "test set.",
+        ),
+        click.option("--resume", is_flag=True, help="Go on from RUN's checkpoint, if it has one."),
+        click.option(
+            "--checkpoint-every",
+            type=COUNT,
+            metavar="N",
+            help="Steps between checkpoints.  [default: by the clock]",
+        ),
+    )
 
 
 def take_memory(options: dict[str, Any]) -> Memory:

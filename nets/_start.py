@@ -37,14 +37,33 @@ class Options:
 
 
 def start(options: Options) -> tuple[Checkpoint, _data.DataSet]:
+    """Of a classifier."""
+    saved = to_resume(options, "shoehorn train")
+    return _resumed(options, saved) if saved else _fresh(options)
+
+
+def to_resume(options: Options, command: str) -> Checkpoint | None:
+    """Refuses a folder with a run that this command isn't to go on with."""
     out, can_resume = options.out, (options.out / _checkpoint.FILE).exists()
     if options.resume and can_resume:
-        return _resumed(options, _checkpoint.load(out))
+        saved = _checkpoint.load(out)
+        if saved.settings.command != command:
+            raise differs(options, saved.settings.command)
+        stored = asdict(saved.settings) | asdict(saved.settings.recipe)
+        given = {name: getattr(options, name) for name in ("network", "seed", "validation")}
+        check_unchanged(options, stored, {**given, **options.recipe})
+        return saved
     if any((out / name).exists() for name in _SIGNS_OF_RUN):
         without = ", without a checkpoint to resume" if options.resume else ""
         mend = "add --resume to go on with it" if can_resume else "delete it"
         raise DataError(f"{out} already holds a run{without}.\nName another --out, or {mend}.")
-    return _fresh(options)
+    return None
+
+
+def check_unchanged(options: Options, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        if value is not None and value != stored[name]:
+            raise differs(options, f"the {name.replace('_', ' ')} {stored[name]}, not {value}")
 
 
 def open_data(data: str, network: str, batch_size: int, seed: int) -> _data.DataSet:
@@ -77,10 +96,10 @@ def _fresh(options: Options) -> tuple[Checkpoint, _data.DataSet]:
     settings = Settings(
         network=options.network,
         recipe=recipe,
-        steps=_length(options, data, recipe.batch_size),
+        steps=length(options, len(data.train) // recipe.batch_size),
         seed=seed,
         validation=options.validation or 0,
-        data=_place(options.data),
+        data=place_of(options.data),
         fingerprint=fingerprint,
         image_shape=data.image_shape,
         classes=tuple(data.classes),
@@ -91,35 +110,33 @@ def _fresh(options: Options) -> tuple[Checkpoint, _data.DataSet]:
 
 def _resumed(options: Options, saved: Checkpoint) -> tuple[Checkpoint, _data.DataSet]:
     settings, batch_size = saved.settings, saved.settings.recipe.batch_size
-    stored = asdict(settings) | asdict(settings.recipe)
-    given = {name: getattr(options, name) for name in ("network", "seed", "validation")}
-    for name, value in {**given, **options.recipe}.items():
-        if value is not None and value != stored[name]:
-            raise _differs(options, f"the {name.replace('_', ' ')} {stored[name]}, not {value}")
-
     data = open_data(options.data, settings.network, batch_size, settings.seed)
     found = data.train.fingerprint(), data.image_shape, len(data.classes)
     if found != (settings.fingerprint, settings.image_shape, len(settings.classes)):
-        raise _differs(options, f"other data than {options.data} holds (from {settings.data})")
+        raise differs(options, f"other data than {options.data} holds (from {settings.data})")
     if options.mean:
         mean = read_mean(options.mean, data.image_shape)
         if saved.mean is None or not np.array_equal(mean, saved.mean):
-            raise _differs(options, "no mean" if saved.mean is None else "another mean")
+            raise differs(options, "no mean" if saved.mean is None else "another mean")
 
     data = data.holding_out(settings.validation) if settings.validation else data
-    steps = (
-        _length(options, data, batch_size) if options.steps or options.epochs else settings.steps
-    )
+    return continued(options, saved, len(data.train) // batch_size), data
+
+
+def continued(options: Options, saved: Checkpoint, each_epoch: int) -> Checkpoint:
+    """With the length and the data's place that were given now."""
+    settings = saved.settings
+    steps = length(options, each_epoch) if options.steps or options.epochs else settings.steps
     if steps < len(saved.losses):
         raise DataError(
             f"{options.out} has done {len(saved.losses):,} steps, which is more than {steps:,}.\n"
             "--steps and --epochs count from the run's start: raise the number, or leave it out."
         )
-    return replace(saved, settings=replace(settings, steps=steps, data=_place(options.data))), data
+    return replace(saved, settings=replace(settings, steps=steps, data=place_of(options.data)))
 
 
-def _length(options: Options, data: _data.DataSet, batch_size: int) -> int:
-    steps = options.steps or (options.epochs or 1) * (len(data.train) // batch_size)
+def length(options: Options, each_epoch: int, usual_epochs: int = 1) -> int:
+    steps = options.steps or (options.epochs or usual_epochs) * each_epoch
     if steps > _MOST_STEPS:
         raise DataError(
             f"That is {steps:,} steps, and the limit is {_MOST_STEPS:,}.\nLower --epochs."
@@ -127,11 +144,11 @@ def _length(options: Options, data: _data.DataSet, batch_size: int) -> int:
     return steps
 
 
-def _place(data: str) -> str:
+def place_of(data: str) -> str:
     return data if data == SYNTHETIC else str(Path(data).absolute())
 
 
-def _differs(options: Options, what: str) -> DataError:
+def differs(options: Options, what: str) -> DataError:
     return DataError(
         f"{options.out} was started with {what}.\n"
         "Resume it as it was started, or name another --out."

@@ -21,7 +21,10 @@ def run_text(run: Mapping[str, Any], folder: Path, *, has_budget: bool) -> str:
         "Loss": f"{run['losses'][0]:.3f} at first, {run['losses'][-1]:.3f} at step "
         f"{len(run['losses']):,}",
     }
-    if "test_accuracy" in run:
+    if "mean_average_precision" in run:
+        tested = run["test_split"] or "the held-out images"
+        lines["Mean AP"] = f"{run['mean_average_precision']:.3f} at IoU 0.5, on {tested}"
+    elif "test_accuracy" in run:
         lines["Test accuracy"] = f"{run['test_accuracy']:.2%}"
     else:
         lines["Validation"] = f"{run['validation_accuracy']:.2%}"
@@ -62,7 +65,7 @@ def networks_text() -> str:
         )
         for name, network in NETWORKS.items()
     ]
-    return _table([("Network", "Input", "Classes", "Parameters", "Batch", "Solver", "Rate"), *rows])
+    return table([("Network", "Input", "Classes", "Parameters", "Batch", "Solver", "Rate"), *rows])
 
 
 def scores_text(scores: Mapping[str, Any]) -> str:
@@ -80,12 +83,12 @@ def scores_text(scores: Mapping[str, Any]) -> str:
             )
         ]
         matrix = "Confusion matrix: rows are the true classes, and columns the predicted.\n"
-        matrix += _table([("", *map(str, range(len(classes)))), *counts])
+        matrix += table([("", *map(str, range(len(classes)))), *counts])
     return "\n\n".join(
         [
             f"Accuracy: {scores['accuracy']:.2%} of {scores['images']:,} test images, after "
             f"{scores['steps']:,} steps",
-            _table([("Class", "Images", "Precision", "Recall", "F1"), *rows]),
+            table([("Class", "Images", "Precision", "Recall", "F1"), *rows]),
             matrix,
         ]
     )
@@ -99,7 +102,7 @@ def predictions_text(results: Sequence[Mapping[str, Any]]) -> str:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

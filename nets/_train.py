@@ -1,137 +1,49 @@
-"""Trains a network under a budget, tests it, and leaves a run folder."""
+"""A classifier's run."""
 
-import fcntl
-import json
-import os
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from shoehorn.convert import DataError
-from shoehorn.profiler import install, profile
-
-from . import _checkpoint, _loader
+from . import _loader
 from ._checkpoint import Checkpoint
 from ._data import DataSet
-from ._descent import Descent, DivergedError
 from ._evaluate import Classifier
 from ._memory import Memory
-from ._model import State
+from ._run import Job, Step, Test, run
 from ._start import Options, start
+from ._state import State
 
 
 def train(options: Options, memory: Memory) -> dict[str, Any]:
     """Returns the run's summary."""
-    with _claiming(options.out):
+
+    def started() -> tuple[Checkpoint, Job]:
         checkpoint, data = start(options)
-        if not _is_finished(options.out, checkpoint):
-            _Run(options, checkpoint, data).finish(memory)
-        return _summary(options.out)
+        return checkpoint, _Classification(checkpoint, data)
+
+    return run(options, memory, started)
 
 
-class _Run:
-    def __init__(self, options: Options, checkpoint: Checkpoint, data: DataSet) -> None:
-        self._out, self._save_every, self._data = options.out, options.checkpoint_every, data
-        self._checkpoint, self._settings = checkpoint, checkpoint.settings
-        self._losses, self._earlier_seconds = list(checkpoint.losses), checkpoint.seconds
+class _Classification:
+    def __init__(self, checkpoint: Checkpoint, data: DataSet) -> None:
+        self._settings, self._model, self._data = checkpoint.settings, checkpoint.model(), data
+        self.abstract_state = self._model.abstract_state
 
-    def finish(self, memory: Memory) -> None:
-        install()
-        settings, model = self._settings, self._checkpoint.model()
+    def initial_state(self) -> State:
+        return self._model.initial_state()
 
-        def initial_state() -> State:
-            saved = self._checkpoint
-            return memory.place(
-                saved.restore(model.abstract_state) if saved.arrays else model.initial_state()
-            )
-
-        # Both steps are planned before a refusal could cost any training.
-        arguments = model.abstract_arguments(settings.recipe.batch_size)
+    def plan(self, memory: Memory) -> tuple[Step, Test]:
+        model, batch_size = self._model, self._settings.recipe.batch_size
+        arguments = model.abstract_arguments(batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
-        classifier = Classifier(model, settings.recipe.batch_size, granted)
-        if not self._losses:
-            # From now on, the folder is this run's.
-            _checkpoint.save(self._out, self._checkpoint)
+        classifier = Classifier(model, batch_size, granted)
 
-        with profile(self._out) as recording:
-            recording.note(
-                **asdict(settings.recipe),
-                network=settings.network,
-                seed=settings.seed,
-                classes=settings.classes,
-                policy=memory.policy,
-                offload_state=memory.offload_state,
-                losses=self._losses,
-            )
-            step_seconds = self._descend(step, initial_state)
-            recording.note(step_seconds=step_seconds, train_seconds=self._checkpoint.seconds)
-            confusion = classifier.confusion(self._checkpoint, self._data.test)
-            name = "validation_accuracy" if settings.validation else "test_accuracy"
-            recording.note(
-                confusion_matrix=confusion, **{name: confusion.trace() / confusion.sum()}
-            )
+        def test(checkpoint: Checkpoint) -> dict[str, Any]:
+            confusion = classifier.confusion(checkpoint, self._data.test)
+            name = "validation_accuracy" if self._settings.validation else "test_accuracy"
+            return {"confusion_matrix": confusion, name: confusion.trace() / confusion.sum()}
 
-    def _descend(self, step: Any, initial_state: Callable[[], State]) -> float:
-        settings, steps = self._settings, range(len(self._losses), self._settings.steps)
+        return step, test
 
-        def save(state: State) -> None:
-            self._save(state, self._earlier_seconds + descent.seconds)
-
-        descent = Descent(step, self._losses, steps.stop, save, self._save_every)
-        if not steps:
-            # The run was killed in its test. Its report is about a step, so one is run in vain.
-            steps, descent = range(1), Descent(step, [], 1, lambda state: None)
-        descent.run(
-            initial_state, _loader.shuffled(self._data.train, settings.recipe, steps, settings.seed)
-        )
-        return descent.step_seconds
-
-    def _save(self, state: State, seconds: float) -> None:
-        # The host need not hold two states.
-        self._checkpoint = replace(self._checkpoint, arrays={})
-        arrays = _checkpoint.copy_to_host(state)
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise DivergedError(f"{name} holds NaN or infinity", len(self._losses))
-        self._checkpoint = replace(
-            self._checkpoint, losses=tuple(self._losses), seconds=seconds, arrays=arrays
-        )
-        _checkpoint.save(self._out, self._checkpoint)
-
-
-def _summary(run: Path) -> dict[str, Any]:
-    return json.loads((run / "summary.json").read_bytes())
-
-
-def _is_finished(run: Path, checkpoint: Checkpoint) -> bool:
-    steps = checkpoint.settings.steps
-    if len(checkpoint.losses) < steps or not (run / "report.html").exists():
-        return False
-    summary = _summary(run) if (run / "summary.json").exists() else {}
-    return "confusion_matrix" in summary and len(summary["losses"]) == steps
-
-
-@contextmanager
-def _claiming(run: Path) -> Iterator[None]:
-    """Keeps a second run out. A folder that was made for nothing is removed again."""
-    is_new = not run.exists()
-    run.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(run, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise DataError(f"A run is still training in {run}.\nName another --out.") from None
-    try:
-        shutil.rmtree(run / _checkpoint.UNFINISHED, ignore_errors=True)
-        yield
-    finally:
-        if is_new:
-            with suppress(OSError):
-                run.rmdir()
-        os.close(descriptor)
+    def batches(self, steps: range) -> Iterator[_loader.Batch]:
+        settings = self._settings
+        return _loader.shuffled(self._data.train, settings.recipe, steps, settings.seed)

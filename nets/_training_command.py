@@ -1,0 +1,29 @@
+"""What `shoehorn train` and `shoehorn detect train` do with their options."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from ._descent import StoppedError
+from ._memory import Memory
+from ._options import take_memory, take_recipe
+from ._start import Options
+from ._text import run_text
+
+_Options = TypeVar("_Options", bound=Options)
+
+
+def run_training(
+    train: Callable[[_Options, Memory], dict[str, Any]], kind: type[_Options], given: dict[str, Any]
+) -> None:
+    if given["epochs"] and given["steps"]:
+        raise click.UsageError("Give --epochs or --steps, not both.")
+    memory, recipe = take_memory(given), take_recipe(given)
+    try:
+        summary = train(kind(recipe=recipe, **given), memory)
+    except StoppedError as stop:
+        click.echo(stop, err=True)
+        sys.exit(128 + stop.signal_number)
+    click.echo(run_text(summary, given["out"], has_budget=bool(memory.budget)))
