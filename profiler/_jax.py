@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ try:
     from jax._src.lib import _jax as _jaxlib
     from jax._src.lib import xla_client
     from jax.extend import core
+    from jax.interpreters import mlir
 except ImportError as error:
     raise ImportError(f"JAX {jax.__version__} lacks a module that we use.\n{SUPPORTED}") from error
 
@@ -197,11 +198,35 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Seq
     return outputs if primitive.multiple_results else [outputs]
 
 
-def trace_as(origin: core.JaxprEqn, function: Callable[..., Any], avals: Sequence[Any]) -> Jaxpr:
+def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str, Any]) -> Any:
+    """Applies an equation's primitive with some other parameters."""
+    primitive = equation.primitive
+    return primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
+
+
+def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes one equation of a function of arrays, whose keywords are its parameters."""
+
+    def abstract(*avals: Any, **parameters: Any) -> Any:
+        output = jax.eval_shape(partial(function, **parameters), *avals)
+        return jax.core.ShapedArray(output.shape, output.dtype)
+
+    primitive = core.Primitive(function.__name__)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(cache(abstract))
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    return primitive.bind
+
+
+def trace_as(
+    origin: core.JaxprEqn | None, function: Callable[..., Any], avals: Sequence[Any]
+) -> Jaxpr:
     """Traces a function as if the line that made an equation had called it."""
-    source = origin.source_info
-    with source_info_util.user_context(source.traceback), origin.ctx.manager:
-        return jax.make_jaxpr(function)(*map(abstract_argument, avals))
+    trace = partial(jax.make_jaxpr(function), *map(abstract_argument, avals))
+    if not origin:
+        return trace()
+    with source_info_util.user_context(origin.source_info.traceback), origin.ctx.manager:
+        return trace()
 
 
 def scan_operands(scan: core.JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:

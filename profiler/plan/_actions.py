@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._graph import Graph, Op, Value
+from ._primitives import CHEAP
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,11 @@ class Stage:
     """That many of its first writes take the memory of its first reads."""
     picks: tuple[tuple[Op, int], ...] = ()
     """The convolutions that take another algorithm than the fastest, each with its number."""
+
+    @property
+    def main(self) -> Op:
+        """The operation that a node is for: its last, or the one whose share that adds up."""
+        return next((op for op in self.ops[:-4:-1] if op.name not in CHEAP), self.ops[-1])
 
 
 class Move(Enum):

@@ -24,7 +24,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) ->
     ahead_of: dict[int, list[Copy]] = defaultdict(list)
 
     def seconds(tensor: Tensor) -> float:
-        return graph.sizes[tensor.value] / costs.hardware.link_bytes_per_second
+        return costs.hardware.link_seconds(graph, tensor.value)
 
     def hold(tensor: Tensor, positions: range) -> int:
         """Takes room at as many of these positions in a row as have it, and counts them."""

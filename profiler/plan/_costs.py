@@ -25,6 +25,11 @@ class Hardware:
     """The share of a copy's time that the computation beside it loses."""
     tunes: bool
     """Whether XLA tries out algorithms as it compiles."""
+    least_piece_bytes: int
+    """Splitting finer than this would save less than the pool's pages round away."""
+
+    def link_seconds(self, graph: Graph, value: Value) -> float:
+        return 0 if value in graph.local_parts else graph.sizes[value] / self.link_bytes_per_second
 
     def estimate(self, graph: Graph, stage: Stage) -> float:
         inside = [work(op.equation) for op in stage.ops if op.equation]
@@ -36,8 +41,8 @@ class Hardware:
 
 HARDWARE = {
     # Copies take the cores that compute, and XLA fills a block with zeros before one can start.
-    "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 1.25, tunes=False),
-    "gpu": Hardware(2e14, 2.5e12, 2.5e10, 4e-5, 0.02, tunes=True),
+    "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 1.25, tunes=False, least_piece_bytes=512 << 10),
+    "gpu": Hardware(2e14, 2.5e12, 2.5e10, 4e-5, 0.02, tunes=True, least_piece_bytes=16 << 20),
 }
 
 
@@ -87,8 +92,11 @@ def duration(graph: Graph, schedule: Schedule, costs: Costs) -> float:
     for action in schedule:
         if not isinstance(action, Copy):
             clock += costs.seconds[action]
+        elif action.value in graph.local_parts:
+            seconds = 2 * graph.sizes[action.value] / hardware.bytes_per_second
+            clock += (hardware.launch_seconds + seconds) * (action.move in lanes)
         elif action.move in lanes:
-            seconds = graph.sizes[action.value] / hardware.link_bytes_per_second
+            seconds = hardware.link_seconds(graph, action.value)
             arrivals[action.value] = lanes[action.move] = max(clock, lanes[action.move]) + seconds
             clock += hardware.launch_seconds + hardware.copy_drag * seconds
         else:

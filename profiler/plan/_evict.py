@@ -232,7 +232,7 @@ class _Play:
         return 2 * (exposed + hardware.copy_drag * seconds + 2 * hardware.launch_seconds)
 
     def _copy_seconds(self, value: Value) -> float:
-        return self.graph.sizes[value] / self.costs.hardware.link_bytes_per_second
+        return self.costs.hardware.link_seconds(self.graph, value)
 
     def _copied_at(self, value: Value) -> float:
         return max(self.lane_free_at, self.resident[value]) + self._copy_seconds(value)

@@ -21,7 +21,7 @@ def flatten(jaxpr: _jax.Jaxpr, donated: Sequence[bool] = ()) -> Graph:
     results = builder.own_results(builder.inline(jaxpr, arguments, ()), arguments)
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
     overwrites = _pair(builder.avals, donors, results)
-    return builder.finish(Graph((), (), arguments, {}, results, overwrites))
+    return builder.finish(Graph((), (), arguments, {}, results, overwrites, results))
 
 
 class Builder:
@@ -33,6 +33,7 @@ class Builder:
         self._constant_values = {id(array): value for value, array in self._constants.items()}
         self._rectified: dict[Value, Value] = {}
         self._zeros: set[Value] = set()
+        self._indices: dict[int, Value] = {}
 
     def finish(self, graph: Graph) -> Graph:
         """That graph, with what was built here."""
@@ -54,8 +55,18 @@ class Builder:
             self._constants[value] = array
         return self._constant_values[id(array)]
 
+    def index(self, number: int) -> Value:
+        """Where a piece starts. As an operand, it leaves all pieces with the same code."""
+        if number not in self._indices:
+            array = np.array(number, np.uint32)
+            self._indices[number] = self.constant(array, jax.typeof(array))
+        return self._indices[number]
+
     def trace(
-        self, function: Callable[..., Any], operands: Sequence[Operand], origin: core.JaxprEqn
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Operand],
+        origin: core.JaxprEqn | None,
     ) -> _jax.Jaxpr:
         """Its equations get the source line of the one that they stand for."""
         return _jax.trace_as(origin, function, [self.aval_of(operand) for operand in operands])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,8 @@ class Op:
     outputs: tuple[Value, ...]
     callers: tuple[core.JaxprEqn, ...] = ()
     """The calls that it was inlined from, innermost first."""
+    piece: "tuple[Op, int] | None" = None
+    """The operation that it was split from, and where its piece starts."""
     inputs: tuple[Value, ...] = field(init=False)
     name: str = field(init=False)
 
@@ -40,12 +42,23 @@ class Op:
     def has_effects(self) -> bool:
         return bool(self.equation and self.equation.effects)
 
+    @property
+    def origins(self) -> tuple[core.JaxprEqn, ...]:
+        return (self.equation, *self.callers) if self.equation else self.callers
+
     def describe(self) -> str:
-        equations = [self.equation, *self.callers] if self.equation else []
-        line = next(filter(None, map(_jax.source_line, equations)), None)
-        gradient = "gradient " if any(map(_jax.is_gradient, equations)) else ""
-        name = equations[0].params["name"] if self.name == "jit" else self.name
-        return f"{gradient}{name}" + (f" at {line}" if line else "")
+        line = next(filter(None, map(_jax.source_line, self.origins)), None)
+        gradient = "gradient " if any(map(_jax.is_gradient, self.origins)) else ""
+        return f"{gradient}{self.name}" + (f" at {line}" if line else "")
+
+
+class Part(NamedTuple):
+    """Where a piece lies in an array that no stage sees whole."""
+
+    array: Value
+    """An argument, whose parts are overwritten one by one, or a result that overwrites none."""
+    axis: int
+    start: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,8 +73,13 @@ class Graph:
     """All different, and each made by an operation."""
     overwrites: Mapping[Value, Value]
     """For a result, the donated argument whose memory it takes."""
+    returned: tuple[Value, ...]
+    """What a call gives back: the results, with their array in place of those that are parts."""
     streamed: frozenset[Value] = frozenset()
-    """The arguments that lie below the device, and are fetched when a stage needs them."""
+    """What is fetched when a stage needs it: arguments below the device, and arguments' parts."""
+    parts: Mapping[Value, Part] = field(default_factory=dict)
+    totals: frozenset[Value] = frozenset()
+    """The running totals over the pieces of split operations."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -70,12 +88,32 @@ class Graph:
     @cached_property
     def given(self) -> frozenset[Value]:
         """What is on the device before the step starts, and holds its memory to the end."""
-        return frozenset((*self.arguments, *self.constants)) - self.streamed
+        arrays = (part.array for part in self.parts.values())
+        return (
+            frozenset((*self.arguments, *self.constants, *self.fetched_parts, *arrays))
+            - self.streamed
+        )
+
+    @cached_property
+    def fetched_parts(self) -> frozenset[Value]:
+        return frozenset(self.parts).difference(self.results)
 
     @cached_property
     def stored(self) -> frozenset[Value]:
-        """The results that overwrite a streamed argument, and so end below the device."""
-        return frozenset(new for new, old in self.overwrites.items() if old in self.streamed)
+        """The results that are copied to where they end: below the device, or into an array."""
+        below = (new for new, old in self.overwrites.items() if old in self.streamed)
+        return frozenset((*below, *(value for value in self.results if value in self.parts)))
+
+    @cached_property
+    def local_parts(self) -> frozenset[Value]:
+        """Those of arrays on the device, whose copies don't cross the link."""
+        return frozenset(v for v, part in self.parts.items() if part.array not in self.streamed)
+
+    @cached_property
+    def state_below(self) -> Mapping[Value, Value]:
+        """What a call gives back in the lower tier, with the argument whose block it takes."""
+        olds = {value: self.overwrites.get(value, value) for value in self.returned}
+        return {new: old for new, old in olds.items() if old in self.streamed}
 
     @cached_property
     def in_place(self) -> Mapping[Value, Value]:
@@ -158,4 +196,6 @@ def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
         ops=graph.ops + tuple(Op(None, (value,), (copy,)) for value, copy in copies.items()),
         results=tuple(copies.get(value, value) for value in graph.results),
         overwrites={copies.get(new, new): old for new, old in graph.overwrites.items()},
+        returned=tuple(copies.get(value, value) for value in graph.returned),
+        parts={copies.get(value, value): part for value, part in graph.parts.items()},
     )

@@ -28,8 +28,11 @@ class Layout:
     recomputed_ops: int
     opened_for: int = 0
     """The room that the graph's loops were opened for."""
+    piece_bytes: int = 0
+    """The size that its operations were split for, if they were."""
     kept_bytes: int = 0
-    """Of the state that could be streamed, and stays on the device instead."""
+    """What its graph is given beside the step's arguments: state that could be streamed and stays
+    on the device instead, and results that are put together from parts."""
     largest_node: tuple[Stage, int] | None = None
     """With the bytes that it holds beside the given ones."""
 
@@ -39,7 +42,8 @@ class Layout:
 
     @property
     def offloaded(self) -> list[Value]:
-        return [a.value for a in self.schedule if isinstance(a, Copy) and a.move is Move.OFFLOAD]
+        leaving = (a.value for a in self.schedule if isinstance(a, Copy) and a.move is Move.OFFLOAD)
+        return [value for value in leaving if value not in self.graph.local_parts]
 
     @property
     def offloaded_bytes(self) -> int:
@@ -48,7 +52,7 @@ class Layout:
     @property
     def stored_bytes(self) -> int:
         """Of the state that lies in the lower tier between calls."""
-        return self.graph.bytes_of(self.graph.stored)
+        return self.graph.bytes_of(self.graph.state_below)
 
 
 _Workspaces = Callable[[Mapping[Stage, range]], Mapping[Stage, int]]

@@ -15,7 +15,6 @@ from functools import cache
 from typing import Any
 
 import jax
-import numpy as np
 from jax import lax
 
 from .. import _jax
@@ -29,11 +28,14 @@ _MOST_UNROLLED_LAYERS = 64
 _MOST_UNROLLED_OPS = 100_000
 
 
-def open_loops(graph: Graph, room: int) -> Graph:
-    """Aims at pieces that take a small part of the room. Without room, they are the finest."""
+def open_loops(graph: Graph, room: int, piece_bytes: int = 0) -> Graph:
+    """Aims at pieces that take a small part of the room. Without room, they are the finest.
+
+    `piece_bytes` is the size above which values are going to be split, if any are.
+    """
     pieces = set[Op]()
     # Unrolling a scan brings out the scans in its body.
-    while lengths := _piece_lengths(graph, room, pieces):
+    while lengths := _piece_lengths(graph, room, piece_bytes, pieces):
         opener = _Opener(graph)
         for op in graph.ops:
             if op in lengths:
@@ -60,7 +62,7 @@ class _Scan:
         return self.body.bytes_of(made.difference(self.body.results))
 
 
-def _piece_lengths(graph: Graph, room: int, done: set[Op]) -> dict[Op, int]:
+def _piece_lengths(graph: Graph, room: int, piece_bytes: int, done: set[Op]) -> dict[Op, int]:
     """For each scan to open, the iterations in a piece. One means that it is unrolled."""
     scans = {op: _Scan(op) for op in graph.ops if op.name == "scan" and op not in done}
     if not scans:
@@ -68,7 +70,9 @@ def _piece_lengths(graph: Graph, room: int, done: set[Op]) -> dict[Op, int]:
     scanned = {x for scan in scans.values() for x in scan.xs if isinstance(x, Value)}
     # No room is less than the largest value that stays whole.
     whole = (v for op in graph.ops if op.name not in CHEAP and op not in scans for v in op.outputs)
-    room = max(room, 1, *(graph.sizes[value] for value in (*graph.arguments, *whole)))
+    largest = max((graph.sizes[value] for value in (*graph.arguments, *whole)), default=0)
+    room = max(room, 1, min(largest, _PIECES_IN_ROOM * piece_bytes or largest))
+    to_split = {v for v in scanned - graph.given if 0 < piece_bytes < graph.sizes[v]}
     # Scans of one length are cut alike, so that the pieces of one are those of the next.
     alike: dict[int, dict[Op, _Scan]] = defaultdict(dict)
     for op, scan in scans.items():
@@ -77,7 +81,10 @@ def _piece_lengths(graph: Graph, room: int, done: set[Op]) -> dict[Op, int]:
 
     lengths = {}
     for length, group in alike.items():
-        stacked = {op: graph.bytes_of(scanned.intersection(s.ys)) for op, s in group.items()}
+        stacked = {
+            op: graph.bytes_of(scanned.intersection(s.ys) | to_split.intersection(op.inputs))
+            for op, s in group.items()
+        }
         chosen = {op for op in group if stacked[op] * _PIECES_IN_ROOM > room}
         iterations = length * room // (_PIECES_IN_ROOM * max(1, *stacked.values()))
         iterations = max(2, iterations, -(-length // _MOST_PIECES))
@@ -100,7 +107,6 @@ class _Opener:
     def __init__(self, graph: Graph) -> None:
         self.builder = Builder(graph)
         self._pieces: dict[tuple[Value, int], Operand] = {}  # by stacked value and first iteration
-        self._starts: dict[int, Value] = {}
 
     def open(self, op: Op, iterations: int) -> list[Op]:
         """Defines the scan's outputs anew. Returns the shorter scans that it made."""
@@ -121,7 +127,7 @@ class _Opener:
             xs = [
                 self._pieces[x, start]
                 if isinstance(x, Value) and (x, start) in self._pieces
-                else call(slicer(count, unrolled), x, self._start(start))[0]
+                else call(slicer(count, unrolled), x, builder.index(start))[0]
                 for x in scan.xs
             ]
             operands = (*scan.consts, *carry, *xs)
@@ -140,13 +146,6 @@ class _Opener:
             call(_stack if unrolled else _concatenate, *(self._pieces[y, at] for at in starts))
             builder.ops[-1].outputs = (y,)
         return [] if unrolled else [made for made in builder.ops[first:] if made.name == "scan"]
-
-    def _start(self, iteration: int) -> Value:
-        """As an operand, so that all pieces have the same code."""
-        if iteration not in self._starts:
-            array = np.array(iteration, np.uint32)
-            self._starts[iteration] = self.builder.constant(array, jax.typeof(array))
-        return self._starts[iteration]
 
 
 def _slicer(count: int, unstack: bool) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from ._actions import Stage, make_stage
 from ._graph import Graph, Op, Value, with_copied_results
-from ._primitives import CHEAP, LIBRARY_CALLS, VIEWS
+from ._primitives import CHEAP, CONVOLUTION, LIBRARY_CALLS, VIEWS
 
 _LONGEST_REDONE_CHAIN = 32
 _LONGEST_KERNEL = 128
@@ -22,8 +22,8 @@ _MOST_HELD_PER_BYTE = 1.5
 
 def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
     """The graph gains copies where a result can't take its donated memory when it is made."""
-    fixed = {*graph.given, *graph.results, *_library_operands(graph)}
-    anchors = _choose_anchors(graph, fixed)
+    fixed = {*graph.given, *graph.results, *graph.totals, *_library_operands(graph)}
+    anchors = _choose_anchors(graph, fixed) - (_shares(graph) - fixed)
     anchors -= _inside_one_kernel(_nodes(graph, anchors), fixed)
     nodes = _nodes(graph, anchors)
     if early := _too_early_to_overwrite(graph, nodes):
@@ -85,6 +85,19 @@ def _inside_one_kernel(nodes: list[Stage], fixed: set[Value]) -> set[Value]:
                 length += recent[value]
         recent |= {value: length for value in node.writes if value not in fixed}
     return found
+
+
+def _shares(graph: Graph) -> set[Value]:
+    """What is added to a running total at once. XLA can do that in the kernel that makes it."""
+    pairs = zip(graph.ops, graph.ops[1:], strict=False)
+    return {
+        op.outputs[0]
+        for op, adding in pairs
+        if op.name != CONVOLUTION
+        and not graph.totals.isdisjoint(adding.outputs)
+        and adding.name in CHEAP
+        and adding.inputs[-1:] == op.outputs
+    }
 
 
 def _library_operands(graph: Graph) -> set[Value]:

@@ -5,22 +5,21 @@ schedules that evict down to several margins below it, and takes the fastest one
 once its stages are compiled and its blocks are placed.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain, product
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain, islice, product
 from typing import Literal, get_args
 
-from ._actions import Action, Schedule, Stage, tensors_of
+from ._actions import Action, Schedule, Stage
 from ._algorithms import Algorithms, find_algorithms
-from ._costs import Costs, Meter, memory_profile
+from ._costs import Costs, Hardware, Meter, memory_profile
 from ._evict import Rule, evict_to_fit
 from ._graph import Graph
 from ._layout import Draft, Layout, edge_bytes
-from ._loops import open_loops
-from ._nodes import group_into_nodes
-from ._order import order_for_memory
+from ._prepare import Prepared, Preparer
 from ._primitives import LIBRARY_CALLS
 from ._segments import recompute_segments
 from ._stages import Cutter
@@ -34,6 +33,10 @@ _KEPT_STATE_SHARES = (0.9, 0.75, 0.5, 0.25, 0)
 _EVICTORS_KEPT = 2
 _CLOSE_ENOUGH = 0.85
 _LEANEST_WITHIN = 0.01
+_CROWDED = 0.5
+# Finer pieces have to promise this share of a step's time.
+_LEAST_GAIN = 0.01
+_MOST_RETRIES = 2
 # Past these, the first draft that fits is taken, and evicting one value at a time is too slow.
 _MOST_NODES_SEARCHED = 6000
 _MOST_VALUES_WEIGHED = 1000
@@ -41,80 +44,111 @@ _MOST_VALUES_WEIGHED = 1000
 _Evictor = Callable[[Graph, Sequence[Stage], Costs, int], list[Action] | None]
 
 
-@dataclass(frozen=True, eq=False)
-class Prepared:
-    graph: Graph
-    """With nothing streamed: nodes are the same whatever is."""
-    nodes: Sequence[Stage]
-
-    @cached_property
-    def unmanaged_peak(self) -> tuple[int, int]:
-        """The most bytes live beside the arguments if nothing is evicted, and the large values."""
-        profile = memory_profile(self.graph, self.nodes, dict.fromkeys(self.nodes, 0))
-        turn = profile.argmax()
-        live = (t for t in tensors_of(self.graph, self.nodes) if t.first <= turn <= t.last)
-        return int(profile[turn]), sum(not self.graph.is_small(tensor.value) for tensor in live)
-
-
 class Planner:
     """Room is what a layout may take beside the graph's given bytes."""
 
     def __init__(self, graph: Graph, policy: Policy, meter: Meter) -> None:
         self._graph, self._policy, self._meter = graph, policy, meter
-        self._resident = replace(graph, streamed=frozenset())
-        self._prepare = lru_cache(2)(_prepare)
+        self._preparer = Preparer(graph, meter.hardware)
+        self.prepare = self._preparer.prepare
 
     def lay_out(self, room: int) -> Layout:
         """The fastest layout found that fits, or else the leanest."""
-        if room > 0 and (layout := self._fastest(self.prepare(room), room)):
-            return replace(layout, opened_for=room)
-        draft, layout = self._leanest
+        for prepared in self._worth_trying(room) if room > 0 else ():
+            if layout := self._fastest(prepared, room):
+                return layout
+        prepared, draft, layout = self._leanest
         can_tune = layout.extent <= room and self._meter.hardware.tunes
-        return (self._tuned(draft, room) if can_tune else None) or layout
+        return (self._tuned(prepared, draft, room) if can_tune else None) or layout
 
-    def prepare(self, room: int) -> Prepared:
-        return self._prepare(open_loops(self._resident, room))
+    def _worth_trying(self, room: int) -> Iterator[Prepared]:
+        """Operations stay whole unless one of them takes most of the room, or nothing else fits."""
+        whole = self.prepare(room)
+        is_crowded = whole.least_room > _CROWDED * room and self._policy == "auto"
+        if not is_crowded:
+            yield whole
+        if self._policy == "none":
+            return
+        ladder = chain([whole] * is_crowded, self._preparer.finer_and_finer(room))
+        best, seconds = None, math.inf
+        for prepared in ladder:
+            estimate = self._estimate(prepared, room)
+            if best and estimate > (1 - _LEAST_GAIN) * seconds:
+                yield best
+                best = prepared
+                break
+            if estimate < seconds:
+                best, seconds = prepared, estimate
+        # The estimate knows no workspaces, so finer pieces may be needed after all.
+        yield from islice(filter(None, chain([best], ladder)), _MOST_RETRIES)
 
-    @cached_property
-    def _finest(self) -> Prepared:
-        return self.prepare(0)
+    def _estimate(self, prepared: Prepared, room: int) -> float:
+        """The time of a step, from shapes alone. Infinite if it doesn't fit."""
+        if prepared.least_room > room:
+            return math.inf
+        graph, nodes, hardware = prepared.graph, prepared.nodes, self._hardware(prepared)
+        seconds = {node: hardware.estimate(graph, node) for node in nodes}
+        costs, evictors = (
+            Costs(hardware, seconds, dict.fromkeys(nodes, 0)),
+            self._evictors(prepared),
+        )
+        for margin in (_MARGINS[0], 0):
+            cap = int((room - prepared.kept_bytes) * (1 - margin))
+            played = (
+                evict(graph, nodes, costs, cap)
+                for evict in dict.fromkeys(evictors[:: len(evictors) // 2 or 1])
+            )
+            if drafts := [Draft.of(graph, evicted, costs, cap) for evicted in played if evicted]:
+                return min(draft.seconds for draft in drafts)
+        return math.inf
+
+    def _hardware(self, prepared: Prepared) -> Hardware:
+        if prepared.graph.streamed or self._lower_tier_bytes():
+            return replace(
+                self._meter.hardware, link_bytes_per_second=self._meter.link_bytes_per_second()
+            )
+        return self._meter.hardware
 
     def _fastest(self, prepared: Prepared, room: int) -> Layout | None:
-        all_streamed = replace(prepared.graph, streamed=self._graph.streamed)
-        if any(edge_bytes(all_streamed, node) > room for node in prepared.nodes):
+        if prepared.least_room > room:
             return None
         costs, evictors = self._node_costs(prepared, tuned=True), self._evictors(prepared)
-        if self._graph.streamed or self._lower_tier_bytes():
-            link = self._meter.link_bytes_per_second()
-            costs = replace(costs, hardware=replace(costs.hardware, link_bytes_per_second=link))
-        algorithms = find_algorithms(prepared.graph, costs, room, self._meter)
+        costs, left = replace(costs, hardware=self._hardware(prepared)), room - prepared.kept_bytes
+        algorithms = find_algorithms(prepared.resident, costs, left, self._meter)
         starts = algorithms.starting_points(prepared.nodes)
         for graph in _ways_to_keep_state(
-            all_streamed, starts[-1], algorithms.costs, room, evictors[0]
+            prepared.graph, starts[-1], algorithms.costs, left, evictors[0]
         ):
-            kept = graph.given_bytes - all_streamed.given_bytes
+            kept = graph.given_bytes - self._graph.given_bytes
             search = partial(_search, graph, starts, room - kept, evictors, self._meter)
             if layout := search(algorithms):
                 if layout.offloaded and (closer := _closer(layout, algorithms.costs, self._meter)):
                     layout = search(replace(algorithms, costs=closer)) or layout
-                return replace(layout, kept_bytes=kept)
+                return replace(_marked(layout, prepared), kept_bytes=kept)
         return None
 
-    def _tuned(self, lean: Draft, room: int) -> Layout | None:
+    def _tuned(self, prepared: Prepared, lean: Draft, room: int) -> Layout | None:
         """The leanest schedule with algorithms that were tried out, if those fit."""
         graph, schedule = lean.cutter.graph, lean.cutter.schedule
-        costs = self._node_costs(self._finest, tuned=True)
+        costs, room = self._node_costs(prepared, tuned=True), room - prepared.kept_bytes
         algorithms = find_algorithms(graph, costs, room, self._meter)
         leanest = [algorithms.forms[a][-1] if a in algorithms.forms else a for a in schedule]  # type: ignore[index]
         cutter = Cutter(graph, algorithms.fastest_that_fit(graph, leanest, room), algorithms.costs)
         layout = Draft(cutter, lean.runs, algorithms.costs).compiled(room, self._meter, tuned=True)
-        return layout if layout.extent <= room else None
+        return _marked(layout, prepared) if layout.extent <= room else None
 
     @cached_property
-    def _leanest(self) -> tuple[Draft, Layout]:
+    def _leanest(self) -> tuple[Prepared, Draft, Layout]:
         """Rests on no timing and no budget, so that the same step always gets the same one."""
-        prepared = self._finest
-        graph, nodes = replace(prepared.graph, streamed=self._graph.streamed), prepared.nodes
+        whole = self.prepare(0)
+        finest = self._policy != "none" and self._preparer.finest()
+        found = [self._leanest_of(finest)] if finest else []
+        if not found or found[0][2].extent > whole.least_room:
+            found.insert(0, self._leanest_of(whole))
+        return min(found, key=lambda lean: lean[2].extent)
+
+    def _leanest_of(self, prepared: Prepared) -> tuple[Prepared, Draft, Layout]:
+        graph, nodes = prepared.graph, prepared.nodes
         costs, evictors = self._node_costs(prepared, tuned=False), self._evictors(prepared)
 
         def evicted(room: int) -> Schedule | None:
@@ -134,7 +168,7 @@ class Planner:
             room = (low + high) // 2
         leanest = leanest or evict_to_fit(graph, nodes, costs, high, Rule(False, 0)) or nodes
         draft = Draft.of(graph, leanest, costs, high)
-        return draft, draft.compiled(high, self._meter, tuned=False)
+        return prepared, draft, _marked(draft.compiled(high, self._meter, tuned=False), prepared)
 
     def _lower_tier_bytes(self) -> int:
         if self._policy not in ("auto", "offload"):
@@ -150,13 +184,13 @@ class Planner:
             for offloadable in dict.fromkeys((lower_tier_bytes, 0))
             for distance_power, dependents_weight in ((1, 1), (0.5, 1), (0.25, 1), (0.5, 3))
         ]
-        if self._graph.streamed:
+        if prepared.graph.streamed or prepared.graph.stored:
             return evictors
         is_deep = prepared.unmanaged_peak[1] > _MOST_VALUES_WEIGHED
         return [recompute_segments] if is_deep else [*evictors, recompute_segments]
 
     def _node_costs(self, prepared: Prepared, *, tuned: bool) -> Costs:
-        graph, nodes, meter = prepared.graph, prepared.nodes, self._meter
+        graph, nodes, meter = prepared.resident, prepared.nodes, self._meter
         large = [node for node in nodes if not all(map(graph.is_small, node.reads + node.writes))]
         workspaces = dict.fromkeys(nodes, 0) | meter.workspaces(graph, large, tuned=tuned)
         seconds = {node: meter.hardware.estimate(graph, node) for node in nodes}
@@ -167,19 +201,20 @@ class Planner:
         return Costs(meter.hardware, seconds, workspaces)
 
 
-def _prepare(graph: Graph) -> Prepared:
-    graph, nodes = group_into_nodes(graph)
-    return Prepared(graph, order_for_memory(graph, nodes))
+def _marked(layout: Layout, prepared: Prepared) -> Layout:
+    names = ("opened_for", "piece_bytes", "kept_bytes")
+    return replace(layout, **{name: getattr(prepared, name) for name in names})
 
 
 def _ways_to_keep_state(
     graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, evict: _Evictor
 ) -> list[Graph]:
     """State that stays on the device saves copies, and takes room from all else. Fastest first."""
-    if not graph.stored:
+    whole = [graph.overwrites[new] for new in graph.stored if new not in graph.parts]
+    if not whole:
         return [graph]
     reads = Counter(value for node in nodes for value in node.reads)
-    state = sorted((graph.overwrites[new] for new in graph.stored), key=lambda v: (-reads[v], v))
+    state = sorted(whole, key=lambda v: (-reads[v], v))
     seconds, tried = {}, set()
     for share in _KEPT_STATE_SHARES:
         kept, left = set(), room
@@ -255,7 +290,7 @@ def _closer(layout: Layout, costs: Costs, meter: Meter) -> Costs | None:
     expected = sum(layout.costs.seconds[stage] for stage in timed)
     if sum(timed.values()) >= _CLOSE_ENOUGH * expected:
         return None
-    fused = {node for node in costs.seconds if node.ops[-1].name not in (*LIBRARY_CALLS, "scan")}
+    fused = {node for node in costs.seconds if node.main.name not in (*LIBRARY_CALLS, "scan")}
     share = sum(costs.seconds[node] for node in fused) / sum(costs.seconds.values())
     overall = sum(timed.values()) / expected
     # They account for the difference as far as they can.

@@ -13,18 +13,26 @@ CONVOLUTION = "conv_general_dilated"
 LIBRARY_CALLS = frozenset({CONVOLUTION, "dot_general"})
 """Their operands and results exist in memory whatever XLA fuses."""
 
+LOOPS = frozenset({"scan", "while", "cond"})
+"""With branches: what has a body that stays one operation."""
+
 VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "rev", "squeeze", "transpose"})
 
-CHEAP = VIEWS | frozenset(
+_ARITHMETIC = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
-    clamp clz complex concatenate conj convert_element_type cos cosh div dynamic_slice eq eq_to erf
-    erfc exp exp2 expm1 floor fma fmuladd ge gt imag integer_pow iota is_finite le le_to log log1p
-    log2 logistic lt lt_to max min mul ne neg nextafter not one_minus_square or pad polynomial
-    population_count pow real reduce_precision rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh slice sqrt square stack stop_gradient
-    sub tan tanh tile xor
+    clamp clz complex conj convert_element_type cos cosh div eq eq_to erf erfc exp exp2 expm1 floor
+    fma fmuladd ge gt imag integer_pow is_finite le le_to log log1p log2 logistic lt lt_to max min
+    mul ne neg nextafter not one_minus_square or polynomial population_count pow real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square stop_gradient sub tan tanh xor
     """.split()  # noqa: SIM905
+)
+
+ELEMENTWISE = _ARITHMETIC | {"copy", "digamma", "erf_inv", "igamma", "lgamma", "name"}
+
+CHEAP = (
+    VIEWS | _ARITHMETIC | {"concatenate", "dynamic_slice", "iota", "pad", "slice", "stack", "tile"}
 )
 """They fuse into their consumer, where redoing them costs next to nothing."""
 

@@ -1,6 +1,6 @@
 """Other forms of two gradients that XLA computes by scattering, in blocks of their own.
 
-The values are the same. An operation in a nested `jax.jit` here stays one operation of the graph.
+The values are the same.
 """
 
 import itertools
@@ -15,6 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from .. import _jax
+
 _LARGEST_WINDOW = 27
 
 _Sizes = tuple[int, ...]
@@ -28,10 +30,10 @@ def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any]
         (axis,) = parameters["dimension_numbers"].scatter_dims_to_operand_dims
         return partial(_by_comparison, axis=axis)
     if name == "select_and_scatter_add" and _is_small_max_pooling(equation):
-        window, strides = parameters["window_dimensions"], parameters["window_strides"]
-        layout = tuple(window), tuple(strides), tuple(map(tuple, parameters["padding"]))
+        layout = {name: tuple(parameters[name]) for name in ("window_dimensions", "window_strides")}
+        layout["padding"] = tuple(map(tuple, parameters["padding"]))
         return lambda gradient, x: max_pool_spread(
-            gradient, max_pool_choice(x, gradient.shape, *layout), x.shape, *layout
+            gradient, max_pool_choice(x, **layout), shape=x.shape, **layout
         )
     return None
 
@@ -81,12 +83,14 @@ def _offsets(sizes: Sequence[int]) -> list[_Sizes]:
     return list(itertools.product(*map(range, sizes)))
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@_jax.as_primitive
 def max_pool_choice(
-    x: jax.Array, pooled: _Sizes, window: _Sizes, strides: _Sizes, padding: _Padding
+    x: jax.Array, *, window_dimensions: _Sizes, window_strides: _Sizes, padding: _Padding
 ) -> jax.Array:
     """The number of each window's first largest element."""
+    window, strides = window_dimensions, window_strides
     x = lax.pad(x, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
+    pooled = tuple((np.subtract(x.shape, window) // strides + 1).tolist())
     spans = (np.array(pooled) - 1) * strides + 1
     best, *others = (lax.slice(x, at, (spans + at).tolist(), strides) for at in _offsets(window))
     choice = jnp.zeros(pooled, np.uint8)
@@ -96,13 +100,14 @@ def max_pool_choice(
     return choice
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@_jax.as_primitive
 def max_pool_spread(
     gradient: jax.Array,
     choice: jax.Array,
+    *,
     shape: _Sizes,
-    window: _Sizes,
-    strides: _Sizes,
+    window_dimensions: _Sizes,
+    window_strides: _Sizes,
     padding: _Padding,
 ) -> jax.Array:
     """Each element gathers from the few windows that cover it.
@@ -110,7 +115,7 @@ def max_pool_spread(
     An axis is taken as tiles of one stride. The window that starts in a tile also reaches into the
     tiles after it, so there is one term for each tile that a window spans.
     """
-    lows = [low for low, _ in padding]
+    window, strides, lows = window_dimensions, window_strides, [low for low, _ in padding]
     tiles = [-(-(size + low) // step) for size, low, step in zip(shape, lows, strides, strict=True)]
     tiled = [size for pair in zip(tiles, strides, strict=True) for size in pair]
 

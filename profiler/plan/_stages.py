@@ -12,8 +12,8 @@ import numpy as np
 
 from ._actions import Action, Copy, Schedule, Stage, Tensor, make_stage, tensors_of
 from ._costs import Costs
-from ._graph import Graph
-from ._primitives import LIBRARY_CALLS
+from ._graph import Graph, Op
+from ._primitives import LIBRARY_CALLS, LOOPS
 from ._repeats import cut_into_repeats, join_frequent_pairs
 
 _MOST_NODES = 128
@@ -21,7 +21,7 @@ _LONGEST_CUT_AT_ONCE = 6000
 _LAUNCHES_PER_OUTPUT = 0.1
 # A cut between nodes that XLA could fuse costs this share of the shorter side's time.
 _LOST_FUSION = 0.3
-_UNFUSED = {*LIBRARY_CALLS, "scan", "while", "cond"}
+_UNFUSED = LIBRARY_CALLS | LOOPS
 
 
 class Cutter:
@@ -133,6 +133,9 @@ class Cutter:
     def _find_earliest_starts(self) -> list[int]:
         """For each position, the first with which it may share a stage."""
         starts, after_copy, after_loop = [], 0, 0
+        latest: dict[
+            Op, tuple[int, int]
+        ] = {}  # the start of each one's latest piece, and its place
         for position, action in enumerate(self.schedule):
             if isinstance(action, Copy):
                 starts.append(position)
@@ -144,6 +147,12 @@ class Cutter:
             # Loops are dear to compile, and the pieces of one share an executable only if apart.
             if action.ops[-1].name == "scan":
                 starts[-1], after_loop = max(starts[-1], after_loop), position + 1
+            # Given two pieces of an operation, XLA would work on them side by side.
+            if action.ops[-1].piece:
+                op, start = action.ops[-1].piece
+                if latest.get(op, (start,))[0] != start:
+                    starts[-1] = max(starts[-1], latest[op][1] + 1)
+                latest[op] = start, position
         return starts
 
     def _bytes(self, tensors: Iterable[Tensor]) -> int:
@@ -154,7 +163,7 @@ def _cut_seconds(schedule: Schedule, costs: Costs) -> list[float]:
     """What it costs to start a stage at each position."""
 
     def fusible_so_far(seconds: float, action: Action) -> float:
-        if isinstance(action, Copy) or action.ops[-1].name in _UNFUSED:
+        if isinstance(action, Copy) or action.main.name in _UNFUSED:
             return 0
         return seconds + costs.seconds[action]
 

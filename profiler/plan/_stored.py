@@ -14,6 +14,7 @@ def to_values(layout: Layout) -> dict[str, Any]:
     places = {op: place for place, op in enumerate(layout.graph.ops)}
     return {
         "opened_for": layout.opened_for,
+        "piece_bytes": layout.piece_bytes,
         "streamed": sorted(layout.graph.streamed),
         "kept_bytes": layout.kept_bytes,
         "tuned": layout.tuned,
@@ -35,7 +36,7 @@ def to_values(layout: Layout) -> dict[str, Any]:
 
 def from_values(values: dict[str, Any], planner: Planner, meter: Meter, room: int) -> Layout:
     """Workspaces are asked for again, and blocks placed again: XLA may have picked otherwise."""
-    graph = planner.prepare(values["opened_for"]).graph
+    graph = planner.prepare(values["opened_for"], values["piece_bytes"]).graph
     graph = replace(graph, streamed=frozenset(values["streamed"]))
     schedule: list[Action] = []
     seconds = {}
@@ -55,5 +56,8 @@ def from_values(values: dict[str, Any], planner: Planner, meter: Meter, room: in
         schedule,
         Costs(Hardware(**values["hardware"]), seconds, workspaces),
         place(graph, schedule, workspaces, room - values["kept_bytes"]),
-        **{name: values[name] for name in ("tuned", "recomputed_ops", "opened_for", "kept_bytes")},
+        **{
+            name: values[name]
+            for name in ("tuned", "recomputed_ops", "opened_for", "piece_bytes", "kept_bytes")
+        },
     )

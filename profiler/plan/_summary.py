@@ -12,6 +12,7 @@ from ._layout import Layout
 
 # What the host spends on each argument and result, outside the stages.
 _SECONDS_PER_ARRAY = 3e-6
+_ON_THE_DEVICE = {"prefetch": "read", "offload": "write"}
 
 
 class Row(NamedTuple):
@@ -34,6 +35,7 @@ class Plan:
     """The predicted time."""
     offloaded_bytes: int = 0
     recomputed_ops: int = 0
+    _piece_bytes: int = 0
     _rows: Sequence[Row] = field(repr=False)
 
     def __str__(self) -> str:
@@ -47,6 +49,7 @@ class Plan:
             "jax.jit's need": format_size(self.jit_bytes),
             "Offloaded": format_size(self.offloaded_bytes),
             "Recomputed": f"{self.recomputed_ops:,} ops",
+            **({"Split above": format_size(self._piece_bytes)} if self._piece_bytes else {}),
             "Predicted time": _format_time(self.seconds),
         }
         return "\n".join([*lines, "", *(f"{name:<16}{text:>12}" for name, text in totals.items())])
@@ -74,6 +77,7 @@ def summarise(budget_bytes: int, jit_bytes: int, layout: Layout, costs: Costs) -
         seconds=duration(graph, layout.schedule, costs) + _host_seconds(graph),
         offloaded_bytes=layout.offloaded_bytes,
         recomputed_ops=layout.recomputed_ops,
+        _piece_bytes=layout.piece_bytes,
         _rows=[row for row in rows if row.action not in ("release", "await")],
     )
 
@@ -86,20 +90,25 @@ def rows_of(layout: Layout, costs: Costs, describe: Callable[[Op], str] = Op.des
     rows = []
     for action, live in zip(schedule, profile, strict=True):
         if isinstance(action, Stage):
-            what = describe(action.ops[-1])
+            what = describe(action.main)
             if len(action.ops) > 1:
                 what = f"{len(action.ops):,} ops, up to {what}"
             rows.append(Row("run", live, costs.seconds[action], what))
         else:
-            maker = makers.get(action.value)
-            origin = describe(maker) if maker else f"argument {action.value}"
+            maker, part = makers.get(action.value), graph.parts.get(action.value)
+            origin = (
+                describe(maker) if maker else f"argument {part.array if part else action.value}"
+            )
             what = f"{format_size(graph.sizes[action.value])} from {origin}"
-            rows.append(Row(action.move.name.lower(), live, None, what))
+            name = action.move.name.lower()
+            if action.value in graph.local_parts:
+                name = _ON_THE_DEVICE.get(name, name)
+            rows.append(Row(name, live, None, what))
     return rows
 
 
 def _host_seconds(graph: Graph) -> float:
-    return _SECONDS_PER_ARRAY * (len(graph.arguments) + len(graph.results))
+    return _SECONDS_PER_ARRAY * (len(graph.arguments) + len(graph.returned))
 
 
 def _format_time(seconds: float) -> str:

@@ -14,6 +14,7 @@ from ..plan._actions import Copy, Move, Stage, tensors_of
 from ..plan._costs import duration
 from ..plan._graph import OP_SCOPE, Graph, Op, Value
 from ..plan._layout import Layout
+from ..plan._primitives import LOOPS
 from ..plan._summary import Row, rows_of
 from ..report._format import COPIED_IN, Buffer, Fate, Label, Program, Request, line_of
 from ..report._scopes import plain_scope, role_of
@@ -26,7 +27,6 @@ PLANNING = Program(
 )
 
 _OP_NUMBER = re.compile(rf"{OP_SCOPE}(\d+)")
-_WITH_BODIES = {"scan", "while", "cond"}
 _SECONDS_TO_TIME_WAIT = 2e-5
 _SHARE_FOR_WAITS = 0.005
 _plans = itertools.count()
@@ -55,14 +55,17 @@ class StepLabeller:
         self._makers = {value: op for op in graph.ops for value in op.outputs}
         self._op_labels: dict[Op, Label] = {}
         self._differentiates = any(self._of_op(op).role == "gradient" for op in graph.ops)
-        places = {value: number for number, value in enumerate(graph.results)}
+        # An argument that is overwritten in parts is itself given back.
+        taken = {place: graph.overwrites.get(v, v) for place, v in enumerate(graph.returned)}
         pairs = pair_state(
             [self._shape(value) for value in graph.arguments],
-            [self._shape(value) for value in graph.results],
-            {places[new]: old for new, old in graph.overwrites.items()},
+            [self._shape(value) for value in graph.returned],
+            {place: old for place, old in taken.items() if old < len(graph.arguments)},
             self._differentiates,
         )
-        self._state = {graph.results[new]: argument_names[old] for new, old in pairs.items()}
+        self._state = {graph.returned[new]: argument_names[old] for new, old in pairs.items()}
+        arrays = {value: part.array for value, part in graph.parts.items()}
+        self._state |= {v: self._state[a] for v, a in arrays.items() if a in self._state}
         paired = set(pairs.values())
         self._arguments = tuple(
             Label(
@@ -115,7 +118,7 @@ class StepLabeller:
 
         passing = tuple(Buffer(below(v), at, graph.sizes[v]) for v, at in lower_offsets.items())
         lower = [Request(lower_bytes, passing)] * bool(passing)
-        lower += [Request.of(graph.sizes[v], below(graph.overwrites[v])) for v in graph.stored]
+        lower += [Request.of(graph.sizes[v], below(v)) for v in graph.state_below.values()]
         totals: dict[str, int] = {}
         for (_, value), fate in fates.items():
             totals[fate] = totals.get(fate, 0) + graph.new_bytes[value]
@@ -149,7 +152,7 @@ class StepLabeller:
             found = _OP_NUMBER.search(label.scope)
             op = stage.ops[min(int(found[1]), len(stage.ops) - 1) if found else -1]
             ours = self._of_op(op)
-            if op.name in _WITH_BODIES:
+            if op.name in LOOPS:
                 ours = ours._replace(stack=ours.stack + label.stack[-1:])
             role = label.role if label.role == "workspace" else ours.role
             fate: Fate = "recomputed" if op in has_run and role != "workspace" else ""
@@ -160,7 +163,7 @@ class StepLabeller:
                 buffers = (buffer._replace(label=own(buffer.label)) for buffer in request.buffers)
                 return request._replace(buffers=tuple(buffers))
             label, inner = written[request.result - tokens], request.buffers[0].label
-            if label.op in _WITH_BODIES:
+            if label.op in LOOPS:
                 label = label._replace(op=inner.op, stack=label.stack + inner.stack[-1:])
             return Request.of(request.size, label, request.result)
 
@@ -169,6 +172,10 @@ class StepLabeller:
     def _of_value(self, value: Value) -> Label:
         if value < len(self._arguments):
             return self._arguments[value]
+        if value in self._graph.fetched_parts:
+            return self._arguments[self._graph.parts[value].array]._replace(
+                shape=self._shape(value)
+            )
         maker = self._makers.get(value)
         label = self._of_op(maker) if maker else Label("closed-over array")
         if value in self._state and label.role != "gradient":
@@ -179,7 +186,7 @@ class StepLabeller:
 
     def _of_op(self, op: Op) -> Label:
         if op not in self._op_labels:
-            equations = [*reversed(op.callers), *filter(None, [op.equation])]
+            equations = op.origins[::-1]
             names = [
                 name
                 for equation in equations
@@ -223,7 +230,7 @@ def _fates(layout: Layout) -> dict[tuple[int, Value], Fate]:
     for tensor in tensors:
         key, action = (tensor.first, tensor.value), schedule[tensor.first]
         if isinstance(action, Copy) and action.move is Move.PREFETCH:
-            fates[key] = "prefetched"
+            fates[key] = "kept" if tensor.value in layout.graph.local_parts else "prefetched"
         elif firsts[makers[tensor.value]] < tensor.first:
             fates[key] = "recomputed"
         elif tensor.value in offloaded:

@@ -33,6 +33,7 @@ _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIM
 _THIN_GUARDS = {"xla_gpu_redzone_padding_bytes": 32 << 10}
 _UNTUNED = {"xla_gpu_autotune_level": 0}
 _NOTHING = jax.core.ShapedArray((0,), bool)
+_START = jax.core.ShapedArray((), "uint32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +77,23 @@ class Compiler:
 
     def blank(self, aval: Any) -> Executable:
         """Makes an array for a copy to fill."""
-        if aval not in self._executables:
-            lowered = self._lower(lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], [], True)
-            self._executables[aval] = self._compile(lowered, self._options(tuned=False))
-        return self._executables[aval]
+        return self._plain(aval, lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], [])
+
+    def part_reader(self, array: Any, part: Any, axis: int) -> Executable:
+        """Of an array and a start."""
+
+        def read(whole: jax.Array, start: jax.Array) -> tuple[jax.Array]:
+            return (jax.lax.dynamic_slice_in_dim(whole, start, part.shape[axis], axis),)
+
+        return self._plain(("read", array, part, axis), read, [array, _START], [])
+
+    def part_writer(self, array: Any, part: Any, axis: int) -> Executable:
+        """Of an array, a start and a part. It works in place."""
+
+        def write(whole: jax.Array, start: jax.Array, rows: jax.Array) -> tuple[jax.Array]:
+            return (jax.lax.dynamic_update_slice_in_dim(whole, rows, start, axis),)
+
+        return self._plain(("write", array, part, axis), write, [array, _START, part], [0])
 
     def wait_for_pending_work(self, arguments: Iterable[jax.Array]) -> None:
         """On the CPU, XLA moves a call that would have to wait to another thread, which frees the
@@ -141,6 +155,14 @@ class Compiler:
                 )
         return self._executables.get(key)
 
+    def _plain(
+        self, key: Hashable, function: Callable[..., Any], avals: list[Any], donated: list[int]
+    ) -> Executable:
+        if key not in self._executables:
+            lowered = self._lower(function, avals, donated, True)
+            self._executables[key] = self._compile(lowered, self._options(tuned=False))
+        return self._executables[key]
+
     def _lower_stage(self, graph: Graph, stage: Stage) -> jax.stages.Lowered:
         avals = [graph.avals[value] for value in stage.reads]
         return self._lower(_function(stage), avals, range(stage.donations), True)
@@ -196,7 +218,7 @@ def _threads() -> ThreadPoolExecutor:
 
 
 def _is_one_library_call(stage: Stage) -> bool:
-    return [op for op in stage.ops if op.name in LIBRARY_CALLS] == [stage.ops[-1]]
+    return [op for op in stage.ops if op.name in LIBRARY_CALLS] == [stage.main]
 
 
 def _function(stage: Stage) -> Callable[..., tuple[Any, ...]]:

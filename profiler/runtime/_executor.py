@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -28,11 +28,11 @@ class _Instruction:
     executable: Executable | None
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
-    copy: Copy | None
-    rows: slice
+    copy: Copy | None = None
+    rows: slice = field(init=False)
     """Of the table of blocks: one for each write, then one for the temporaries."""
-    expected: Any
-    dying: list[Value]
+    expected: Any = None
+    dying: list[Value] = field(default_factory=list)
 
 
 class Executor:
@@ -44,12 +44,22 @@ class Executor:
         self._constants = {
             value: in_pool(array, self._device) for value, array in layout.graph.constants.items()
         }
+        graph = layout.graph
+        # No value has a negative number, so the start of a part goes by its complement.
+        starts = {graph.parts[value].start for value in graph.local_parts}
+        self._constants |= {~at: in_pool(np.array(at, np.uint32), self._device) for at in starts}
+        self._blanks = {
+            value: compiler.blank(graph.avals[value])
+            for value in graph.given.intersection(graph.returned).difference(graph.arguments)
+        }
         self._layout, self._compiler, self._donated = layout, compiler, donated
-        self._has_copies = any(isinstance(action, Copy) for action in layout.schedule)
+        self._has_copies = bool(graph.state_below) or any(
+            isinstance(a, Copy) and a.value not in graph.local_parts for a in layout.schedule
+        )
         passing = [value for value in layout.offloaded if value not in self._graph.stored]
-        starts = [0, *accumulate(padded(self._graph.sizes[value]) for value in passing)]
-        self._lower_offsets = dict(zip(passing, starts, strict=False))
-        self._lower_bytes = starts[-1]
+        offsets = [0, *accumulate(padded(self._graph.sizes[value]) for value in passing)]
+        self._lower_offsets = dict(zip(passing, offsets, strict=False))
+        self._lower_bytes = offsets[-1]
         self._knows_request_order = False
 
         stages = [action for action in layout.schedule if isinstance(action, Stage)]
@@ -61,20 +71,17 @@ class Executor:
         self._instructions: list[_Instruction] = []
         blocks: list[tuple[int, int, int]] = []
         for position, action in enumerate(layout.schedule):
-            copy = action if isinstance(action, Copy) else None
-            executable, first_row = None, len(blocks)
-            if not copy or copy.move is Move.PREFETCH:
-                aval = self._graph.avals[copy.value] if copy else None
-                executable = compiler.blank(aval) if copy else compiled[action]
-                sizes: dict[Value | None, int] = {
-                    v: self._graph.new_bytes[v] for v in action.writes
-                }
-                sizes[None] = executable.temporary_bytes
+            if isinstance(action, Copy):
+                instruction = self._copying(action)
+            else:
+                instruction = _Instruction(compiled[action], action.reads, action.writes)
+            first_row = len(blocks)
+            if instruction.executable:
+                sizes: dict[Value | None, int] = {v: graph.new_bytes[v] for v in instruction.writes}
+                sizes[None] = instruction.executable.temporary_bytes
                 blocks += [(*self._locate(position, key), size) for key, size in sizes.items()]
-            rows = slice(first_row, len(blocks))
-            self._instructions.append(
-                _Instruction(executable, action.reads, action.writes, copy, rows, None, [])
-            )
+            instruction.rows = slice(first_row, len(blocks))
+            self._instructions.append(instruction)
         for tensor in tensors_of(self._graph, layout.schedule):
             if tensor.last < len(layout.schedule):
                 self._instructions[tensor.last].dying.append(tensor.value)
@@ -83,6 +90,19 @@ class Executor:
         self._addresses = np.zeros((len(blocks), 2), np.int64)
         for instruction in self._instructions:
             instruction.expected = as_ranges(self._addresses[instruction.rows])
+
+    def _copying(self, copy: Copy) -> _Instruction:
+        graph, compiler, value = self._graph, self._compiler, copy.value
+        if value not in graph.local_parts:
+            blank = compiler.blank(graph.avals[value]) if copy.move is Move.PREFETCH else None
+            return _Instruction(blank, (), copy.writes, copy)
+        array, axis, start = graph.parts[value]
+        form = graph.avals[array], graph.avals[value], axis
+        if copy.move is Move.PREFETCH:
+            return _Instruction(compiler.part_reader(*form), (array, ~start), (value,))
+        if copy.move is Move.OFFLOAD:
+            return _Instruction(compiler.part_writer(*form), (array, ~start, value), (array,))
+        return _Instruction(None, (), ())
 
     def programs(self, labeller: StepLabeller, facts: StepFacts) -> StepPrograms:
         executables = [i.executable.call if i.executable else None for i in self._instructions]
@@ -103,7 +123,7 @@ class Executor:
             self._run(env, traffic, sites)
             self._knows_request_order = True
             env |= traffic.results() if traffic else {}
-            results = [env[value] for value in self._graph.results]
+            results = [env[value] for value in self._graph.returned]
             self._close(env, traffic, failed=False)
         except BaseException as error:
             self._close(env, traffic, failed=True)
@@ -123,6 +143,7 @@ class Executor:
         for value in arguments.absent:
             if value not in self._graph.streamed:
                 env[value] = in_pool(env[value], self._device)
+        env |= {value: blank.launch()[0] for value, blank in self._blanks.items()}
         arguments.delete_host_arrays(self._donated)
         self._compiler.wait_for_pending_work(env[value] for value in self._graph.given)
 

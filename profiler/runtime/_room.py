@@ -89,5 +89,5 @@ class Room:
         holds = f"Its arguments hold {format_size(self.given)}"
         if leanest and leanest.largest_node:
             node, size = leanest.largest_node
-            holds += f", and the {node.ops[-1].describe()} holds {format_size(size)} beside them"
+            holds += f", and the {node.main.describe()} holds {format_size(size)} beside them"
         return BudgetError("\n".join([*lines, f"{holds}. {advice}"]), minimum)

@@ -29,16 +29,16 @@ class Traffic:
             self._scratch = LowerBlock(self._link, size)
             start = self._scratch.address
             self._addresses = {value: start + offset for value, offset in offsets.items()}
-        for value in graph.streamed:
+        for value in graph.streamed - graph.fetched_parts:
             leaf = leaves[value]
             if isinstance(leaf, HostArray) and leaf._live_block().link is self._link:
                 self._blocks[value] = leaf._live_block()
             else:
                 self._arrays[value] = leaf
-        for old in map(graph.overwrites.__getitem__, graph.stored):
+        for old in graph.state_below.values():
             if old in self._arrays:
                 self._blocks[old] = LowerBlock(self._link, graph.sizes[old])
-        self._blocks |= {new: self._blocks[graph.overwrites[new]] for new in graph.stored}
+        self._blocks |= {new: self._blocks[old] for new, old in graph.state_below.items()}
         self._addresses |= {value: block.address for value, block in self._blocks.items()}
 
     def move_state_down(self) -> bool:
@@ -52,23 +52,27 @@ class Traffic:
         return bool(arriving)
 
     def perform(self, copy: Copy, array: Any) -> None:
-        value, link = copy.value, self._link
+        graph, value, link = self._graph, copy.value, self._link
         if copy.move in (Move.RELEASE, Move.AWAIT):
             link.fence(self._in_flight.pop(value))
-        elif value in self._arrays:
-            source = np.ascontiguousarray(self._arrays[value], self._graph.avals[value].dtype)
-            self._being_read[value] = source
-            self._in_flight[value] = link.start_from(source, array.unsafe_buffer_pointer())
+            return
+        whole, offset, size = value, 0, graph.sizes[value]
+        if part := graph.parts.get(value):
+            whole, offset = part.array, part.start * (size // graph.avals[value].shape[part.axis])
+        address = array.unsafe_buffer_pointer()
+        if whole in self._arrays:
+            if whole not in self._being_read:
+                source = np.ascontiguousarray(self._arrays[whole], graph.avals[whole].dtype)
+                self._being_read[whole] = source.reshape(-1).view(np.uint8)
+            ticket = link.start_from(self._being_read[whole][offset : offset + size], address)
         else:
-            self._in_flight[value] = link.start(
-                copy.move is Move.OFFLOAD,
-                array.unsafe_buffer_pointer(),
-                self._addresses[value],
-                self._graph.sizes[value],
-            )
+            below = self._addresses[whole] + offset
+            ticket = link.start(copy.move is Move.OFFLOAD, address, below, size)
+        self._in_flight[value] = ticket
 
     def results(self) -> dict[Value, HostArray]:
-        return {v: HostArray(self._graph.avals[v], self._blocks[v]) for v in self._graph.stored}
+        graph = self._graph
+        return {v: HostArray(graph.avals[v], self._blocks[v]) for v in graph.state_below}
 
     def close(self, *, failed: bool) -> None:
         """After this, no copy touches a block of the step or an array of the caller's."""

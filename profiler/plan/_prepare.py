@@ -1,0 +1,90 @@
+"""The forms of a step that the planner chooses among: with loops opened, and operations split."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from ._actions import Stage, tensors_of
+from ._costs import Hardware, memory_profile
+from ._graph import Graph
+from ._layout import edge_bytes
+from ._loops import open_loops
+from ._nodes import group_into_nodes
+from ._order import order_for_memory
+from ._split import split
+
+_PIECES_IN_ROOM = (2, 4, 8, 16, 32, 64)
+_LEAST_SHRINKING = 0.8
+# Smaller pieces than this share of the arguments on the device would hardly lower the least budget.
+_PIECES_IN_GIVEN = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    resident: Graph
+    """With nothing streamed: nodes are the same whatever is."""
+    nodes: Sequence[Stage]
+    graph: Graph
+    """With all streamed that can be."""
+    kept_bytes: int
+    """What it is given beside the step's own arguments."""
+    opened_for: int = 0
+    piece_bytes: int = 0
+
+    @cached_property
+    def least_room(self) -> int:
+        """Without workspaces."""
+        return self.kept_bytes + max(edge_bytes(self.graph, node) for node in self.nodes)
+
+    @cached_property
+    def unmanaged_peak(self) -> tuple[int, int]:
+        """The most bytes live beside the arguments if nothing is evicted, and the large values."""
+        graph = self.resident
+        profile = memory_profile(graph, self.nodes, dict.fromkeys(self.nodes, 0))
+        turn = profile.argmax()
+        live = (t for t in tensors_of(graph, self.nodes) if t.first <= turn <= t.last)
+        return int(profile[turn]), sum(not graph.is_small(tensor.value) for tensor in live)
+
+
+class Preparer:
+    def __init__(self, graph: Graph, hardware: Hardware) -> None:
+        self._graph, self._least_piece_bytes = graph, hardware.least_piece_bytes
+        self._grouped = lru_cache(4)(self._group)
+
+    def prepare(self, room: int, piece_bytes: int = 0) -> Prepared:
+        pieces = piece_bytes and split(open_loops(self._graph, room, piece_bytes), piece_bytes)
+        graph, piece_bytes = (pieces, piece_bytes) if pieces else (open_loops(self._graph, room), 0)
+        return replace(self._grouped(graph), opened_for=room, piece_bytes=piece_bytes)
+
+    def finer_and_finer(self, room: int) -> Iterator[Prepared]:
+        sizes = (max(room // count, self._least_piece_bytes) for count in _PIECES_IN_ROOM)
+        last = self.prepare(room)
+        for piece_bytes in dict.fromkeys(sizes):
+            if not (prepared := self.prepare(room, piece_bytes)).piece_bytes:
+                return
+            if len(prepared.graph.ops) != len(last.graph.ops):
+                yield (last := prepared)
+
+    def finest(self) -> Prepared | None:
+        """Splits finer for as long as the largest node shrinks. None if it never does."""
+        best = whole = self.prepare(0)
+        least = max(self._least_piece_bytes, self._graph.given_bytes // _PIECES_IN_GIVEN)
+        piece_bytes = max(
+            whole.graph.sizes[v] for op in whole.graph.ops for v in op.inputs + op.outputs
+        )
+        while piece_bytes > least:
+            piece_bytes = max(least, piece_bytes // 4)
+            prepared = self.prepare(0, piece_bytes)
+            if not prepared.piece_bytes:
+                break
+            if prepared.least_room <= _LEAST_SHRINKING * best.least_room:
+                best = prepared
+            elif 16 * piece_bytes < best.least_room:
+                break
+        return None if best is whole else best
+
+    def _group(self, graph: Graph) -> Prepared:
+        resident, nodes = group_into_nodes(replace(graph, streamed=frozenset()))
+        streamed = replace(resident, streamed=graph.streamed)
+        kept_bytes = streamed.given_bytes - self._graph.given_bytes
+        return Prepared(resident, order_for_memory(resident, nodes), streamed, kept_bytes)

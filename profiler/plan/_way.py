@@ -1,0 +1,75 @@
+"""A way to do one operation in pieces."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from .. import _jax
+from ._graph import Op, Value
+
+Axes = tuple[int | None, ...]
+
+
+class Piece(NamedTuple):
+    spans: tuple[range, ...]
+    """What it reads of each operand. An operand whose span is empty is left out."""
+    form: Hashable
+    """All that its code depends on, beside its operands' shapes."""
+
+
+@dataclass(frozen=True)
+class Way:
+    length: int
+    """Of the axis that the pieces run along."""
+    operands: Axes
+    """Every piece reads the whole of an operand that has no axis."""
+    outputs: Axes
+    """An output that has no axis is a total over the pieces."""
+    run: Callable[..., Any] | None
+    """Of a piece's form, its start and its operands. None for the equation as it is."""
+    reach: Callable[[range], Piece] | None = None
+    """None where a piece reads its own span of each operand. Its form is then its length."""
+    fold: Callable[[Any, Any], Any] | None = None
+    """Adds a piece's share to the total. Without it, a total is the next piece's first operand."""
+
+    @property
+    def totals(self) -> bool:
+        return None in self.outputs
+
+    def piece(self, span: range) -> Piece:
+        return self.reach(span) if self.reach else Piece((span,) * len(self.operands), len(span))
+
+    def reads(self, op: Op) -> Iterator[tuple[Value, int | None]]:
+        pairs = zip(op.operands, self.operands, strict=True)
+        return ((operand, axis) for operand, axis in pairs if isinstance(operand, Value))
+
+    def writes(self, op: Op) -> Iterator[tuple[Value, int | None]]:
+        return zip(op.outputs, self.outputs, strict=True)
+
+
+class Call:
+    """An equation, with the shapes that it is applied to."""
+
+    def __init__(self, equation: core.JaxprEqn, operands: list[Any], outputs: list[Any]) -> None:
+        self._equation, self.parameters = equation, equation.params
+        self.operands, self.outputs = operands, outputs
+        self.shape: tuple[int, ...] = outputs[0].shape
+        self.known: list[int | None] = [None] * len(operands)
+        """The values of the operands that are constant integers."""
+
+    def bind(self, *operands: Any, **changes: Any) -> Any:
+        return _jax.bind_with(self._equation, operands, changes)
+
+    def unchanged(self, form: Hashable, start: Any, *operands: Any) -> Any:
+        return self.bind(*operands)
+
+    def resizing(self, name: str, axis: int) -> Callable[..., Any]:
+        """The `run` of a way in which one parameter has the piece's length at that place."""
+        sizes = self.parameters[name]
+        return lambda length, _, *x: self.bind(*x, **{name: with_item(sizes, axis, length)})
+
+
+def with_item(items: Any, place: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:place], item, *items[place + 1 :])

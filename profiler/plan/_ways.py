@@ -1,0 +1,260 @@
+"""The ways to do each primitive in pieces. One that has no rule here stays whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from . import _ways_indexed as indexed
+from . import _ways_windowed as windowed
+from ._graph import Graph, Op, Operand, Value
+from ._primitives import CONVOLUTION, ELEMENTWISE
+from ._way import Call, Piece, Way, with_item
+
+_FOLDS = {
+    "reduce_sum": lax.add,
+    "reduce_prod": lax.mul,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+    "reduce_xor": lax.bitwise_xor,
+    "argmax": None,
+    "argmin": None,
+}
+
+
+def ways_to_split(graph: Graph, op: Op) -> list[Way]:
+    """Those along leading axes come first."""
+    operands = [graph.avals[x] if isinstance(x, Value) else x.aval for x in op.operands]
+    outputs = [graph.avals[value] for value in op.outputs]
+    if op.has_effects or not all(aval.size for aval in operands + outputs):
+        return []
+    if not op.equation or op.name in ELEMENTWISE:
+        ways = _elementwise(operands, outputs[0].shape)
+    elif rule := _RULES.get(op.name):
+        call = Call(op.equation, operands, outputs)
+        call.known = [_constant_integer(graph, operand) for operand in op.operands]
+        ways = rule(call)
+    else:
+        return []
+    return [
+        way
+        for way in ways
+        if all(graph.can_offload(v) for v, axis in way.reads(op) if axis is not None)
+        and all(map(graph.can_offload, op.outputs))
+    ]
+
+
+def _constant_integer(graph: Graph, operand: Operand) -> int | None:
+    array = graph.constants.get(operand) if isinstance(operand, Value) else operand.val
+    is_known = isinstance(array, int | np.ndarray | np.generic) and np.ndim(array) == 0
+    return int(array) if is_known and np.asarray(array).dtype.kind in "iu" else None  # type: ignore[arg-type]
+
+
+def _elementwise(operands: list[Any], shape: tuple[int, ...]) -> Iterator[Way]:
+    for axis, length in enumerate(shape):
+        axes = tuple(axis if x.shape[axis : axis + 1] == (length,) else None for x in operands)
+        if axis in axes:
+            yield Way(length, axes, (axis,), None)
+
+
+def _beside(name: str, call: Call) -> Iterator[Way]:
+    """For an operation that works along the axes in that parameter, and keeps the others."""
+    own = np.atleast_1d(call.parameters[name])
+    for axis, length in enumerate(call.shape):
+        if axis not in own:
+            axes = (axis,) * len(call.operands), (axis,) * len(call.outputs)
+            yield Way(length, *axes, call.unchanged)
+
+
+def _dropping(name: str, call: Call) -> Iterator[Way]:
+    """For an operation whose outputs lack the axes in that parameter."""
+    gone = np.atleast_1d(call.parameters[name])
+    kept = [axis for axis in range(call.operands[0].ndim) if axis not in gone]
+    for axis, source in enumerate(kept):
+        yield Way(call.shape[axis], (source,), (axis,) * len(call.outputs), call.unchanged)
+
+
+def _reduction(fold: Callable[..., Any] | None, call: Call) -> Iterator[Way]:
+    yield from _dropping("axes", call)
+    for axis in call.parameters["axes"] if fold else ():
+        yield Way(call.operands[0].shape[axis], (axis,), (None,), call.unchanged, fold=fold)
+
+
+def _transpose(call: Call) -> Iterator[Way]:
+    for axis, source in enumerate(call.parameters["permutation"]):
+        yield Way(call.shape[axis], (source,), (axis,), call.unchanged)
+
+
+def _tile(call: Call) -> Iterator[Way]:
+    for axis, repeats in enumerate(call.parameters["reps"]):
+        if repeats == 1:
+            yield Way(call.shape[axis], (axis,), (axis,), call.unchanged)
+
+
+def _broadcast(call: Call) -> Iterator[Way]:
+    places = enumerate(call.parameters["broadcast_dimensions"])
+    sources = {axis: n for n, axis in places if call.operands[0].shape[n] == call.shape[axis]}
+    for axis, length in enumerate(call.shape):
+        yield Way(length, (sources.get(axis),), (axis,), call.resizing("shape", axis))
+
+
+def _iota(call: Call) -> Iterator[Way]:
+    def counted_on(axis: int, length: int, start: jax.Array) -> jax.Array:
+        counts = lax.broadcasted_iota(start.dtype, with_item(call.shape, axis, length), axis)
+        return lax.add(counts, start).astype(call.outputs[0].dtype)
+
+    for axis, length in enumerate(call.shape):
+        is_own = axis == call.parameters["dimension"]
+        run = partial(counted_on, axis) if is_own else call.resizing("shape", axis)
+        yield Way(length, (), (axis,), run)
+
+
+def _reshape(call: Call) -> Iterator[Way]:
+    """Two axes go together if there are as many elements before the one as before the other."""
+    old, new = call.operands[0].shape, call.shape
+    if call.parameters["dimensions"] is not None:
+        return
+
+    def reach(source: int, axis: int, span: range) -> Piece:
+        groups = math.gcd(old[source], new[axis])
+        old_rows, new_rows = old[source] // groups, new[axis] // groups
+        first, stop = span.start // new_rows, -(-span.stop // new_rows)
+        form = (stop - first) * new_rows, span.start - first * new_rows, len(span)
+        return Piece((range(first * old_rows, stop * old_rows),), form)
+
+    def run(axis: int, form: tuple[int, int, int], _: Any, x: jax.Array) -> jax.Array:
+        rows, skipped, length = form
+        covering = lax.reshape(x, with_item(new, axis, rows))
+        return (
+            lax.slice_in_dim(covering, skipped, skipped + length, axis=axis)
+            if rows > length
+            else covering
+        )
+
+    sources = {math.prod(old[:source]): source for source, size in enumerate(old) if size > 1}
+    for axis, length in enumerate(new):
+        source = sources.get(math.prod(new[:axis]))
+        if source is not None and math.gcd(old[source], length) > 1:
+            yield Way(length, (source,), (axis,), partial(run, axis), partial(reach, source, axis))
+
+
+def _concatenate(call: Call) -> Iterator[Way]:
+    own = call.parameters["dimension"]
+    ends = np.cumsum([0, *(x.shape[own] for x in call.operands)]).tolist()
+
+    def reach(span: range) -> Piece:
+        spans = (
+            range(max(span.start, start) - start, min(span.stop, stop) - start)
+            for start, stop in pairwise(ends)
+        )
+        return Piece(tuple(spans), None)
+
+    yield from _beside("dimension", call)
+    yield Way(call.shape[own], (own,) * len(call.operands), (own,), call.unchanged, reach)
+
+
+def _stack(call: Call) -> Iterator[Way]:
+    own = call.parameters["axis"]
+    for axis, length in enumerate(call.shape):
+        if axis != own:
+            sources = (axis - (axis > own),) * len(call.operands)
+            yield Way(length, sources, (axis,), call.unchanged)
+
+
+def _product(call: Call) -> Iterator[Way]:
+    summed, batched = call.parameters["dimension_numbers"]
+    left, right = (
+        [axis for axis in range(x.ndim) if axis not in (*summed[side], *batched[side])]
+        for side, x in enumerate(call.operands)
+    )
+    sources = [*zip(*batched, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
+    for axis, pair in enumerate(sources):
+        yield Way(call.shape[axis], pair, (axis,), call.unchanged)
+
+    def share(form: Any, start: Any, *operands: jax.Array) -> jax.Array:
+        # The whole product would round to half precision only once.
+        is_half = call.outputs[0].dtype in (jnp.bfloat16, jnp.float16)
+        if is_half and isinstance(call.parameters["precision"], tuple | None):
+            return call.bind(*operands, preferred_element_type=np.dtype(np.float32))
+        return call.bind(*operands)
+
+    for pair in zip(*summed, strict=True) if call.outputs[0].dtype != np.bool else ():
+        yield Way(call.operands[0].shape[pair[0]], pair, (None,), share, fold=lax.add)
+
+
+def _random_bits(call: Call) -> Iterator[Way]:
+    """JAX's default generator hashes the number of each element, so any part can be made alone."""
+    (key,), shape = call.operands, call.shape
+    if (
+        key.shape
+        or key.dtype.name != "key<fry>"
+        or not jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        or call.parameters.get("num_streams", 1) != 1
+        or call.parameters["bit_width"] > 32
+        or math.prod(shape) >= 2**32
+    ):
+        return
+
+    def run(axis: int, length: int, start: jax.Array, key: jax.Array) -> jax.Array:
+        own = with_item(shape, axis, length)
+        numbers = jnp.zeros(own, np.uint32)
+        for each, size in enumerate(shape):
+            places = lax.broadcasted_iota(np.uint32, own, each)
+            numbers = numbers * np.uint32(size) + (places + start if each == axis else places)
+        return _hashed(key, numbers).astype(call.outputs[0].dtype)
+
+    for axis, length in enumerate(shape):
+        yield Way(length, (None,), (axis,), partial(run, axis))
+
+
+@jax.jit
+def _hashed(key: jax.Array, numbers: jax.Array) -> jax.Array:
+    halves = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(numbers), numbers)
+    return lax.bitwise_xor(*halves)
+
+
+_RULES: dict[str, Callable[[Call], Iterator[Way]]] = {
+    **{name: partial(_reduction, fold) for name, fold in _FOLDS.items()},
+    **dict.fromkeys(
+        ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split", "top_k"),
+        partial(_beside, "axis"),
+    ),
+    "sort": partial(_beside, "dimension"),
+    "rev": partial(_beside, "dimensions"),
+    "squeeze": partial(_dropping, "dimensions"),
+    "unstack": partial(_dropping, "axis"),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dot_general": _product,
+    "iota": _iota,
+    "random_bits": _random_bits,
+    "reshape": _reshape,
+    "stack": _stack,
+    "tile": _tile,
+    "transpose": _transpose,
+    CONVOLUTION: windowed.convolution,
+    **dict.fromkeys(
+        ("reduce_window_max", "reduce_window_min", "reduce_window_sum"), windowed.pooling
+    ),
+    "max_pool_choice": windowed.pooling,
+    "max_pool_spread": windowed.pooling_spread,
+    "select_and_scatter_add": windowed.pooling_gradient,
+    "pad": windowed.pad,
+    "slice": indexed.static_slice,
+    "dynamic_slice": indexed.dynamic_slice,
+    "dynamic_update_slice": indexed.dynamic_update_slice,
+    "gather": indexed.gather,
+    **dict.fromkeys(
+        ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"),
+        indexed.scatter,
+    ),
+}

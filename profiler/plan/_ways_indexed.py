@@ -1,0 +1,132 @@
+"""The ways to split operations that read or write by index."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ._way import Call, Piece, Way, with_item
+
+_MODES = lax.GatherScatterMode
+_UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
+
+
+def static_slice(call: Call) -> Iterator[Way]:
+    starts, limits = call.parameters["start_indices"], call.parameters["limit_indices"]
+    strides = call.parameters["strides"] or (1,) * len(starts)
+
+    def reach(axis: int, span: range) -> Piece:
+        first, last = (starts[axis] + span[end] * strides[axis] for end in (0, -1))
+        return Piece((range(first, last + 1),), None)
+
+    def run(axis: int, form: None, _: Any, x: jax.Array) -> jax.Array:
+        stops = with_item(limits, axis, x.shape[axis])
+        return call.bind(x, start_indices=with_item(starts, axis, 0), limit_indices=stops)
+
+    for axis, length in enumerate(call.shape):
+        yield Way(length, (axis,), (axis,), partial(run, axis), partial(reach, axis))
+
+
+def dynamic_slice(call: Call) -> Iterator[Way]:
+    """A start that is known is that of a piece of a scan, or of an earlier split."""
+    shape = call.operands[0].shape
+
+    def reach(offset: int, span: range) -> Piece:
+        return Piece(
+            (range(span.start + offset, span.stop + offset),) * (1 + len(shape)), len(span)
+        )
+
+    for axis, length in enumerate(call.shape):
+        start = 0 if length == shape[axis] else call.known[1 + axis]
+        if start is not None:
+            offset = min(max(0, start), shape[axis] - length)
+            # A start is clamped, so it is 0 along an axis that is taken in full.
+            run = call.resizing("slice_sizes", axis)
+            yield Way(length, (axis, *(None,) * len(shape)), (axis,), run, partial(reach, offset))
+
+
+def dynamic_update_slice(call: Call) -> Iterator[Way]:
+    for axis, length in enumerate(call.shape):
+        if length == call.operands[1].shape[axis]:
+            yield Way(length, (axis, axis, *(None,) * len(call.shape)), (axis,), call.unchanged)
+
+
+def gather(call: Call) -> Iterator[Way]:
+    (table, indices), numbers = call.operands, call.parameters["dimension_numbers"]
+    batched = dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    rows = [axis for axis in range(len(call.shape)) if axis not in numbers.offset_dims]
+    windows = [axis for axis in range(table.ndim) if axis not in dropped]
+
+    def share(source: int, length: int, start: jax.Array, piece: jax.Array, at: jax.Array) -> Any:
+        """Each index belongs to one piece, and one that is out of range to the nearest."""
+        place, mode = numbers.start_index_map.index(source), call.parameters["mode"]
+        start = start.astype(at.dtype)
+        nearest = jnp.clip(at[..., place], 0, table.shape[source] - 1)
+        is_own = (nearest >= start) & (nearest - start < length)
+        mode = _MODES.CLIP if mode == _MODES.PROMISE_IN_BOUNDS else mode
+        found = call.bind(piece, _moved(at, place, start), mode=mode, **_UNORDERED)
+        return lax.select(
+            lax.broadcast_in_dim(is_own, call.shape, rows), found, jnp.zeros_like(found)
+        )
+
+    for source, axis in enumerate(rows):
+        yield Way(call.shape[axis], (batched.get(source), source), (axis,), call.unchanged)
+    for source, axis in zip(windows, numbers.offset_dims, strict=True):
+        if call.shape[axis] == table.shape[source] and source not in numbers.start_index_map:
+            yield Way(
+                call.shape[axis], (source, None), (axis,), call.resizing("slice_sizes", source)
+            )
+    for source in numbers.start_index_map if table.dtype != np.bool else ():
+        if call.parameters["slice_sizes"][source] == 1 and _can_count(indices, table.shape[source]):
+            run = partial(share, source)
+            yield Way(table.shape[source], (source, None), (None,), run, fold=lax.add)
+
+
+def scatter(call: Call) -> Iterator[Way]:
+    (target, indices, updates), numbers = call.operands, call.parameters["dimension_numbers"]
+    batched = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    indexed = numbers.scatter_dims_to_operand_dims
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    rows = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    windows = [axis for axis in range(target.ndim) if axis not in dropped]
+
+    sources = dict(zip(windows, numbers.update_window_dims, strict=True))
+    spans = {axis: updates.shape[source] for axis, source in sources.items()}
+
+    def own_rows(axis: int, length: int, start: jax.Array, *operands: jax.Array) -> jax.Array:
+        """The updates of the other pieces fall out of range, and are dropped."""
+        piece, at, values = operands
+        if call.parameters["mode"] == _MODES.CLIP:
+            lasts = [target.shape[each] - spans.get(each, 1) for each in indexed]
+            at = jnp.clip(at, 0, lax.broadcast(np.array(lasts, at.dtype), at.shape[:-1]))
+        at = _moved(at, indexed.index(axis), start.astype(at.dtype))
+        return call.bind(piece, at, values, mode=_MODES.FILL_OR_DROP, **_UNORDERED)
+
+    for source, row in enumerate(rows):
+        axis = batched.get(source)
+        yield Way(updates.shape[row], (axis, source, row), (axis,), call.unchanged)
+    for axis, source in sources.items():
+        if spans[axis] == target.shape[axis] and axis not in indexed:
+            yield Way(target.shape[axis], (axis, None, source), (axis,), call.unchanged)
+    for axis in indexed:
+        if axis in numbers.inserted_window_dims and _can_count(indices, max(target.shape)):
+            yield Way(target.shape[axis], (axis, None, None), (axis,), partial(own_rows, axis))
+
+
+def _can_count(indices: Any, size: int) -> bool:
+    """Whether any index, less a piece's start, stays out of the piece if it isn't in it."""
+    return size <= np.iinfo(indices.dtype).max // 2
+
+
+def _moved(indices: jax.Array, place: int, start: jax.Array) -> jax.Array:
+    places = lax.broadcasted_iota(np.int32, indices.shape, indices.ndim - 1)
+    return jnp.where(places == place, indices - start, indices)
