@@ -95,13 +95,15 @@ BACKBONES = {
         origin=0.5,
         proposal_channels=256,
         bins=7,
-        head=Chain(_resnet_stage(512, 1), GlobalAverage()),
+        head=Chain(_resnet_stage(512, 2), GlobalAverage()),
         recipe=Recipe(
             batch_size=1,
-            rate=0.002,
+            # The folded weights differ tenfold in scale, and momentum SGD learns far more slowly.
+            solver="adamw",
+            rate=1e-4,
             schedule="cosine",
             warmup=0.05,
-            weight_decay=1e-4,
+            weight_decay=0.01,
             clip=10,
             flip=True,
         ),

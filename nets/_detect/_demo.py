@@ -40,8 +40,7 @@ def demo(
         examples, _targets(paths, out), finder.find(checkpoint), strict=True
     ):
         sure = [own for own in found if own.score >= threshold]
-        with target.open("wb") as file:
-            draw(example, sure, settings.classes).save(file, "JPEG", quality=92, subsampling=0)
+        draw(example, sure, settings.classes).save(target, quality=92, subsampling=0)
         objects = [own._asdict() for own in sure]
         results.append({"image": str(example.image), "drawn": str(target), "objects": objects})
     return results

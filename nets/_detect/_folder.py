@@ -27,21 +27,30 @@ _KINDS = {"annotations", "annotation", "labels", "xml", "xmls", "jpegimages", "i
 _SPLIT_FOLDERS = {"train", "training", "trainval", "val", "valid", "validation", "test", "testing"}
 
 _Key = tuple[str, ...]
+_Index = dict[tuple[str, _Key | None], list[Path]]
+"""By stem and place, and with None by stem alone."""
 
 
 class Folder:
     def __init__(self, root: Path) -> None:
         if not root.is_dir():
             raise DataError(f"{root} is not a folder.\nName one with Pascal VOC annotations.")
-        self.root, files = root, sorted(_walk(root))
+        self.root = root
+        # A link beside its own target gives each file twice.
+        distinct = {
+            (self._place(path), real, path.name): path for path, real in sorted(_walk(root))
+        }
+        files = list(distinct.values())
         self._annotations = [path for path in files if _ANNOTATION.search(path.name)]
         if not self._annotations:
             raise DataError(
                 f"{root} has no .xml annotations.\nExport the labels as Pascal VOC, and name the "
                 "folder that has them and the images."
             )
-        self._annotations_by_stem = _by_stem(self._annotations)
-        self._images_by_stem = _by_stem([path for path in files if _IMAGE.search(path.name)])
+        self._images = [path for path in files if _IMAGE.search(path.name)]
+        self._annotation_index, self._image_index = map(
+            self._index, (self._annotations, self._images)
+        )
         self._places = {self._place(path) for path in self._annotations}
         self._lists = self._find_lists(files)
         self._subfolders: dict[str, list[Path]] = defaultdict(list)
@@ -66,16 +75,15 @@ class Folder:
 
     def unannotated(self) -> list[Path]:
         """Images that no annotation is named after."""
-        stems = self._images_by_stem.keys() - self._annotations_by_stem.keys()
-        return sorted(path for stem in stems for path in self._images_by_stem[stem])
+        return [p for p in self._images if (_stem(p.name), None) not in self._annotation_index]
 
     def image_of(self, annotation: Path, claimed: Sequence[str]) -> Path:
         """Files are renamed without their <filename>, so the annotation's own name comes first."""
         place, own = self._place(annotation), _stem(annotation.name)
-        others = (stem for stem in map(_stem, claimed) if not self._is_annotated(stem, place))
+        others = (s for s in map(_stem, claimed) if (s, place) not in self._annotation_index)
         for stem in own, *others:
-            found = [p for p in self._images_by_stem.get(stem, ()) if self._may_serve(p, place)]
-            if found:
+            named = _look_up(self._image_index, stem, place)
+            if found := [image for image in named if self._may_serve(image, place)]:
                 return self._likeliest(found, annotation, claimed)
         also = f" or {claimed[0]!r}" if claimed and _stem(claimed[0]) != own else ""
         raise DataError(
@@ -86,7 +94,6 @@ class Folder:
     def _likeliest(self, images: list[Path], annotation: Path, claimed: Sequence[str]) -> Path:
         def likeness(image: Path) -> tuple[bool, ...]:
             return (
-                self._place(image) == self._place(annotation),
                 annotation.stem in (image.name, image.stem),
                 _folded(image.name) in map(_folded, claimed),
                 image.parent == annotation.parent,
@@ -110,8 +117,12 @@ class Folder:
         homes = (own[:depth] for depth in range(len(own), -1, -1))
         return next((home for home in homes if home in self._places), place) == place
 
-    def _is_annotated(self, stem: str, place: _Key) -> bool:
-        return any(self._place(path) == place for path in self._annotations_by_stem.get(stem, ()))
+    def _index(self, paths: Sequence[Path]) -> _Index:
+        index: _Index = {}
+        for path in paths:
+            for place in self._place(path), None:
+                index.setdefault((_stem(path.name), place), []).append(path)
+        return index
 
     def _find_lists(self, files: Sequence[Path]) -> dict[str, Path]:
         lists: dict[str, Path] = {}
@@ -150,21 +161,25 @@ class Folder:
         *folders, name = re.split(r"[/\\]", text.strip('"'))
         place = tuple(part for part in map(_folded, folders) if part not in {*_KINDS, "", "."})
 
-        def likeness(path: Path) -> tuple[int, bool, bool]:
+        def likeness(path: Path) -> tuple[int, bool]:
             own = self._place(path)
             shared = max(n for n in range(len(own) + 1) if not n or own[-n:] == place[-n:])
-            return shared, own == place, path.stem == name
+            return shared, path.stem == name
 
-        paths = self._annotations_by_stem.get(_stem(name), [])
+        paths = _look_up(self._annotation_index, _stem(name), place)
         best = max(map(likeness, paths), default=None)
         return [path for path in paths if likeness(path) == best]
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    """Follows links, since a large folder of images is often one, but never round in a circle."""
-    waiting, seen, count = [root], {root.resolve()}, 0
+def _walk(root: Path) -> Iterator[tuple[Path, Path]]:
+    """Each file, with the folder that it really lies in.
+
+    It follows links, since a large folder of images is often one, but never back up.
+    """
+    waiting, count = [(root, [root.resolve()])], 0
     while waiting:
-        with os.scandir(waiting.pop()) as scan:
+        folder, trail = waiting.pop()
+        with os.scandir(folder) as scan:
             for entry in scan:
                 if (count := count + 1) > MOST_FILES:
                     raise DataError(
@@ -175,19 +190,15 @@ def _walk(root: Path) -> Iterator[Path]:
                 if _SKIPPED.fullmatch(entry.name):
                     continue
                 if entry.is_file():
-                    yield path
+                    yield path, trail[-1]
                 elif entry.is_dir():
                     real = path.resolve()
-                    if real not in seen and not root.resolve().is_relative_to(real):
-                        seen.add(real)
-                        waiting.append(path)
+                    if not any(earlier.is_relative_to(real) for earlier in trail):
+                        waiting.append((path, [*trail, real]))
 
 
-def _by_stem(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    found = defaultdict(list)
-    for path in paths:
-        found[_stem(path.name)].append(path)
-    return dict(found)
+def _look_up(index: _Index, stem: str, place: _Key) -> list[Path]:
+    return index.get((stem, place)) or index.get((stem, None), [])
 
 
 def _stem(name: str) -> str:

@@ -30,7 +30,8 @@ def read_headers(paths: Sequence[Path]) -> list[Header]:
 
 
 def _header(path: Path) -> Header:
-    with suppress(Exception), Image.open(path, formats=_FORMATS) as picture:
+    with suppress(Exception), path.open("rb") as file:
+        picture = Image.open(file, formats=_FORMATS)
         if picture.width * picture.height <= _MOST_PIXELS and max(picture.size) <= _LONGEST_SIDE:
             return _upright(picture)
     # It has a message for each thing that can be wrong.

@@ -13,8 +13,8 @@ _KEYS = "average_precision", "average_precision_2007"
 
 def scores_text(scores: Mapping[str, Any]) -> str:
     classes = scores["classes"]
-    mean = {"name": "Mean", "objects": sum(own["objects"] for own in classes)}
-    rows: list[Sequence[str]] = [
+    mean: dict[str, Any] = {"name": "Mean", "objects": sum(own["objects"] for own in classes)}
+    rows = [
         (
             own["name"],
             f"{own['objects']:,}",

@@ -45,7 +45,9 @@ class DetectionJob:
             self._pretrained = read_pretrained(source, settings.network, like)
 
     def initial_state(self) -> State:
-        return self.detector.initial_state(self._settings.seed, self._pretrained)
+        """Once, since it gives the pretrained weights away."""
+        pretrained, self._pretrained = self._pretrained, None
+        return self.detector.initial_state(self._settings.seed, pretrained)
 
     def plan(self, memory: Memory) -> tuple[Step, Test]:
         """A share is of the need of the largest canvas, which comes first."""
