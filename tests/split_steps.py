@@ -52,7 +52,7 @@ def convolutions(scale=SCALE):
         for kernel, stride in zip(kernels, (1, 2), strict=True):
             layout = ("NHWC", "HWIO", "NHWC")
             x = lax.conv_general_dilated(x, kernel, (stride, stride), "SAME", None, None, layout)
-            x = jax.nn.softplus(x)
+            x = jnp.tanh(x)
         x = lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
         return jnp.mean((x / 9) ** 2)
 

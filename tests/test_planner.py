@@ -58,7 +58,7 @@ def random_graph(seed):
 
 def replay(layout):
     graph = layout.graph
-    on_device, below, going, coming = set(graph.given), set(), set(), set()
+    on_device, below, going, coming = set(graph.given), set(graph.streamed), set(), set()
     tensors = tensors_of(graph, layout.schedule)
     for position, action in enumerate(layout.schedule):
         if isinstance(action, Stage):
@@ -69,11 +69,12 @@ def replay(layout):
                 known.update(op.outputs)
             assert known.issuperset(action.writes)
             assert on_device.isdisjoint(action.writes)
-            on_device -= {graph.overwrites.get(value) for value in action.writes}
+            on_device -= {graph.in_place.get(value) for value in action.writes}
             on_device.update(action.writes)
         elif action.move is Move.OFFLOAD:
             assert action.value in on_device - coming
             going.add(action.value)
+            below.discard(graph.overwrites.get(action.value))
         elif action.move is Move.RELEASE:
             going.remove(action.value)
             below.add(action.value)
@@ -86,7 +87,8 @@ def replay(layout):
         dying = {tensor.value for tensor in tensors if tensor.last == position}
         assert dying.isdisjoint(going | coming)
         on_device -= dying
-    assert on_device - graph.given == set(graph.results)
+    assert on_device - graph.given == set(graph.results) - graph.stored
+    assert graph.stored <= below
 
 
 @settings(max_examples=60)
@@ -111,6 +113,16 @@ def test_a_layout_can_be_run_and_its_blocks_stay_apart(seed, layers, policy, lin
     assert memory_profile(graph, layout.schedule, workspaces).max() <= layout.placement.extent
     assert not layout.offloaded or policy in ("auto", "offload")
     assert not layout.recomputed_ops or policy in ("auto", "recompute")
+
+
+@pytest.mark.parametrize("seed", [8, 19])
+def test_a_layout_of_pieces_can_be_run(seed):
+    meter, graph = Estimates(), random_graph(seed)
+    meter.hardware = replace(meter.hardware, least_piece_bytes=ACTIVATION // 3)
+    large = frozenset(value for value in graph.arguments if not graph.is_small(value))
+    layout = lay_out(replace(graph, streamed=large), 2 * ACTIVATION, "auto", meter)
+    replay(layout)
+    assert layout.piece_bytes
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -27,7 +27,9 @@ class Stage:
     @property
     def main(self) -> Op:
         """The operation that a node is for: its last, or the one whose share that adds up."""
-        return next((op for op in self.ops[:-4:-1] if op.name not in CHEAP), self.ops[-1])
+        last = self.ops[-1]
+        own = [op for op in self.ops[-3:] if last.piece and op.piece == last.piece]
+        return next((op for op in own if op.name not in CHEAP), last)
 
 
 class Move(Enum):

@@ -24,8 +24,8 @@ _MOST_PIECES = 128
 
 class Cut(NamedTuple):
     way: Way
-    count: int
-    """Of pieces, if the axis is long enough."""
+    pieces: int
+    """Fewer, if the axis is shorter."""
     run: int
 
 
@@ -41,7 +41,7 @@ class Cuts:
 
     @property
     def pieces(self) -> int:
-        return sum(min(cut.count, cut.way.length) for cut in self.ops.values())
+        return sum(min(cut.pieces, cut.way.length) for cut in self.ops.values())
 
 
 @dataclass
@@ -67,15 +67,17 @@ class _Search:
                 self._readers[value].append(op)
             if op.name in VIEWS - {"broadcast_in_dim", "copy"} and free.issuperset(op.inputs):
                 free.update(op.outputs)
-        used = (*self._makers, *self._readers)
-        self._large = {v for v in used if graph.sizes[v] > piece_bytes and v not in free}
+        used = {*self._makers, *self._readers} - free
+        self._large = {value for value in used if graph.sizes[value] > piece_bytes}
+        # Such as a large value's copy in half precision. To join it would take twice its size.
+        self._followed = {value for value in used if 2 * graph.sizes[value] > piece_bytes}
         self._twins = {**graph.overwrites, **{old: new for new, old in graph.overwrites.items()}}
         self._results = set(graph.results)
         self._axes: dict[Value, int] = {}
         self._cuts: dict[Op, Cut] = {}
 
     def cuts(self) -> Cuts:
-        graph, counts = self._graph, {}
+        graph, counts = self._graph, dict[Value, int]()
         for seed in sorted(self._large, key=lambda value: (-graph.sizes[value], value)):
             if seed in self._axes:
                 continue
@@ -89,7 +91,7 @@ class _Search:
 
         arguments = {v: (self._axes[v], counts[v]) for v in self._arguments_in_parts()}
         assembled = frozenset(v for v in graph.results if self._is_assembled(v, arguments))
-        gained = {v for v in self._large if not self._is_needed_whole(v, assembled)}
+        gained = {v for v in self._followed if not self._is_needed_whole(v, assembled)}
         gained = {v for v in gained if v in arguments or self._made_along(v) is not None}
         self._cuts = {
             op: cut
@@ -106,7 +108,7 @@ class _Search:
         queue = [(-sizes[seed], seed)]
 
         def reach(value: Value, axis: int | None) -> None:
-            is_new = value in self._large and value not in run.axes and value not in self._axes
+            is_new = value in self._followed and value not in run.axes and value not in self._axes
             if is_new and axis is not None:
                 run.axes[value] = axis
                 heapq.heappush(queue, (-sizes[value], value))
@@ -121,7 +123,7 @@ class _Search:
                 if op in run.ways or op in self._cuts:
                     continue
                 ways = (w for w in self._ways_of(op) if (value, run.axes[value]) in _places(op, w))
-                way = min(ways, key=partial(left_whole, op), default=None)
+                way = min(ways, key=lambda way: (left_whole(op, way), -way.length), default=None)
                 if way and left_whole(op, way) <= sizes[value]:
                     run.ways[op] = way
                     for place in _places(op, way):
@@ -147,7 +149,8 @@ class _Search:
         graph, count, moved = self._graph, self._count(run), 0
         whole = {value for op, way in run.ways.items() for value in self._misfits(op, way, run)}
         left = {}
-        for value, axis in run.axes.items():
+        for value in self._large.intersection(run.axes):
+            axis = run.axes[value]
             is_stuck = value in graph.streamed and not _is_contiguous(graph, value, axis)
             if is_stuck or any(op not in run.ways for op in self._touching(value)):
                 whole.add(value)

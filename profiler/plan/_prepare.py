@@ -14,7 +14,7 @@ from ._order import order_for_memory
 from ._split import split
 
 _PIECES_IN_ROOM = (2, 4, 8, 16, 32, 64)
-_LEAST_SHRINKING = 0.8
+_LEAST_SHRINKING = 0.87
 # Smaller pieces than this share of the arguments on the device would hardly lower the least budget.
 _PIECES_IN_GIVEN = 64
 
@@ -66,9 +66,10 @@ class Preparer:
                 yield (last := prepared)
 
     def finest(self) -> Prepared | None:
-        """Splits finer for as long as the largest node shrinks. None if it never does."""
+        """Splits finer while that lowers the least budget by much. None if it never does."""
         best = whole = self.prepare(0)
-        least = max(self._least_piece_bytes, self._graph.given_bytes // _PIECES_IN_GIVEN)
+        given = self._graph.given_bytes
+        least = max(self._least_piece_bytes, given // _PIECES_IN_GIVEN)
         piece_bytes = max(
             whole.graph.sizes[v] for op in whole.graph.ops for v in op.inputs + op.outputs
         )
@@ -77,7 +78,7 @@ class Preparer:
             prepared = self.prepare(0, piece_bytes)
             if not prepared.piece_bytes:
                 break
-            if prepared.least_room <= _LEAST_SHRINKING * best.least_room:
+            if given + prepared.least_room <= _LEAST_SHRINKING * (given + best.least_room):
                 best = prepared
             elif 16 * piece_bytes < best.least_room:
                 break

@@ -31,6 +31,8 @@ _TILE = 16
 def split(graph: Graph, piece_bytes: int) -> Graph | None:
     """Aims at pieces of at most that size. None if that makes too many to plan."""
     left = _MOST_PIECES_OF_OPS
+    if 2 * sum(graph.bytes_of(op.outputs) > piece_bytes for op in graph.ops) > left:
+        return None
     for number in range(_PASSES):
         cuts = choose_cuts(graph, piece_bytes)
         left -= cuts.pieces
@@ -226,7 +228,7 @@ class Splitter:
         builder = self._builder
         if (key := (op, code, *map(builder.aval_of, operands))) not in self._traces:
             self._traces[key] = builder.trace(
-                partial(*code), operands, next(iter(op.origins), None)
+                partial(code[0], *code[1:]), operands, next(iter(op.origins), None)
             )
         return builder.inline(self._traces[key], operands, op.origins, as_it_is=True)
 

@@ -33,7 +33,7 @@ _FOLDS = {
 
 def ways_to_split(graph: Graph, op: Op) -> list[Way]:
     """Those along leading axes come first."""
-    operands = [graph.avals[x] if isinstance(x, Value) else x.aval for x in op.operands]
+    operands: list[Any] = [graph.avals[x] if isinstance(x, Value) else x.aval for x in op.operands]
     outputs = [graph.avals[value] for value in op.outputs]
     if op.has_effects or not all(aval.size for aval in operands + outputs):
         return []

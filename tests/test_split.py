@@ -1,0 +1,151 @@
+"""Steps whose largest operation, parameter or update is larger than the budget."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import split_steps
+from split_steps import CLIPPED_ADAM, SCALE, normal
+from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
+from test_planner import Estimates, graph_of, replay
+
+from shoehorn.profiler import BudgetError, HostArray, fit, profile
+from shoehorn.profiler.plan._graph import evaluate
+from shoehorn.profiler.plan._planner import Planner
+from shoehorn.profiler.plan._split import split
+
+MIB = SCALE << 20
+
+
+def results_of(graph, leaves):
+    """Reads and writes the parts as a call would."""
+    env = graph.constants | dict(enumerate(leaves))
+    for value in graph.fetched_parts:
+        array, axis, start = graph.parts[value]
+        stop = start + graph.avals[value].shape[axis]
+        env[value] = jax.lax.slice_in_dim(env[array], start, stop, axis=axis)
+    evaluate(graph.ops, env)
+    for value in graph.stored.intersection(graph.parts):
+        array, axis, start = graph.parts[value]
+        whole = env.get(array, jnp.zeros(graph.avals[array].shape, graph.avals[array].dtype))
+        env[array] = jax.lax.dynamic_update_slice_in_dim(whole, env[value], start, axis)
+    return [env[value] for value in graph.returned]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_graph_in_pieces_gives_the_same_results(seed):
+    step, arguments = random_step(seed)
+    graph = graph_of(step, arguments, (0,) if seed % 3 else ())
+    pieces = split(graph, ROWS * WIDTH * 2)
+    assert len(pieces.ops) > 1.5 * len(graph.ops)
+    actual = jax.jit(lambda *tree: results_of(pieces, jax.tree.leaves(tree)))(*arguments())
+    assert_same(actual, jax.tree.leaves(jax.jit(step)(*arguments())))
+
+
+@pytest.mark.parametrize(
+    ("name", "streams"),
+    [
+        ("language_model", False),
+        ("convolutions", False),
+        ("attention", False),
+        ("dense", True),
+        ("embedding", True),
+    ],
+)
+def test_no_large_value_exists_whole(name, streams):
+    graph = graph_of(*getattr(split_steps, name)(scale=1), (0,))
+    large = frozenset(value for value in graph.arguments if graph.sizes[value] > 1 << 20)
+    pieces = split(replace(graph, streamed=large if streams else frozenset()), 1 << 20)
+    assert max(graph.sizes) > 7 << 20
+    assert max(pieces.sizes[v] for op in pieces.ops for v in op.inputs + op.outputs) < 1.2 * 2**20
+
+
+def test_logits_are_made_once_and_never_leave_the_device():
+    graph = graph_of(*split_steps.language_model(scale=1), (0,))
+    layout = Planner(graph, "auto", Estimates()).lay_out(8 << 20)
+    replay(layout)
+    assert layout.extent <= 8 << 20 < max(graph.sizes)
+    assert (layout.recomputed_ops, layout.offloaded) == (0, [])
+
+
+def test_pieces_are_not_cut_where_whole_operations_have_room():
+    graph = graph_of(*split_steps.language_model(scale=1), (0,))
+    assert not Planner(graph, "auto", Estimates()).lay_out(8 * max(graph.sizes)).piece_bytes
+    assert not Planner(graph, "none", Estimates()).lay_out(8 << 20).piece_bytes
+
+
+def test_a_piece_that_is_still_too_large_is_split_along_another_axis():
+    x = normal(3, 3, 3)
+    graph = graph_of(lambda x: jnp.cumsum(jnp.tensordot(x, x, 1), 3).max(), lambda: (x,), ())
+    pieces = split(graph, 4 * 9)
+    made = (pieces.sizes[v] for op in pieces.ops if op.name == "cumsum" for v in op.outputs)
+    assert max(made) <= 4 * 9 < max(graph.sizes) / 3
+    assert_same(results_of(pieces, [x]), results_of(graph, [x]))
+
+
+@pytest.mark.parametrize(("name", "budget"), [("language_model", 7), ("attention", 7)])
+def test_a_step_trains_in_less_than_its_largest_value(name, budget, pool):
+    plan = assert_fits(*getattr(split_steps, name)(), budget * MIB, 1e-3)
+    assert "Split above" in str(plan)
+
+
+def test_one_image_is_convolved_in_strips(pool):
+    assert_fits(*split_steps.convolutions(), 12 * MIB, 1e-3, policy="recompute")
+
+
+@pytest.mark.parametrize("name", ["embedding", "stacked_layers"])
+def test_a_parameter_larger_than_the_budget_is_updated_in_parts(name, pool):
+    assert_fits(*getattr(split_steps, name)(), 5 * MIB, offload_state=True)
+
+
+def test_the_least_budget_of_a_split_step_works(pool):
+    step, arguments = split_steps.dense(solver=CLIPPED_ADAM)
+    with pytest.raises(BudgetError) as refusal:
+        fit(step, 1, offload_state=True, donate_argnums=0)(*arguments())
+    assert refusal.value.minimum_bytes < 4 * MIB
+    assert_fits(step, arguments, refusal.value.minimum_bytes, offload_state=True)
+
+
+def test_state_on_the_device_is_overwritten_in_parts(pool):
+    step, arguments = split_steps.dense()
+    plan = assert_fits(step, arguments, 20 * MIB)
+    assert "\nwrite" in str(plan)
+
+    state, x = jax.tree.map(jnp.array, arguments())
+    address = state[0][1].unsafe_buffer_pointer()
+    new, _ = fit(step, 20 * MIB, donate_argnums=0)(state, x)
+    assert state[0][1].is_deleted()
+    assert new[0][1].unsafe_buffer_pointer() == address
+
+
+def test_a_result_is_put_together_from_parts(pool):
+    def outer(x, y):
+        return jnp.cumsum(jnp.sin(jnp.cumsum(x @ y, 1)) @ y.T @ y, 1) + x @ y
+
+    x, y = normal(2048 * SCALE, 8), normal(8, 1024)
+    expected, others = on_host(jax.jit(outer)(x, y)), pool.stats().live_bytes
+    with profile() as recording:
+        assert_same(fit(outer, 12 * MIB)(x, y), expected)
+    assert recording.peak_bytes - others <= 12 * MIB
+
+
+def test_weights_larger_than_the_budget_stream_in_inference(pool):
+    def layer(weight, x):
+        return jnp.tanh(x @ weight)
+
+    weight, x = np.asfortranarray(normal(4001 * SCALE, 512)), normal(4, 4001 * SCALE)
+    expected = on_host(jax.jit(layer)(weight, x))
+    assert_same(fit(layer, 3 * MIB, offload_state=True)(weight, x), expected)
+
+
+def test_state_in_parts_comes_back_whole_and_is_recorded(pool, tmp_path, command):
+    step, arguments = split_steps.dense()
+    with profile(tmp_path / "run"):
+        state, _ = fit(step, 5 * MIB, offload_state=True, donate_argnums=0)(*arguments())
+    assert isinstance(state[0][1], HostArray)
+    assert_same(state, jax.jit(step)(*arguments())[0])
+    report = command("shoehorn", "report", "run")
+    assert report.returncode == 0, report.stderr
+    assert "state[0][1]" in (tmp_path / "run" / "report.html").read_text()
