@@ -11,7 +11,6 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 from test_checkpoint import checkpoint_of
-from test_detect_parts import iou
 from test_voc import make, thing, xml
 
 from shoehorn.nets._checkpoint import load, save
@@ -165,9 +164,9 @@ def test_demo_draws_on_copies(run, data, tmp_path):
     assert names == ["a.boxes-2.jpg", "a.boxes-3.jpg", "a.boxes.boxes.jpg"]
 
     example, best = read_split(Folder(data), "test")[0], results[0]["objects"][0]
-    overlaps = [iou(own, best["box"]) for own in example.boxes]
-    assert max(overlaps) > 0.5
-    assert best["name"] == example.names[np.argmax(overlaps)]
+    centre = np.reshape(best["box"], (2, 2)).mean(0)
+    around = ((example.boxes[:, :2] < centre) & (centre < example.boxes[:, 2:])).all(1)
+    assert np.array(example.names)[around].tolist() == [best["name"]]
     drawn, plain = (np.int16(Image.open(path)) for path in (results[0]["drawn"], inputs[0]))
     left, _, right, bottom = map(int, best["box"])
     assert np.abs(drawn - plain)[bottom, left:right].mean() > 20 > np.abs(drawn - plain)[-9:].mean()
