@@ -85,6 +85,18 @@ def dense(scale=SCALE, solver=MOMENTUM):
     return trained(loss, weights, normal(4, 8), solver=solver)
 
 
+def wide_kernel(scale=SCALE):
+    """Its first axes are too short to split."""
+
+    def loss(kernel, x):
+        layout = ("NHWC", "HWIO", "NHWC")
+        y = lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout)
+        return jnp.mean(jnp.tanh(10 * y) ** 2)
+
+    width = int(450 * scale**0.5)
+    return trained(loss, normal(3, 3, width, width), normal(1, 4, 4, width))
+
+
 def embedding(scale=SCALE):
     def loss(table, tokens):
         return jnp.mean(jnp.sin(100 * table[tokens]))

@@ -95,7 +95,7 @@ def test_one_image_is_convolved_in_strips(pool):
     assert_fits(*split_steps.convolutions(), 12 * MIB, 1e-3, policy="recompute")
 
 
-@pytest.mark.parametrize("name", ["embedding", "stacked_layers"])
+@pytest.mark.parametrize("name", ["embedding", "stacked_layers", "wide_kernel"])
 def test_a_parameter_larger_than_the_budget_is_updated_in_parts(name, pool):
     assert_fits(*getattr(split_steps, name)(), 5 * MIB, offload_state=True)
 

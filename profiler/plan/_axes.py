@@ -20,6 +20,7 @@ from ._way import Way
 from ._ways import ways_to_split
 
 _MOST_PIECES = 128
+_MOST_COPIES_PER_PART = 64
 
 
 class Cut(NamedTuple):
@@ -151,7 +152,7 @@ class _Search:
         left = {}
         for value in self._large.intersection(run.axes):
             axis = run.axes[value]
-            is_stuck = value in graph.streamed and not _is_contiguous(graph, value, axis)
+            is_stuck = value in graph.streamed and not _can_be_fetched(graph, value, axis)
             if is_stuck or any(op not in run.ways for op in self._touching(value)):
                 whole.add(value)
             elif (length := graph.avals[value].shape[axis]) < count:
@@ -181,7 +182,7 @@ class _Search:
             if (axis := self._axes.get(value)) is None or not self._is_read_along(value, axis):
                 continue
             if value in graph.streamed:
-                if _is_contiguous(graph, value, axis):
+                if _can_be_fetched(graph, value, axis):
                     yield value
             elif self._made_along(new := self._twins[value]) == axis and self._is_read_along(
                 new, axis
@@ -244,6 +245,6 @@ def _places(op: Op, way: Way) -> list[tuple[Value, int | None]]:
     return [*way.reads(op), *way.writes(op)]
 
 
-def _is_contiguous(graph: Graph, value: Value, axis: int) -> bool:
-    """Whether each piece is one range of its bytes, as a copy from the lower tier needs."""
-    return math.prod(graph.avals[value].shape[:axis]) == 1
+def _can_be_fetched(graph: Graph, value: Value, axis: int) -> bool:
+    """A part takes one copy for each index along the axes before its own."""
+    return math.prod(graph.avals[value].shape[:axis]) <= _MOST_COPIES_PER_PART

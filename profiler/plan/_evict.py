@@ -21,6 +21,8 @@ from ._pruning import keep_what_fits, last_chances_to_recompute
 
 # A schedule that runs more nodes than this, for each of the step's own, is of no use.
 _MOST_RUNS_PER_NODE = 12
+# Pieces that read their neighbours draw ever more of them in, and are slow to find that out.
+_MOST_REPEATS_PER_PIECE = 2
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class _Play:
 
         self.schedule: list[Action] = []
         self.now = 0
+        in_pieces = any(node.ops[-1].piece for node in nodes)
+        self.repeats_left = _MOST_REPEATS_PER_PIECE * len(nodes) if in_pieces else math.inf
         self.live = 0
         self.clock = 0.0
         self.lane_free_at = 0.0
@@ -116,7 +120,8 @@ class _Play:
                 stack.append((self.maker[value], []))
 
     def _perform(self, action: Action, *, again: bool) -> None:
-        if len(self.schedule) > _MOST_RUNS_PER_NODE * len(self.nodes):
+        self.repeats_left -= again and isinstance(action, Stage)
+        if len(self.schedule) > _MOST_RUNS_PER_NODE * len(self.nodes) or self.repeats_left < 0:
             raise _NoRoomError
         sizes = self.graph.new_bytes
         workspace = self.costs.workspaces[action] if isinstance(action, Stage) else 0

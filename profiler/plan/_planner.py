@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Literal, NamedTuple, get_args
 
 from ._actions import Schedule
@@ -27,9 +27,11 @@ _LEANEST_WITHIN, _LEANEST_OF_PIECES_WITHIN = 0.01, 0.08
 _CROWDED = 0.5
 # Finer pieces have to promise this share of a step's time.
 _LEAST_GAIN = 0.01
-_MOST_FINER_TRIES = 2
+_MOST_TRIES = 3
 # Past this, evicting one value at a time is too slow.
 _MOST_VALUES_WEIGHED = 1000
+# Past this many nodes, a split step isn't worth the time to compare all the evictors on it.
+_MOST_PIECES_COMPARED = 1200
 
 
 class _Leanest(NamedTuple):
@@ -65,18 +67,23 @@ class Planner:
             yield whole
         if self._policy == "none":
             return
-        ladder = chain([whole] * is_crowded, self._preparer.finer_and_finer(room))
-        fitting = ((p, s) for p in ladder if (s := self._estimate(p, room, hardware)) < math.inf)
-        best, finer = math.inf, list[Prepared]()
-        for prepared, seconds in fitting:
-            if seconds < (1 - _LEAST_GAIN) * best:
-                best, finer = seconds, []
-            finer.append(prepared)
-            if len(finer) > _MOST_FINER_TRIES:
+        estimate = partial(self._estimate, room=room, hardware=hardware)
+        ladder: Iterator[Prepared] = (
+            p for p in self._preparer.finer_and_finer(room) if p.least_room <= room
+        )
+        best, seconds = None, math.inf
+        for prepared in ladder:
+            if (own := estimate(prepared)) < (1 - _LEAST_GAIN) * seconds:
+                best, seconds = prepared, own
+            elif best:
+                ladder = chain([prepared], ladder)
                 break
+        is_whole_first = is_crowded and (1 - _LEAST_GAIN) * estimate(whole) <= seconds
+        if is_whole_first:
+            yield whole
         # The estimate knows no workspaces, so finer pieces may be needed after all.
-        yield from finer
-        if is_crowded and whole not in finer:
+        yield from islice(chain([best], ladder), _MOST_TRIES) if best else ()
+        if is_crowded and not is_whole_first:
             yield whole
 
     def _estimate(self, prepared: Prepared, room: int, hardware: Hardware) -> float:
@@ -104,7 +111,11 @@ class Planner:
     def _fastest(self, prepared: Prepared, room: int, hardware: Hardware) -> Layout | None:
         if prepared.least_room > room:
             return None
-        costs, evictors = self._node_costs(prepared, tuned=True), self._evictors(prepared)
+        is_long = bool(prepared.piece_bytes) and len(prepared.nodes) > _MOST_PIECES_COMPARED
+        costs, evictors = (
+            self._node_costs(prepared, tuned=True),
+            self._evictors(prepared, few=is_long),
+        )
         costs, left = replace(costs, hardware=hardware), room - prepared.kept_bytes
         algorithms = find_algorithms(prepared.resident, costs, left, self._meter)
         starts = algorithms.starting_points(prepared.nodes)
@@ -181,8 +192,8 @@ class Planner:
         evictors: list[Evictor] = [
             partial(evict_to_fit, rule=Rule(True, offloadable, distance_power, dependents_weight))
             for offloadable in dict.fromkeys((lower_tier_bytes, 0))
-            for distance_power, dependents_weight in _WEIGHTS[: 1 if few else None]
-        ]
+            for distance_power, dependents_weight in _WEIGHTS
+        ][: 1 if few else None]
         if prepared.graph.streamed or prepared.graph.stored:
             return evictors
         is_deep = prepared.unmanaged_peak[1] > _MOST_VALUES_WEIGHED

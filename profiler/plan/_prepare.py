@@ -15,6 +15,10 @@ from ._split import split
 
 _PIECES_IN_ROOM = (2, 4, 8, 16, 32, 64)
 _LEAST_SHRINKING = 0.87
+# With pieces this much smaller than the largest node, that node is one that can't be split.
+_PIECES_IN_NODE = 12
+# A refusal waits for the least budget, and so for all of its stages to compile.
+_MOST_MORE_NODES = 2000
 # Smaller pieces than this share of the arguments on the device would hardly lower the least budget.
 _PIECES_IN_GIVEN = 64
 
@@ -70,18 +74,17 @@ class Preparer:
         best = whole = self.prepare(0)
         given = self._graph.given_bytes
         least = max(self._least_piece_bytes, given // _PIECES_IN_GIVEN)
-        piece_bytes = max(
-            whole.graph.sizes[v] for op in whole.graph.ops for v in op.inputs + op.outputs
-        )
-        while piece_bytes > least:
-            piece_bytes = max(least, piece_bytes // 4)
+        piece_bytes = whole.least_room
+        while piece_bytes > least and piece_bytes * _PIECES_IN_NODE > best.least_room:
+            piece_bytes = max(least, piece_bytes // 2)
             prepared = self.prepare(0, piece_bytes)
-            if not prepared.piece_bytes:
+            if (
+                not prepared.piece_bytes
+                or len(prepared.nodes) > len(whole.nodes) + _MOST_MORE_NODES
+            ):
                 break
             if given + prepared.least_room <= _LEAST_SHRINKING * (given + best.least_room):
                 best = prepared
-            elif 16 * piece_bytes < best.least_room:
-                break
         return None if best is whole else best
 
     def _group(self, graph: Graph) -> Prepared:

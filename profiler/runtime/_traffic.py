@@ -1,6 +1,7 @@
 """One call's copies, and what it keeps in the tier below the device."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ class Traffic:
         self._blocks: dict[Value, LowerBlock] = {}  # of arguments, and of what overwrites them
         self._scratch: LowerBlock | None = None
         self._arrays: dict[Value, Any] = {}  # streamed from where they are
-        self._in_flight: dict[Value, Any] = {}
+        self._in_flight: dict[Value, list[Any]] = {}
         self._being_read: dict[Value, Any] = {}
 
     def reserve(self, offsets: Mapping[Value, int], size: int, leaves: Sequence[Any]) -> None:
@@ -54,21 +55,23 @@ class Traffic:
     def perform(self, copy: Copy, array: Any) -> None:
         graph, value, link = self._graph, copy.value, self._link
         if copy.move in (Move.RELEASE, Move.AWAIT):
-            link.fence(self._in_flight.pop(value))
+            tickets = self._in_flight[value]
+            while tickets:
+                link.fence(tickets.pop())
             return
-        whole, offset, size = value, 0, graph.sizes[value]
-        if part := graph.parts.get(value):
-            whole, offset = part.array, part.start * (size // graph.avals[value].shape[part.axis])
-        address = array.unsafe_buffer_pointer()
-        if whole in self._arrays:
-            if whole not in self._being_read:
-                source = np.ascontiguousarray(self._arrays[whole], graph.avals[whole].dtype)
-                self._being_read[whole] = source.reshape(-1).view(np.uint8)
-            ticket = link.start_from(self._being_read[whole][offset : offset + size], address)
-        else:
-            below = self._addresses[whole] + offset
-            ticket = link.start(copy.move is Move.OFFLOAD, address, below, size)
-        self._in_flight[value] = ticket
+        whole, offsets, size = _stretches(graph, value)
+        if whole in self._arrays and whole not in self._being_read:
+            source = np.ascontiguousarray(self._arrays[whole], graph.avals[whole].dtype)
+            self._being_read[whole] = source.reshape(-1).view(np.uint8)
+        tickets, address = self._in_flight.setdefault(value, []), array.unsafe_buffer_pointer()
+        for offset in offsets:
+            if whole in self._arrays:
+                ticket = link.start_from(self._being_read[whole][offset : offset + size], address)
+            else:
+                below = self._addresses[whole] + offset
+                ticket = link.start(copy.move is Move.OFFLOAD, address, below, size)
+            tickets.append(ticket)
+            address += size
 
     def results(self) -> dict[Value, HostArray]:
         graph = self._graph
@@ -79,10 +82,26 @@ class Traffic:
         # A failure may have come before a copy's ticket was noted.
         if failed or self._being_read:
             self._link.synchronize()
-        while self._in_flight:
-            # The error that stopped the step says more than that of a copy which it left behind.
-            with contextlib.suppress(OSError, RuntimeError):
-                self._link.fence(self._in_flight.popitem()[1])
+        for tickets in self._in_flight.values():
+            while tickets:
+                # The error that stopped the step says more than that of a copy left behind.
+                with contextlib.suppress(OSError, RuntimeError):
+                    self._link.fence(tickets.pop())
         if self._scratch:
             self._scratch.free()
         self._blocks.clear()
+
+
+def _stretches(graph: Graph, value: Value) -> tuple[Value, Sequence[int], int]:
+    """The array that a value's bytes lie in below, where each stretch starts, and their size."""
+    if value not in graph.parts:
+        return value, (0,), graph.sizes[value]
+    array, axis, start = graph.parts[value]
+    shape = graph.avals[array].shape
+    stride = graph.sizes[array] // math.prod(shape[:axis])
+    row = stride // shape[axis]
+    return (
+        array,
+        range(start * row, graph.sizes[array], stride),
+        graph.avals[value].shape[axis] * row,
+    )
