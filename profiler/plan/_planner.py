@@ -112,11 +112,8 @@ class Planner:
         if prepared.least_room > room:
             return None
         is_long = bool(prepared.piece_bytes) and len(prepared.nodes) > _MOST_PIECES_COMPARED
-        costs, evictors = (
-            self._node_costs(prepared, tuned=True),
-            self._evictors(prepared, few=is_long),
-        )
-        costs, left = replace(costs, hardware=hardware), room - prepared.kept_bytes
+        costs = replace(self._node_costs(prepared, tuned=True), hardware=hardware)
+        evictors, left = self._evictors(prepared, few=is_long), room - prepared.kept_bytes
         algorithms = find_algorithms(prepared.resident, costs, left, self._meter)
         starts = algorithms.starting_points(prepared.nodes)
         for graph in ways_to_keep_state(
@@ -193,7 +190,8 @@ class Planner:
             partial(evict_to_fit, rule=Rule(True, offloadable, distance_power, dependents_weight))
             for offloadable in dict.fromkeys((lower_tier_bytes, 0))
             for distance_power, dependents_weight in _WEIGHTS
-        ][: 1 if few else None]
+        ]
+        evictors = evictors[:1] if few else evictors
         if prepared.graph.streamed or prepared.graph.stored:
             return evictors
         is_deep = prepared.unmanaged_peak[1] > _MOST_VALUES_WEIGHED
