@@ -27,7 +27,7 @@ from shoehorn.profiler._commands import main
 
 COLOURS = {"blue": (30, 30, 230), "red <b>": (230, 30, 30)}
 # An epoch has 13 steps, so one ends between these.
-STEPS, KILLED = 160, 152
+STEPS, KILLED = 200, 192
 ON_CPU = jax.default_backend() == "cpu"
 
 
@@ -56,8 +56,10 @@ def draw_blocks(path, rng, width, height, count):
 
 @pytest.fixture(scope="module", autouse=True)
 def tiny():
-    trunk = Chain(Conv(12, 5, 4, "CENTRED"), Relu(), Conv(16, 7, 4, "CENTRED"), Relu())
-    head = Chain(Dense(64), Relu(), Dropout(0.05))
+    trunk = Chain(
+        Conv(12, 5, 4, "CENTRED"), Relu(), Conv(24, 7, 4, "CENTRED"), Relu(), Conv(24, 3), Relu()
+    )
+    head = Chain(Dense(256), Relu(), Dropout(0.05))
     with pytest.MonkeyPatch.context() as patch:
         small = replace(BACKBONES["zf"], trunk=trunk, proposal_channels=16, bins=4, head=head)
         patch.setitem(BACKBONES, "zf", small)
@@ -78,7 +80,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def train(data):
-    recipe = "--image-size", 64, "--solver", "adamw", "--rate", 0.004, "--schedule", "cosine"
+    recipe = "--image-size", 96, "--solver", "adamw", "--rate", 0.002, "--schedule", "cosine"
     return "detect", "train", "zf", "--data", data, "--steps", STEPS, *recipe
 
 
@@ -157,7 +159,7 @@ def test_demo_draws_on_copies(run, data, tmp_path):
         path.parent.mkdir(exist_ok=True)
         Image.open(data / "test/13.png").save(path)
     before = [path.read_bytes() for path in inputs]
-    options = "--out", tmp_path, "--threshold", 0.4, "--json"
+    options = "--out", tmp_path, "--threshold", 0.3, "--json"
     results = json.loads(shoehorn("detect", "demo", run, *inputs, *options).stdout)
     assert [path.read_bytes() for path in inputs] == before
     names = [os.path.basename(result["drawn"]) for result in results]
@@ -177,7 +179,7 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
     feed = Feed(read_split(Folder(data), "train"), load(run).settings)
     batches, sides = list(feed.shuffled(range(26))), set()
     for picture, objects in batches:
-        assert picture.pixels.shape == (3, 64, 93)
+        assert picture.pixels.shape == (3, 96, 140)
         assert not picture.pixels[:, :, int(picture.extent[0]) :].any()
         for (left, top, right, bottom), label in zip(
             objects.boxes.astype(int), objects.labels, strict=True
@@ -185,7 +187,7 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
             if label:
                 inside = picture.pixels[:, top + 2 : bottom - 1, left + 2 : right - 1]
                 assert (list(COLOURS.values())[label - 1] == inside.T).all()
-        sides.add(objects.boxes[0, 0] < 12 if objects.labels[0] else None)
+        sides.add(objects.boxes[0, 0] < 16 if objects.labels[0] else None)
     assert sides == {True, False, None}
     jax.tree.map(np.testing.assert_array_equal, list(feed.shuffled(range(11, 15))), batches[11:15])
 
@@ -233,9 +235,9 @@ def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
     make(other, {"train/1.xml": xml(thing("blue"))})
     for options, cause in [
         ([], "already holds a run"),
-        (["--resume", "--image-size", 96], "the image size 64, not 96"),
+        (["--resume", "--image-size", 64], "the image size 96, not 64"),
         (["--resume", "--train-split", "all"], "the train split train, not all"),
-        (["--resume", "--rate", 1], "the rate 0.004, not 1"),
+        (["--resume", "--rate", 1], "the rate 0.002, not 1"),
         (["--resume", "--data", other], "other data"),
     ]:
         assert cause in shoehorn(*train, "--out", run, *options).stderr
