@@ -6,7 +6,7 @@ import numpy as np
 import optax
 from jax import lax
 
-# Of the large axis. A GPU's least piece is that much larger.
+# Of the large axis. A GPU's least piece and its pages are far larger.
 SCALE = 1 if jax.default_backend() == "cpu" else 32
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
 CLIPPED_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, eps=1e-3))

@@ -80,3 +80,14 @@ def test_a_workspace_larger_than_the_budget_gives_way(pool, recwarn, capfd, acti
     assert pool.stats().live_bytes == others + x.nbytes + kernel.nbytes
     assert not [warning for warning in recwarn if "algorithms" in str(warning.message)]
     assert "failed to allocate" not in capfd.readouterr().err
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="Only a GPU's XLA tunes as it compiles.")
+@pytest.mark.parametrize("budget", ["200MiB", "400MiB"])
+def test_a_step_with_no_room_to_be_tuned_whole_compiles_in_silence(pool, capfd, budget):
+    def largest_products(x, y):
+        return jnp.tanh(x @ y).max(1)
+
+    x, y = jnp.eye(8192, 256), jnp.ones((256, 8192))
+    assert_same(fit(largest_products, budget)(x, y), jnp.tanh(x.sum(1)))
+    assert "RESOURCE_EXHAUSTED" not in capfd.readouterr().err

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from steps import mlp_arguments, mlp_step
 from test_planner import ACTIVATION, Estimates, graph_of, lay_out, replay
 
-from shoehorn.profiler.plan import _planner, _stages
+from shoehorn.profiler.plan import _planner, _search, _stages
 from shoehorn.profiler.plan._identity import Identities
 from shoehorn.profiler.plan._repeats import cut_into_repeats, join_frequent_pairs
 
@@ -22,7 +22,7 @@ def test_every_node_stays_in_place_and_only_what_fits_is_joined(period, repeats,
 
 def test_a_deep_step_takes_few_launches_and_few_executables(monkeypatch):
     monkeypatch.setattr(_stages, "_LONGEST_CUT_AT_ONCE", 1000)
-    monkeypatch.setattr(_planner, "_MOST_NODES_SEARCHED", 1000)
+    monkeypatch.setattr(_search, "_MOST_NODES_SEARCHED", 1000)
     monkeypatch.setattr(_planner, "_MOST_VALUES_WEIGHED", 100)
     graph, room = graph_of(mlp_step, lambda: mlp_arguments(600), (0,)), 400 * ACTIVATION
     layout, identities = lay_out(graph, room, "recompute", Estimates()), Identities()

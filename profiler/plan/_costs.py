@@ -26,7 +26,7 @@ class Hardware:
     tunes: bool
     """Whether XLA tries out algorithms as it compiles."""
     least_piece_bytes: int
-    """Splitting finer than this would save less than the pool's pages round away."""
+    """The work on a smaller piece takes far less time than its launch."""
 
     def link_seconds(self, graph: Graph, value: Value) -> float:
         return 0 if value in graph.local_parts else graph.sizes[value] / self.link_bytes_per_second
@@ -42,7 +42,7 @@ class Hardware:
 HARDWARE = {
     # Copies take the cores that compute, and XLA fills a block with zeros before one can start.
     "cpu": Hardware(5e10, 5e9, 2e9, 1e-4, 1.25, tunes=False, least_piece_bytes=512 << 10),
-    "gpu": Hardware(2e14, 2.5e12, 2.5e10, 4e-5, 0.02, tunes=True, least_piece_bytes=16 << 20),
+    "gpu": Hardware(2e14, 2.5e12, 2.5e10, 4e-5, 0.02, tunes=True, least_piece_bytes=8 << 20),
 }
 
 

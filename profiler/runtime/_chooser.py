@@ -74,7 +74,7 @@ class Chooser:
 
     @property
     def whole(self) -> Executable:
-        return self._compiler.whole(self._jaxpr, self._donated)
+        return self._compiler.whole(self._jaxpr, self._donated, self._largest_call_bytes)
 
     @property
     def whole_peak_bytes(self) -> int:
@@ -194,10 +194,9 @@ class Chooser:
         return layout
 
     @cached_property
-    def _bytes_to_tune(self) -> int:
+    def _largest_call_bytes(self) -> int:
         calls = (op for op in self._graph.ops if op.name in LIBRARY_CALLS)
-        edges = (self._graph.bytes_of(op.inputs + op.outputs) for op in calls)
-        return _EDGES_TO_TUNE * max(edges, default=0) + _GUARD_BYTES
+        return max((self._graph.bytes_of(set(op.inputs + op.outputs)) for op in calls), default=0)
 
     @cached_property
     def _as_one_stage(self) -> Stage:
@@ -230,7 +229,8 @@ class Chooser:
         stats = self._arena.stats()
         most = max(0, stats.live - present) + budget if budget else UNLIMITED
         self._compiler.most_live_bytes = most
-        self._compiler.is_cramped = min(most, stats.limit) - stats.live < self._bytes_to_tune
+        to_tune = _EDGES_TO_TUNE * self._largest_call_bytes + _GUARD_BYTES
+        self._compiler.is_cramped = min(most, stats.limit) - stats.live < to_tune
         try:
             with planning():
                 yield

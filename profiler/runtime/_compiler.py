@@ -67,12 +67,21 @@ class Compiler:
         self._executables: dict[Hashable, Executable] = {}
         self.identities = Identities()
 
-    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[int]) -> Executable:
-        """Just what `jax.jit` would compile."""
+    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[int], largest: int) -> Executable:
+        """Just what `jax.jit` would compile, if there is room to tune it.
+
+        `largest` is what its largest library call seems to read and write.
+        """
         if jaxpr not in self._executables:
             avals = [var.aval for var in _jax.opened(jaxpr)[0].invars]
             lowered = self._lower(_jax.as_function(jaxpr), avals, donated, False)
-            self._executables[jaxpr] = self._compile(lowered, {})
+            most, made = self.most_live_bytes, None
+            # XLA would tune all the other operations before it gave up.
+            if self._on_gpu and largest > most:
+                made = self._compile(lowered, _UNTUNED)
+            if not made or made.argument_bytes + made.working_bytes <= most:
+                made = self._compile(lowered, {})
+            self._executables[jaxpr] = made
         return self._executables[jaxpr]
 
     def blank(self, aval: Any) -> Executable:

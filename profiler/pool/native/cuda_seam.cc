@@ -52,11 +52,14 @@ cuda::Result DestroyStream(cuda::Handle stream) {
 
 // For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While it
 // tries out algorithms refusals are expected, and any other one reaches Python as an exception.
+// It also prints each operation that it had no room to tune, which `fit` then compiles untuned.
 size_t Write(const void* text, size_t size, size_t count, FILE* file) {
   std::string_view message(static_cast<const char*>(text), size * count);
-  bool is_about_refusal = was_refused && file == stderr && message.find('E') == 0 &&
-                          message.find(" gpu_cudamallocasync_allocator.cc:") != message.npos;
-  return is_about_refusal ? count : fwrite(text, size, count, file);
+  auto has = [&](std::string_view part) { return message.find(part) != message.npos; };
+  bool is_expected = file == stderr && message.find('E') == 0 &&
+                     ((was_refused && has(" gpu_cudamallocasync_allocator.cc:")) ||
+                      (HasCeiling() && has("] Could not get config for HLO")));
+  return is_expected ? count : fwrite(text, size, count, file);
 }
 
 // The plugin links no driver: it looks each function up on first use.

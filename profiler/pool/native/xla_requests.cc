@@ -42,4 +42,6 @@ void SetCeiling(size_t own, size_t workers, ThreadTest is_users) {
   workers_ceiling = workers;
 }
 
+bool HasCeiling() { return workers_ceiling != kUnlimited; }
+
 }  // namespace shoehorn
