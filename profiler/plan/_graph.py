@@ -143,6 +143,10 @@ class Graph:
         return min(_MOST_SMALL_BYTES, largest // 256)
 
     @cached_property
+    def is_split(self) -> bool:
+        return any(op.piece for op in self.ops)
+
+    @cached_property
     def holds_only_arrays(self) -> bool:
         """A mutable reference or a token can't pass from one executable to another."""
         return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)

@@ -18,7 +18,7 @@ _LEAST_SHRINKING = 0.87
 # With pieces this much smaller than the largest node, that node is one that can't be split.
 _PIECES_IN_NODE = 12
 # A refusal waits for the least budget, and so for all of its stages to compile.
-_MOST_MORE_NODES = 2000
+_MOST_MORE_NODES = 1000
 # Smaller pieces than this share of the arguments on the device would hardly lower the least budget.
 _PIECES_IN_GIVEN = 64
 

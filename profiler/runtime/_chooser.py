@@ -37,6 +37,7 @@ _HOPELESS_NEED_PER_BUDGET = 1.5
 _CACHED_ROOMS_PER_BUDGET = 64
 _EDGES_TO_TUNE = 4
 _GUARD_BYTES = 128 << 20
+_SMALL_ROOM = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -231,6 +232,9 @@ class Chooser:
         self._compiler.most_live_bytes = most
         to_tune = _EDGES_TO_TUNE * self._largest_call_bytes + _GUARD_BYTES
         self._compiler.is_cramped = min(most, stats.limit) - stats.live < to_tune
+        self._compiler.has_small_room = (
+            budget or UNLIMITED
+        ) - self._graph.given_bytes < _SMALL_ROOM
         try:
             with planning():
                 yield

@@ -32,6 +32,11 @@ _CPU_STAGE_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIM
 # without them, a launch that is refused one block never frees those that it already got.
 _THIN_GUARDS = {"xla_gpu_redzone_padding_bytes": 32 << 10}
 _UNTUNED = {"xla_gpu_autotune_level": 0}
+# cuBLAS takes 32 MiB for any product, and XLA would keep that pick even for an untuned stage.
+_FOR_SMALL_PIECES = {
+    "xla_gpu_cublas_fallback": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
 _NOTHING = jax.core.ShapedArray((0,), bool)
 _START = jax.core.ShapedArray((), "uint32")
 
@@ -63,6 +68,8 @@ class Compiler:
         """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
         self.is_cramped = False
         """Whether that leaves too little for the autotuner's usual guards."""
+        self.has_small_room = False
+        """Whether the step has so little beside its arguments that every library's bytes count."""
         self._on_gpu = device.platform == "gpu"
         self._executables: dict[Hashable, Executable] = {}
         self.identities = Identities()
@@ -115,7 +122,7 @@ class Compiler:
     def stages(
         self, graph: Graph, stages: Sequence[Stage], *, tuned: bool, replayed: bool = False
     ) -> list[Executable]:
-        options = self._options(tuned=tuned, replayed=replayed)
+        options = self._options(graph, tuned=tuned, replayed=replayed)
         keys = [(self.identities.of(graph, s), tuned and self._on_gpu, replayed) for s in stages]
         new = {key: s for key, s in zip(keys, stages, strict=True) if key not in self._executables}
 
@@ -126,12 +133,14 @@ class Compiler:
             if tuned and self._on_gpu and _is_one_library_call(stage):
                 self._executables[key] = self._compile(lower(new.pop(key)), options)
 
+        # Tuners that take room from each other can leak blocks, so a stage that needs one waits.
+        most = 0 if tuned and self._has_small_pieces(graph) else UNLIMITED
         pending: dict[Hashable, tuple[jax.stages.Lowered, Future[Executable]]] = {}
         with _threads() as threads:
             for key, stage in new.items():
                 # JAX's settings belong to the calling thread, so tracing stays on it.
                 lowered = lower(stage)
-                pending[key] = lowered, threads.submit(self._try, lowered, options)
+                pending[key] = lowered, threads.submit(self._try, lowered, options, most)
         for same, (lowered, future) in pending.items():
             failed = future.exception()
             self._executables[same] = self._compile(lowered, options) if failed else future.result()
@@ -157,7 +166,7 @@ class Compiler:
     def tune_within(self, graph: Graph, node: Stage, live_bytes: int) -> Executable | None:
         """Compiles a node with the fastest algorithm that runs within that many live bytes."""
         if (key := (self.identities.of(graph, node), True, False)) not in self._executables:
-            options = self._options(tuned=True) | _THIN_GUARDS
+            options = self._options(graph, tuned=True) | _THIN_GUARDS
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 self._executables[key] = self._try(
                     self._lower_stage(graph, node), options, live_bytes
@@ -169,17 +178,25 @@ class Compiler:
     ) -> Executable:
         if key not in self._executables:
             lowered = self._lower(function, avals, donated, True)
-            self._executables[key] = self._compile(lowered, self._options(tuned=False))
+            self._executables[key] = self._compile(lowered, self._options(None, tuned=False))
         return self._executables[key]
 
     def _lower_stage(self, graph: Graph, stage: Stage) -> jax.stages.Lowered:
         avals = [graph.avals[value] for value in stage.reads]
         return self._lower(_function(stage), avals, range(stage.donations), True)
 
-    def _options(self, *, tuned: bool, replayed: bool = False) -> dict[str, Any]:
+    def _has_small_pieces(self, graph: Graph) -> bool:
+        return self.has_small_room and graph.is_split
+
+    def _options(
+        self, graph: Graph | None, *, tuned: bool, replayed: bool = False
+    ) -> dict[str, Any]:
         if not self._on_gpu:
             return _STAGE_OPTIONS | _CPU_STAGE_OPTIONS
-        return _STAGE_OPTIONS | (_REPLAYED if replayed else _LAUNCHED) | ({} if tuned else _UNTUNED)
+        options = _STAGE_OPTIONS | (_REPLAYED if replayed else _LAUNCHED)
+        if not tuned:
+            return options | _UNTUNED
+        return options | _FOR_SMALL_PIECES if graph and self._has_small_pieces(graph) else options
 
     def _lower(
         self,
