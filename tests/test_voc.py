@@ -167,26 +167,28 @@ def test_boxes_lie_on_the_upright_image(tmp_path, orientation, suffix):
     [
         ("utf-8-sig", "UTF-8", "猫"),
         ("utf-16", "UTF-16", "猫"),
-        ("utf-16-be", None, "猫"),
+        ("utf-16-be", "UTF-16", "猫"),
         ("utf-32", None, "猫"),
         ("gbk", "GB2312", "猫"),
         ("shift_jis", "Shift_JIS", "猫"),
         ("cp1251", "windows-1251", "кот"),
-        ("cp1252", None, "bœuf"),
-        ("latin-1", "utf-8", "bébé"),
-        ("utf-8", "utf-16", "猫"),
-        ("utf-8", "no-such", "猫"),
-        ("utf-8", "unicode_escape", r"\x41"),
+        ("latin-1", "ISO-8859-1", "bébé"),
     ],
 )
 def test_encodings(tmp_path, encoding, declared, name):
-    start = (
-        f'\n<?xml version="1.0" encoding="{declared}"?><!DOCTYPE annotation>' if declared else ""
-    )
+    start = f'<?xml version="1.0" encoding="{declared}"?><!DOCTYPE annotation>' if declared else ""
     make(tmp_path, {"a.xml": (start + xml(thing(name))).encode(encoding)})
     assert read_annotation(tmp_path / "a.xml").objects[0].name == name
 
 
+def test_markup_that_says_nothing(tmp_path):
+    start = '\n<?xml version="1.0"?><Annotation xmlns="urn:tool" verified="yes"><!-- by a tool -->'
+    own = thing("cat").replace("cat", "c<!-- -->a<![CDATA[t]]>")
+    make(tmp_path, {"a.xml": f"{start}{own}</Annotation>"})
+    assert read_annotation(tmp_path / "a.xml").objects == (("cat", (2, 3, 10, 12), False),)
+
+
+LAUGHS = "".join(f'<!ENTITY e{n} "{f"&e{n + 1};" * 9}">' for n in range(12)) + '<!ENTITY e12 "ha">'
 LIST = "ImageSets/Main/train.txt"
 
 
@@ -204,7 +206,10 @@ LIST = "ImageSets/Main/train.txt"
         ({"a.jpg": b"P5 60000 60000 255 "}, r"a\.jpg has too many pixels"),
         ({"a.xml": ""}, r"a\.xml is broken XML"),
         ({"a.xml": xml(thing())[:-9]}, r"a\.xml is broken XML: .* line 3"),
-        ({"a.xml": xml("<a>&secret;</a>")}, r"a\.xml is broken XML: undefined entity"),
+        ({"a.xml": xml("<a>&secret;</a>")}, r"a\.xml is broken XML: .*secret"),
+        ({"a.xml": xml(thing("bœuf")).encode("cp1252")}, r"a\.xml is broken XML: .*\n.*UTF-8"),
+        ({"a.xml": f"<!DOCTYPE a [{LAUGHS}]>" + xml("&e0;")}, r"a\.xml .*entit"),
+        ({"a.xml": '<!DOCTYPE a [<!ENTITY % b SYSTEM "ROOT/secret.xml">%b;]><a/>'}, "a DOCTYPE"),
         ({"a.xml": '<!DOCTYPE a [<!ENTITY b "c">]>' + xml("&b;")}, r"a\.xml has a DOCTYPE"),
         ({"a.xml": '<!DOCTYPE a SYSTEM "ROOT/secret.xml">' + xml()}, r"a\.xml has a DOCTYPE"),
         ({"a.xml": "<annotations/>"}, r"a\.xml is not a Pascal VOC annotation"),
@@ -216,6 +221,7 @@ LIST = "ImageSets/Main/train.txt"
         ({LIST: "a\n\n../secret"}, r"Line 3 of .*train\.txt names '\.\./secret', .* is missing"),
         ({LIST: "ROOT/secret.xml"}, r"Line 1 of .*train\.txt .* is missing"),
         ({LIST: "b", "x/b.xml": None, "y/b.xml": None}, r"could be .*x/b\.xml or .*y/b\.xml"),
+        ({LIST: "a".encode("utf-16")}, r"train\.txt is not UTF-8"),
         ({LIST: "\n"}, "has no images"),
         ({LIST: "a", f"other/{LIST}": "a"}, "several data sets"),
     ],
@@ -276,7 +282,7 @@ def listed(tmp_path_factory):
     st.lists(st.sampled_from(STEMS), min_size=1),
     st.sampled_from(["{}", " {} -1", "{}\t 1", "./JPEGImages/{}.jpg", r"C:\x\{}.JPG  0"]),
     st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
 )
 def test_lists_in_any_form(listed, stems, form, ending, encoding):
     make(listed.root, {LIST: ending.join(map(form.format, stems)).encode(encoding)})

@@ -1,33 +1,19 @@
 """One Pascal VOC annotation, as labelling tools write it. Nothing in it is followed or expanded."""
 
-import codecs
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from typing import Any, NamedTuple
+
+from lxml import etree
+from lxml.etree import _Element as Element
 
 from shoehorn.convert import DataError
 
 MOST_BYTES = 16 << 20
 LONGEST_NAME = 200
 
-# UTF-32's mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-    b"<\0": "utf-16-le",
-    b"\0<": "utf-16-be",
-}
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]{1,40})")
-# A declaration that reads as ASCII is in neither wide form, and the others aren't character sets.
-_UNTRUE = re.compile(r"utf-(16|32).*|idna|punycode|.*escape")
 _MEND = "Mend it, or leave it out."
 
 
@@ -47,19 +33,10 @@ class Annotation:
     objects: tuple[Marked, ...]
 
 
-def read_text(path: Path) -> str:
-    """By its byte order mark or its declaration, or else as UTF-8 or Windows' Latin."""
-    with path.open("rb") as file:
-        data = file.read(min(path.stat().st_size, MOST_BYTES) + 1)
-    if len(data) > MOST_BYTES:
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MOST_BYTES:
         raise DataError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB.\n{_MEND}")
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    declared = [match[1].decode()] if (match := _DECLARED.match(data[:200])) else []
-    for encoding in *marked, *declared, "utf-8", "cp1252":
-        with suppress(LookupError, ValueError):
-            if encoding in marked or not _UNTRUE.fullmatch(codecs.lookup(encoding).name):
-                return data.decode(encoding)
-    return data.decode("latin-1")
+    return path.read_bytes()
 
 
 def read_annotation(path: Path) -> Annotation:
@@ -80,23 +57,22 @@ def read_annotation(path: Path) -> Annotation:
 
 
 def _parse(path: Path) -> Element:
-    def refuse_definitions(name: str, system: str | None, public: str | None, inner: int) -> None:
-        if system or public or inner:
-            raise DataError(
-                f"{path} has a DOCTYPE with entities or outside references, which aren't read.\n"
-                "Take the DOCTYPE out."
-            )
-
-    builder, parser = TreeBuilder(), expat.ParserCreate("utf-8")
-    parser.StartDoctypeDeclHandler = refuse_definitions
-    parser.StartElementHandler = lambda tag, _: builder.start(tag.lower(), {})
-    parser.EndElementHandler = lambda tag: builder.end(tag.lower())
-    parser.CharacterDataHandler = builder.data
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
     try:
-        parser.Parse(read_text(path).strip("\0\ufeff \t\r\n").encode(errors="replace"), True)
-    except expat.ExpatError as error:
-        raise DataError(f"{path} is broken XML: {error}.\n{_MEND}") from None
-    return builder.close()
+        root = etree.fromstring(read_bytes(path).lstrip(), parser)
+    except etree.XMLSyntaxError as error:
+        raise DataError(
+            f"{path} is broken XML: {error.msg}.\nMend it and save it as UTF-8, or leave it out."
+        ) from None
+    about: Any = root.getroottree().docinfo
+    if about.system_url or (about.internalDTD is not None and about.internalDTD.entities()):
+        raise DataError(
+            f"{path} has a DOCTYPE with entities or outside references, which aren't read.\n"
+            "Take the DOCTYPE out."
+        )
+    for element in root.iter(etree.Element):
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 def _marked(element: Element, where: str) -> Marked:

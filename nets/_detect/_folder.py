@@ -13,7 +13,7 @@ from pathlib import Path
 
 from shoehorn.convert import DataError
 
-from ._annotation import read_text
+from ._annotation import read_bytes
 
 MOST_FILES = 2_000_000
 ALL = "all"
@@ -141,7 +141,11 @@ class Folder:
 
     def _listed(self, path: Path) -> list[Path]:
         found: dict[Path, None] = {}
-        for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), 1):
+        try:
+            text = read_bytes(path).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise DataError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+        for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
             if not (line := line.strip()):
                 continue
             # A name may have spaces, and a second column may follow it.
