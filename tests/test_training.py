@@ -78,8 +78,12 @@ def assert_same_run(run, other, **tolerance):
         np.testing.assert_allclose(array, theirs.arrays[name], err_msg=name, **tolerance)
 
 
-def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(train, unbroken, tmp_path):
+def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
+    train, unbroken, tmp_path, monkeypatch
+):
     run = tmp_path / "run"
+    # As in this process. A GPU would otherwise multiply in TF32.
+    monkeypatch.setenv("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
     def interrupted(number, after, *options):
         words = *train, "--out", run, "--resume", "--checkpoint-every", 1, *options
