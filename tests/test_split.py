@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import split_steps
+from optax import softmax_cross_entropy_with_integer_labels
 from split_steps import CLIPPED_ADAM, SCALE, normal
 from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
 from test_planner import Estimates, graph_of, replay
@@ -68,6 +69,21 @@ def test_logits_are_made_once_and_never_leave_the_device():
     replay(layout)
     assert layout.extent <= 8 << 20 < max(graph.sizes)
     assert (layout.recomputed_ops, layout.offloaded) == (0, [])
+
+
+@pytest.mark.parametrize("batch", [8, 11, 12])
+def test_shifted_and_flattened_logits_are_cut_between_sequences(batch):
+    def loss(words, x, tokens):
+        logits = (x @ words)[:, :-1].reshape(-1, 512)
+        return softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
+
+    arguments = normal(4, 512), normal(batch, 100, 4), split_steps.integers(512, batch, 100)
+    graph = graph_of(jax.grad(loss), lambda: arguments, ())
+    pieces = split(graph, max(graph.sizes) // 4 + 1)
+    joined = (op.outputs[0] for op in pieces.ops if op.name == "concatenate")
+    assert max((pieces.sizes[value] for value in joined), default=0) < 4 * 512 * 99
+    assert 4 * max(pieces.bytes_of(op.outputs) for op in pieces.ops) <= max(graph.sizes)
+    assert_same(results_of(pieces, arguments), results_of(graph, arguments))
 
 
 def test_pieces_are_not_cut_where_whole_operations_have_room():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from shoehorn.profiler.plan._axes import Cut, Cuts
+from shoehorn.profiler.plan._axes import Cut, Cuts, Division
 from shoehorn.profiler.plan._flatten import flatten
 from shoehorn.profiler.plan._graph import evaluate
 from shoehorn.profiler.plan._split import Splitter
@@ -22,7 +22,7 @@ def check_ways(function, arguments, counts=(3,)):
     forms, tried = [graph], Counter()
     for op, count in itertools.product(graph.ops, counts):
         for way in ways_to_split(graph, op):
-            cuts = Cuts({op: Cut(way, count, 0)}, {}, frozenset(), frozenset(op.outputs))
+            cuts = Cuts({op: Cut(way, Division(count), 0)}, {}, frozenset(), frozenset(op.outputs))
             forms.append(Splitter(graph, cuts).graph())
             tried[op.name] += 1
 

@@ -9,7 +9,7 @@ further runs.
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple
@@ -21,20 +21,36 @@ from ._ways import ways_to_split
 
 _MOST_PIECES = 128
 _MOST_COPIES_PER_PART = 64
+_TILE = 16
+
+
+class Division(NamedTuple):
+    pieces: int
+    """Fewer, if the axis is shorter."""
+    groups: int = 0
+    """Of those that no piece may cut through, such as the sequences among a batch's tokens."""
+
+    def spans(self, length: int) -> list[range]:
+        """All but the last are alike, and share their executables."""
+        step = -(-length // self.pieces)
+        if self.groups and length % self.groups == 0:
+            step = -(-self.groups // self.pieces) * (length // self.groups)
+        elif step > 8 * _TILE:
+            step += -step % _TILE
+        return [range(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 class Cut(NamedTuple):
     way: Way
-    pieces: int
-    """Fewer, if the axis is shorter."""
+    division: Division
     run: int
 
 
 @dataclass(frozen=True)
 class Cuts:
     ops: Mapping[Op, Cut]
-    arguments: Mapping[Value, tuple[int, int]]
-    """Those that are fetched and overwritten in parts, with the axis and the count."""
+    arguments: Mapping[Value, tuple[int, Division]]
+    """Those that are fetched and overwritten in parts, with the axis."""
     assembled: frozenset[Value]
     """The results that leave in parts."""
     whole: frozenset[Value]
@@ -42,7 +58,7 @@ class Cuts:
 
     @property
     def pieces(self) -> int:
-        return sum(min(cut.pieces, cut.way.length) for cut in self.ops.values())
+        return sum(min(cut.division.pieces, cut.way.length) for cut in self.ops.values())
 
 
 @dataclass
@@ -78,19 +94,19 @@ class _Search:
         self._cuts: dict[Op, Cut] = {}
 
     def cuts(self) -> Cuts:
-        graph, counts = self._graph, dict[Value, int]()
+        graph, divisions = self._graph, dict[Value, Division]()
         for seed in sorted(self._large, key=lambda value: (-graph.sizes[value], value)):
             if seed in self._axes:
                 continue
             axes = [axis for axis, size in enumerate(graph.avals[seed].shape) if size > 1]
             if run := min((self._follow(seed, a) for a in axes), key=self._cost, default=None):
-                count = self._count(run)
+                division = self._division(run)
                 self._axes |= run.axes
-                counts |= dict.fromkeys(run.axes, count)
+                divisions |= dict.fromkeys(run.axes, division)
                 if self._is_in_memory(run):
-                    self._cuts |= {op: Cut(way, count, seed) for op, way in run.ways.items()}
+                    self._cuts |= {op: Cut(way, division, seed) for op, way in run.ways.items()}
 
-        arguments = {v: (self._axes[v], counts[v]) for v in self._arguments_in_parts()}
+        arguments = {v: (self._axes[v], divisions[v]) for v in self._arguments_in_parts()}
         assembled = frozenset(v for v in graph.results if self._is_assembled(v, arguments))
         gained = {v for v in self._followed if not self._is_needed_whole(v, assembled)}
         gained = {v for v in gained if v in arguments or self._made_along(v) is not None}
@@ -146,6 +162,19 @@ class _Search:
         largest = max((self._graph.sizes[v] for v, axis in places if axis is not None), default=0)
         return min(_MOST_PIECES, 1 << (-(-largest // self._piece_bytes) - 1).bit_length())
 
+    def _division(self, run: _Run) -> Division:
+        """A reshape would have to copy a piece that starts inside one of the axes it merges."""
+        lengths = [
+            self._graph.avals[value].shape[axis]
+            for op, way in run.ways.items()
+            for value, axis in _places(op, way)
+            if op.name == "reshape" and axis is not None and value in self._large
+        ]
+        count, groups = self._count(run), math.gcd(*lengths)
+        if len(set(lengths)) < 2 or groups < count:
+            return Division(count)
+        return Division(min(_MOST_PIECES, -(-groups // (groups // count))), groups)
+
     def _cost(self, run: _Run) -> tuple[int, int, int]:
         graph, count, moved = self._graph, self._count(run), 0
         whole = {value for op, way in run.ways.items() for value in self._misfits(op, way, run)}
@@ -189,7 +218,7 @@ class _Search:
             ):
                 yield value
 
-    def _is_assembled(self, result: Value, arguments: Mapping[Value, tuple[int, int]]) -> bool:
+    def _is_assembled(self, result: Value, arguments: Container[Value]) -> bool:
         if result in self._graph.overwrites:
             return self._graph.overwrites[result] in arguments
         axis = self._made_along(result)

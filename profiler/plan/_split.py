@@ -25,7 +25,6 @@ from ._way import Way, with_item
 # A piece that is still too large is split again, along another axis.
 _PASSES = 2
 _MOST_PIECES_OF_OPS = 12_000
-_TILE = 16
 
 
 def split(graph: Graph, piece_bytes: int) -> Graph | None:
@@ -40,14 +39,6 @@ def split(graph: Graph, piece_bytes: int) -> Graph | None:
             return graph if number or left >= 0 else None
         graph = Splitter(graph, cuts).graph()
     return graph
-
-
-def _spans(length: int, count: int) -> list[range]:
-    """All but the last are alike, and share their executables."""
-    step = -(-length // count)
-    if step > 8 * _TILE:
-        step += -step % _TILE
-    return [range(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 @dataclass
@@ -72,9 +63,9 @@ class Splitter:
 
     def graph(self) -> Graph:
         old, builder = self._old, self._builder
-        for argument, (axis, count) in self._cuts.arguments.items():
+        for argument, (axis, division) in self._cuts.arguments.items():
             self._pieces[argument] = pieces = _Pieces(axis)
-            for span in _spans(old.avals[argument].shape[axis], count):
+            for span in division.spans(old.avals[argument].shape[axis]):
                 pieces.add(span, part := self._new_piece(argument, axis, span))
                 self._parts[part] = Part(argument, axis, span.start)
         fetched = frozenset(self._parts).difference(old.parts)
@@ -105,7 +96,7 @@ class Splitter:
     def _sweep(self, ops: list[Op]) -> None:
         """In rounds. An operation whose window reaches into the next piece falls one behind."""
         cuts = {op: self._cuts.ops[op] for op in ops}
-        left = {op: _spans(way.length, count)[::-1] for op, (way, count, _) in cuts.items()}
+        left = {op: division.spans(way.length)[::-1] for op, (way, division, _) in cuts.items()}
         totals: dict[Op, Operand] = {}
         for op, cut in cuts.items():
             self._pieces |= {v: _Pieces(axis) for v, axis in cut.way.writes(op) if axis is not None}
@@ -113,9 +104,9 @@ class Splitter:
         rounds = 0
         while any(left.values()):
             rounds += 1
-            for op, (way, count, _) in cuts.items():
+            for op, (way, division, _) in cuts.items():
                 spans = left[op]
-                while spans and spans[-1].start * count < rounds * way.length:
+                while spans and spans[-1].start * division.pieces < rounds * way.length:
                     if not self._is_ready(op, way, spans[-1]):
                         break
                     first, span = len(self._builder.ops), spans.pop()
