@@ -5,14 +5,15 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import split_steps
-from optax import softmax_cross_entropy_with_integer_labels
 from split_steps import CLIPPED_ADAM, SCALE, normal
 from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
 from test_planner import Estimates, graph_of, replay
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
+from shoehorn.profiler.plan._branches import open_branches
 from shoehorn.profiler.plan._graph import evaluate
 from shoehorn.profiler.plan._planner import Planner
 from shoehorn.profiler.plan._split import split
@@ -75,7 +76,7 @@ def test_logits_are_made_once_and_never_leave_the_device():
 def test_shifted_and_flattened_logits_are_cut_between_sequences(batch):
     def loss(words, x, tokens):
         logits = (x @ words)[:, :-1].reshape(-1, 512)
-        return softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
 
     arguments = normal(4, 512), normal(batch, 100, 4), split_steps.integers(512, batch, 100)
     graph = graph_of(jax.grad(loss), lambda: arguments, ())
@@ -114,6 +115,40 @@ def test_one_image_is_convolved_in_strips(pool):
 @pytest.mark.parametrize("name", ["embedding", "stacked_layers", "wide_kernel"])
 def test_a_parameter_larger_than_the_budget_is_updated_in_parts(name, pool):
     assert_fits(*getattr(split_steps, name)(), 5 * MIB, offload_state=True)
+
+
+def test_an_update_under_a_cond_is_split_and_still_skipped(pool):
+    step, arguments = split_steps.dense(solver=optax.apply_if_finite(split_steps.MOMENTUM, 3))
+    fitted = fit(step, 7 * MIB, offload_state=True, donate_argnums=0)
+    state, x = arguments()
+    state, _ = fitted(state, x)
+    assert_same(state, expected := on_host(jax.jit(step)(*arguments())[0]))
+    (weights, guard), _ = fitted(state, x * np.nan)
+    assert_same((weights, guard.inner_state), (expected[0], expected[1].inner_state))
+    assert guard.total_notfinite == 1
+
+
+def test_only_light_branches_without_effects_are_opened():
+    def loud(x):
+        jax.debug.print("taken")
+        return x
+
+    def opens(branch):
+        def step(x):
+            return jax.lax.switch(x.argmax() % 3, [jnp.sin, branch, jnp.negative], x)
+
+        graph = graph_of(step, lambda: (normal(8, 8),), ())
+        opened = open_branches(graph, 255)
+        for place in range(3):
+            x = normal(8, 8)
+            x[0, place] = 9
+            assert_same(results_of(opened, [x]), results_of(graph, [x]))
+        assert open_branches(graph, 256) is graph
+        return all(op.name != "cond" for op in opened.ops)
+
+    assert opens(lambda x: jax.lax.cond(x.sum() > 0, jnp.exp, lambda x: x / x.max(), x))
+    assert not opens(lambda x: x @ x)
+    assert not opens(loud)
 
 
 def test_the_least_budget_of_a_split_step_works(pool):

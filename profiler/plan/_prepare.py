@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from ._actions import Stage, tensors_of
+from ._branches import open_branches
 from ._costs import Hardware, memory_profile
 from ._graph import Graph
 from ._layout import edge_bytes
@@ -56,7 +57,9 @@ class Preparer:
         self._grouped = lru_cache(4)(self._group)
 
     def prepare(self, room: int, piece_bytes: int = 0) -> Prepared:
-        pieces = piece_bytes and split(open_loops(self._graph, room, piece_bytes), piece_bytes)
+        pieces = piece_bytes and split(
+            open_branches(open_loops(self._graph, room, piece_bytes), piece_bytes), piece_bytes
+        )
         graph, piece_bytes = (pieces, piece_bytes) if pieces else (open_loops(self._graph, room), 0)
         return replace(self._grouped(graph), opened_for=room, piece_bytes=piece_bytes)
 
