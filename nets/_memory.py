@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from shoehorn.profiler import fit, install
 
@@ -42,9 +43,14 @@ class Memory:
         """From NumPy, for a step to take."""
         if self.offload_state:
             return arrays
-        # On the CPU, device_put may leave an array where it is, outside the pool.
         on_cpu = jax.default_backend() == "cpu"
-        return jax.tree.map(jnp.array, arrays) if on_cpu else jax.device_put(arrays)
+        return jax.tree.map(_in_cpu_pool, arrays) if on_cpu else jax.device_put(arrays)
+
+
+def _in_cpu_pool(leaf: Any) -> jax.Array:
+    """`device_put` may leave it where it is, outside the pool. `jnp.array` may hold it twice."""
+    placed = jax.device_put(array := np.asarray(leaf)).block_until_ready()
+    return jnp.copy(placed) if placed.unsafe_buffer_pointer() == array.ctypes.data else placed
 
 
 def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:

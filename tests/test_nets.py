@@ -1,3 +1,4 @@
+import mmap
 from dataclasses import replace
 
 import jax
@@ -7,8 +8,10 @@ import pytest
 from shoehorn.convert import DataError
 from shoehorn.nets._data import synthetic
 from shoehorn.nets._layers import BatchNorm, Dropout, LocalResponseNorm, Pool
+from shoehorn.nets._memory import Memory
 from shoehorn.nets._model import Model
 from shoehorn.nets._networks import NETWORKS
+from shoehorn.profiler import profile
 
 
 def model_of(name, **recipe):
@@ -142,3 +145,14 @@ def test_dropout_draws_anew_in_each_step_and_rests_in_the_test():
     assert (layer.apply(None, running, x, True)[0] == first).all()
     assert (layer.apply(None, later, x, True)[0] != first).mean() == pytest.approx(0.32, abs=0.02)
     assert layer.apply(None, running, x, False) == (x, running)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_state_is_placed_in_no_more_than_its_own_size(pool, offset):
+    array = np.frombuffer(mmap.mmap(-1, 8 << 20), np.float32)[offset:]
+    before = pool.stats().live_bytes
+    with profile() as recording:
+        placed = Memory().place({"weight": array})["weight"].block_until_ready()
+    assert array.nbytes <= pool.stats().live_bytes - before
+    assert recording.peak_bytes - before < 1.1 * array.nbytes
+    np.testing.assert_array_equal(placed, array)

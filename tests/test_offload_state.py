@@ -90,7 +90,7 @@ def test_a_host_array_is_read_pickled_and_donated(streaming_step):
 def test_numpy_weights_stream_in_inference(pool):
     weights, x = host_arguments()
     expected = on_host(jax.jit(mlp_loss)(weights, x))
-    with pytest.raises(BudgetError):
+    with pytest.raises(BudgetError, match="stream them with offload_state"):
         fit(mlp_loss, 6 * WEIGHT)(weights, x)
     others = pool.stats().live_bytes
     with profile() as recording:

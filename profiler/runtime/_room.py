@@ -86,6 +86,8 @@ class Room:
             advice = f"Raise the budget, or raise host_limit to the state's {format_size(state)}."
         elif policy != "auto":
             advice = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."
+        elif leanest and not leanest.graph.streamed and self.given > self.budget:
+            advice = "Raise the budget, lower the batch size, or stream them with offload_state."
         holds = f"Its arguments hold {format_size(self.given)}"
         if leanest and leanest.largest_node:
             node, size = leanest.largest_node
