@@ -153,10 +153,10 @@ def _plot(title: str, budgeted: Path, whole: Path, out: Path) -> None:
         axes.stairs(np.divide(sizes, _MIB), edges, baseline=None, label=label, lw=1.3, **style)
 
     ours, theirs = (json.loads((run / "summary.json").read_bytes()) for run in (budgeted, whole))
-    draw([theirs["peak_bytes"]], "No budget: held", color="black")
+    draw([theirs["peak_bytes"]], "No budget: allocated", color="black")
     draw(_in_use(whole, theirs["peak_bytes"]), "No budget: in use", color="#999999")
     draw([ours["budget_bytes"]], "The budget", color="#d55e00", linestyle="--")
-    draw(ours["live_bytes"], "With it: held", color="#0072b2")
+    draw(ours["live_bytes"], "With it: allocated", color="#0072b2")
     axes.set(title=title, ylabel="MiB", xlim=(0, 1), ylim=(0, None), xticks=[])
     axes.set_xlabel("One training step, in the order of its allocations and frees")
     axes.spines[["top", "right"]].set_visible(False)
@@ -211,13 +211,10 @@ def compare(budget: str, plot: Path | None, gpu: bool, **options: Any) -> None:
     whole, plain = work.fitted(), Memory()
     # Two runs without a budget show how far a GPU drifts by itself.
     theirs, *again = (work.run(whole, plain) for _ in range(1 + gpu))
-    with tempfile.TemporaryDirectory() as folder:
-        folders = Path(folder, "budgeted"), Path(folder, "whole")
-        our_loss, our_end = work.recorded(staged, theirs.state, folders[0])
-        their_loss, their_end = work.recorded(whole, plain.place(theirs.state), folders[1])
-        if plot:
-            title = f"Faster R-CNN on {options['network']}, {jax.devices()[0].device_kind}"
-            _plot(title, *folders, plot)
+    scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
+    folders = Path(scratch, "budgeted"), Path(scratch, "whole")
+    our_loss, our_end = work.recorded(staged, theirs.state, folders[0])
+    their_loss, their_end = work.recorded(whole, plain.place(theirs.state), folders[1])
     update = np.linalg.norm(their_end - _flat(theirs.state.parameters))
     error = np.linalg.norm(our_end - their_end) / update
     _print(
@@ -239,6 +236,9 @@ def compare(budget: str, plot: Path | None, gpu: bool, **options: Any) -> None:
         {"Step": f"Loss: budgeted, and not{', and not again' * gpu}"}
         | {str(n): ", ".join(f"{loss:.6f}" for loss in row) for n, row in enumerate(columns, 1)}
     )
+    if plot:
+        title = f"Faster R-CNN on {options['network']}, {jax.devices()[0].device_kind}"
+        _plot(title, *folders, plot)
 
 
 @main.command()
