@@ -1,7 +1,10 @@
 """Asks a run's recording about the lines of a test, which end in comments such as `# wide`."""
 
 import linecache
+import time
+from unittest import mock
 
+from shoehorn.profiler.pool._links import FileLink
 from shoehorn.profiler.report._analysis import Analysis
 from shoehorn.profiler.report._format import line_of
 
@@ -10,6 +13,12 @@ MIB = 1 << 20
 
 def opened(run):
     return Analysis.of(run / "recording")
+
+
+def slow_copies():
+    """On busy cores, the CPU's copying thread could otherwise finish each before it is awaited."""
+    copy = FileLink.copy_now
+    return mock.patch.object(FileLink, "copy_now", lambda *own: (time.sleep(0.02), copy(*own)))
 
 
 def mark_of(label):

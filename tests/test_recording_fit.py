@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from recordings import all_labels, label_of, mark_of, opened
+from recordings import all_labels, label_of, mark_of, opened, slow_copies
 from steps import ROWS, WIDTH, layers, mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
@@ -15,7 +15,7 @@ from shoehorn.profiler.report._tables import bytes_with_a_line
 
 def recorded_steps(folder, step, *arguments):
     plan = step.plan(*arguments)
-    with profile(folder):
+    with profile(folder), slow_copies():
         for _ in range(3):
             results = jax.block_until_ready(step(*arguments))
     return plan, opened(folder), results
