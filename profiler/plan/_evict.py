@@ -74,8 +74,7 @@ class _Play:
 
         self.schedule: list[Action] = []
         self.now = 0
-        in_pieces = any(node.ops[-1].piece for node in nodes)
-        self.repeats_left = _MOST_REPEATS_PER_PIECE * len(nodes) if in_pieces else math.inf
+        self.repeats_left = _MOST_REPEATS_PER_PIECE * len(nodes) if graph.is_split else math.inf
         self.live = 0
         self.clock = 0.0
         self.lane_free_at = 0.0

@@ -232,9 +232,8 @@ class Chooser:
         self._compiler.most_live_bytes = most
         to_tune = _EDGES_TO_TUNE * self._largest_call_bytes + _GUARD_BYTES
         self._compiler.is_cramped = min(most, stats.limit) - stats.live < to_tune
-        self._compiler.has_small_room = (
-            budget or UNLIMITED
-        ) - self._graph.given_bytes < _SMALL_ROOM
+        room = (budget or UNLIMITED) - self._graph.given_bytes
+        self._compiler.has_small_room = room < _SMALL_ROOM
         try:
             with planning():
                 yield
