@@ -1,9 +1,10 @@
 """All that leans on JAX's private modules or differs between its versions."""
 
 import ctypes
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
@@ -24,6 +25,7 @@ try:
         api_util,
         compiler,
         config,
+        distributed,
         source_info_util,
         traceback_util,
         tree_util,
@@ -32,11 +34,13 @@ try:
     )
     from jax._src import array as _jax_array
     from jax._src import core as _jax_core
+    from jax._src import mesh as _jax_mesh
     from jax._src.interpreters import pxla
     from jax._src.lib import _jax as _jaxlib
     from jax._src.lib import xla_client
     from jax.extend import core
     from jax.interpreters import mlir
+    from jaxlib.mlir import ir, passmanager
 except ImportError as error:
     raise ImportError(f"JAX {jax.__version__} lacks a module that we use.\n{SUPPORTED}") from error
 
@@ -54,8 +58,13 @@ Launcher = Any
 Where = tuple[Any, tuple[Any, ...]]
 """A traceback and the named scopes around it. It is quick to get and to hash."""
 
+ShardingTypeError = _jax_core.ShardingTypeError
+
 _Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 _FLAGS_OFFSET, _HAS_VECTORCALL = 168, 1 << 11  # in a type of Python 3.11
+_WITH_SHARDINGS = {"jit", "shard_map", "sharding_constraint", "device_put"}
+_SHARDED_AXIS, _AXIS_NAME = re.compile(r"\{([^}]*)\}"), re.compile(r'"([^"]*)"')
+_DAY_IN_MILLISECONDS = 86_400_000
 _CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
 
 
@@ -154,6 +163,9 @@ def static_arguments(
 
 
 def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
+    """What is abstract already stays as it is, with its sharding."""
+    if isinstance(aval, jax.ShapeDtypeStruct):
+        return aval
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
@@ -208,8 +220,8 @@ def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes one equation of a function of arrays, whose keywords are its parameters."""
 
     def abstract(*avals: Any, **parameters: Any) -> Any:
-        output = jax.eval_shape(partial(function, **parameters), *avals)
-        return jax.core.ShapedArray(output.shape, output.dtype)
+        output = jax.eval_shape(partial(function, **parameters), *map(abstract_argument, avals))
+        return avals[0].update(shape=output.shape, dtype=output.dtype, weak_type=False)
 
     primitive = core.Primitive(function.__name__)
     primitive.def_impl(function)
@@ -219,14 +231,100 @@ def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def trace_as(
-    origin: core.JaxprEqn | None, function: Callable[..., Any], avals: Sequence[Any]
+    origin: core.JaxprEqn | None,
+    region: core.JaxprEqn | None,
+    function: Callable[..., Any],
+    avals: Sequence[Any],
 ) -> Jaxpr:
-    """Traces a function as if the line that made an equation had called it."""
-    trace = partial(jax.make_jaxpr(function), *map(abstract_argument, avals))
-    if not origin:
-        return trace()
-    with source_info_util.user_context(origin.source_info.traceback), origin.ctx.manager:
-        return trace()
+    """Traces a function as if the line that made an equation had called it, in that `shard_map`."""
+
+    def typed(aval: Any) -> jax.ShapeDtypeStruct:
+        if aval.sharding.mesh.empty:
+            return abstract_argument(aval)
+        more = {"sharding": aval.sharding, "manual_axis_type": aval.mat}
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, **more)
+
+    with ExitStack() as context:
+        if origin:
+            context.enter_context(source_info_util.user_context(origin.source_info.traceback))
+            context.enter_context(origin.ctx.manager)
+        if region:
+            options = shard_map_options(region)
+            sizes = [(n, s) for n, s in options["mesh"].shape_tuple if n in options["axis_names"]]
+            context.enter_context(_jax_core.extend_axis_env_nd(sizes))
+            context.enter_context(config._check_vma(options["check_vma"]))
+        return jax.make_jaxpr(function)(*map(typed, avals))
+
+
+def has_effects(equation: core.JaxprEqn) -> bool:
+    """A collective has one in JAX's books, but may be run again like any other operation."""
+    return any(not isinstance(effect, _jax_core.NamedAxisEffect) for effect in equation.effects)
+
+
+def shard_map_options(region: core.JaxprEqn) -> dict[str, Any]:
+    """The keywords of `jax.shard_map`, but for the specs."""
+    mesh, axes, check_vma = map(region.params.get, ("mesh", "newly_manual_axes", "check_vma"))
+    return {"mesh": mesh, "axis_names": axes, "check_vma": check_vma}
+
+
+def varying_axes(aval: Any) -> frozenset[str] | None:
+    """Of a value inside a `shard_map`. None for a partial sum, and for what is no array."""
+    if not isinstance(aval, jax.core.ShapedArray) or aval.mat.unreduced or aval.mat.reduced:
+        return None
+    return aval.mat.varying
+
+
+def context_mesh() -> jax.sharding.Mesh | None:
+    """That of `jax.set_mesh`."""
+    mesh = _jax_mesh.get_concrete_mesh()
+    return None if mesh.empty else mesh
+
+
+def mesh_within(jaxpr: Jaxpr) -> jax.sharding.Mesh | None:
+    """One with devices that an operation names."""
+    waiting, seen = list(opened(jaxpr)[0].eqns), set[int]()
+    while waiting:
+        equation = waiting.pop()
+        parameters = equation.params.values() if equation.primitive.name in _WITH_SHARDINGS else ()
+        for parameter in parameters:
+            for thing in parameter if isinstance(parameter, tuple) else (parameter,):
+                mesh = getattr(thing, "mesh", thing)
+                if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty:
+                    return mesh
+        for inner in core.jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                waiting += inner.eqns
+    return None
+
+
+def propagate_shardings(
+    jitted: Any, arguments: Sequence[Any]
+) -> tuple[list[Any], list[list[tuple[str, ...]]]]:
+    """The type of each result, and the mesh's axes along each of its own. Nothing is compiled."""
+    with config.use_shardy_partitioner(True):
+        traced = jitted.trace(*arguments)
+        module = traced.lower().compiler_ir()
+    with module.context:
+        copy = module.operation.clone()
+        passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(copy)
+        main: Any = ir.SymbolTable(copy)["main"].attributes
+        # Tokens come first.
+        count = len(avals := list(traced.jaxpr.out_avals))
+        results = list(main["res_attrs"])[-count:] if count else []
+        texts = [str(own["sdy.sharding"]) if "sdy.sharding" in own else "" for own in results]
+    along = (_SHARDED_AXIS.findall(text.rpartition("[")[2].partition("]")[0]) for text in texts)
+    return avals, [[tuple(_AXIS_NAME.findall(axis)) for axis in axes] for axes in along]
+
+
+def store_for_peers(key: str, text: str) -> None:
+    distributed.global_state.client.key_value_set(key, text)  # type: ignore[union-attr]
+
+
+def wait_for_peer(key: str) -> str:
+    """`jax.distributed` itself ends the wait if that process dies."""
+    client: Any = distributed.global_state.client
+    return client.blocking_key_value_get(key, _DAY_IN_MILLISECONDS)
 
 
 def scan_operands(scan: core.JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
@@ -327,6 +425,11 @@ def buffers_of(array: Any) -> list[tuple[jax.Device, int]]:
     """The device and the address of each shard. What is no plain array has none."""
     shards = array._arrays if type(array) is Array else ()
     return [(shard.device, shard.unsafe_buffer_pointer()) for shard in shards]
+
+
+def addresses_of(array: Any) -> list[int]:
+    """Of each shard, for an array of random keys too."""
+    return [address for _, address in buffers_of(getattr(array, "_base_array", array))] or [0]
 
 
 @contextmanager

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+jax.config.update("jax_num_cpu_devices", 4)
 install()
 jax.config.update("jax_default_matmul_precision", "highest")
 # LLVM's passes are a third of a plan's cost, and come after XLA has fused and assigned buffers.
@@ -47,6 +49,35 @@ def python():
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts programs that share a network with only loopback, and ends them after the test."""
+    raise_loopback = (
+        "import fcntl, socket, sys; fcntl.ioctl(socket.socket(), 0x8914, b'lo'.ljust(16, b'\\0') "
+        "+ b'A'.ljust(24, b'\\0')); print('up', flush=True); sys.stdin.read()"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    holding = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
+    with ExitStack() as stack:
+        holder = stack.enter_context(subprocess.Popen(holding, stdin=subprocess.PIPE, **pipes))
+        if not holder.stdout.readline():
+            pytest.skip(f"needs a network namespace: {holder.stderr.read()}")
+
+        def start(name, *arguments):
+            entering = f"nsenter --target {holder.pid} --user --net --preserve-credentials".split()
+            process = subprocess.Popen(
+                [*entering, Path(sys.executable).with_name(name), *map(str, arguments)],
+                cwd=tmp_path,
+                env=os.environ | {"PYTHONPATH": str(Path(__file__).parent), "JAX_PLATFORMS": "cpu"},
+                **pipes,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
 
 
 @pytest.fixture(scope="session")

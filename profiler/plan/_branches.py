@@ -49,6 +49,6 @@ def _open(op: Op, builder: Builder) -> None:
     (index, *operands), callers = op.operands, (op.equation, *op.callers)
     results = [builder.inline(own, operands, callers) for own in op.equation.params["branches"]]
     for output, *cases in zip(op.outputs, *results, strict=True):
-        choice = builder.trace(lax.select_n, [index, *cases], op.equation)
+        choice = builder.trace(lax.select_n, [index, *cases], callers)
         (chosen,) = builder.inline(choice, [index, *cases], callers, as_it_is=True)
         builder.ops.append(Op(None, (chosen,), (output,), callers))

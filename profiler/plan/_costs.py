@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._actions import Copy, Move, Schedule, Stage, live_bytes, tensors_of
-from ._graph import Graph, Value
+from ._graph import Graph, Op, Value, size_of
 from ._primitives import work
 
 
@@ -32,11 +32,23 @@ class Hardware:
         return 0 if value in graph.local_parts else graph.sizes[value] / self.link_bytes_per_second
 
     def estimate(self, graph: Graph, stage: Stage) -> float:
-        inside = [work(op.equation) for op in stage.ops if op.equation]
-        edges = sum(graph.sizes[value] for value in stage.reads + stage.writes)
-        moved = max(edges, sum(moved for _, moved in inside))
-        flops = sum(flops for flops, _ in inside)
+        flops, moved = work_of(graph, stage)
         return moved / self.bytes_per_second + flops / self.flops_per_second
+
+
+def work_of(graph: Graph, stage: Stage) -> tuple[float, float]:
+    """The arithmetic and the bytes moved, on each device."""
+    flops = moved = 0.0
+    for op in stage.ops:
+        if op.equation and any(own := work(op.equation)):
+            share = _share_on_device(graph, op) if graph.mesh else 1
+            flops, moved = flops + share * own[0], moved + share * own[1]
+    return flops, max(moved, graph.bytes_of(stage.reads + stage.writes))
+
+
+def _share_on_device(graph: Graph, op: Op) -> float:
+    sized = (value for value in op.inputs + op.outputs if graph.sizes[value])
+    return min((graph.sizes[v] / size_of(graph.avals[v]) for v in sized), default=1)
 
 
 HARDWARE = {

@@ -1,8 +1,9 @@
 """Turns a jaxpr into a graph."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,36 +12,60 @@ from jax.extend import core
 
 from .. import _jax
 from ._graph import Graph, Op, Operand, Value, needed_ops
+from ._regions import ENTER, LEAVE, border, can_be_opened, region_in
 from ._rewrites import leaner_form
+from ._shardings import with_shardings
 
 
-def flatten(jaxpr: _jax.Jaxpr, donated: Sequence[bool] = ()) -> Graph:
-    """Inlines calls and drops dead code. A loop or a branch stays one operation."""
-    builder = Builder()
+def flatten(
+    jaxpr: _jax.Jaxpr,
+    donated: Sequence[bool] = (),
+    mesh: jax.sharding.Mesh | None = None,
+    shardings: Sequence[Any] = (),
+) -> Graph:
+    """Inlines calls and drops dead code. A loop or a branch stays one operation.
+
+    On a mesh, `shardings` are those of the arguments and then the results.
+    """
+    graph = Graph((), (), (), {}, (), {}, (), mesh=mesh)
+    builder = Builder(graph)
     arguments = tuple(builder.new_value(var.aval) for var in _jax.opened(jaxpr)[0].invars)
     results = builder.own_results(builder.inline(jaxpr, arguments, ()), arguments)
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
-    overwrites = _pair(builder.avals, donors, results)
-    return builder.finish(Graph((), (), arguments, {}, results, overwrites, results))
+    fixed = dict(zip((*arguments, *results), shardings, strict=False))
+    overwrites = _pair(builder.avals, fixed, donors, results)
+    return builder.finish(
+        replace(
+            graph, arguments=arguments, results=results, overwrites=overwrites, returned=results
+        ),
+        fixed,
+    )
 
 
 class Builder:
-    def __init__(self, graph: Graph | None = None) -> None:
+    def __init__(self, graph: Graph) -> None:
         """Starts with a graph's values, and none of its operations."""
-        self.avals: list[Any] = list(graph.avals) if graph else []
+        self.avals: list[Any] = list(graph.avals)
+        self._is_on_mesh = bool(graph.mesh)
         self.ops: list[Op] = []
-        self._constants: dict[Value, Any] = dict(graph.constants) if graph else {}
+        self._constants: dict[Value, Any] = dict(graph.constants)
         self._constant_values = {id(array): value for value, array in self._constants.items()}
         self._rectified: dict[Value, Value] = {}
         self._zeros: set[Value] = set()
         self._indices: dict[int, Value] = {}
+        self._left: dict[Value, tuple[Any, Any, Operand]] = {}  # how, and what it was inside
 
-    def finish(self, graph: Graph) -> Graph:
-        """That graph, with what was built here."""
+    def finish(self, graph: Graph, shardings: Mapping[Value, Any] | None = None) -> Graph:
+        """That graph, with what was built here. On a mesh, its arguments and what it returns keep
+        their shardings, or take these."""
         ops = tuple(needed_ops(self.ops, graph.results))
         used = {value for op in ops for value in op.inputs}
         constants = {value: array for value, array in self._constants.items() if value in used}
-        return replace(graph, avals=tuple(self.avals), ops=ops, constants=constants)
+        graph = replace(graph, avals=tuple(self.avals), ops=ops, constants=constants)
+        if not graph.mesh:
+            return graph
+        edges = (value for value in (*graph.arguments, *graph.returned) if value in graph.forms)
+        return with_shardings(graph, shardings or {v: graph.forms[v].sharding for v in edges})
 
     def new_value(self, aval: Any) -> Value:
         self.avals.append(aval)
@@ -66,10 +91,11 @@ class Builder:
         self,
         function: Callable[..., Any],
         operands: Sequence[Operand],
-        origin: core.JaxprEqn | None,
+        origins: Sequence[core.JaxprEqn],
     ) -> _jax.Jaxpr:
         """Its equations get the source line of the one that they stand for."""
-        return _jax.trace_as(origin, function, [self.aval_of(operand) for operand in operands])
+        avals = [self.aval_of(operand) for operand in operands]
+        return _jax.trace_as(next(iter(origins), None), region_in(origins), function, avals)
 
     def inline(
         self,
@@ -95,8 +121,10 @@ class Builder:
                 outputs = self._add(equation, inputs, callers)
             elif (body := _jax.called_jaxpr(equation)) is not None:
                 outputs = self.inline(body, inputs, (equation, *callers))
+            elif self._is_on_mesh and not region_in(callers) and can_be_opened(equation):
+                outputs = self._open_region(equation, inputs, (equation, *callers))
             elif form := leaner_form(equation, bool(inputs) and self._is_zero(inputs[0])):
-                body = self.trace(form, inputs, equation)
+                body = self.trace(form, inputs, (equation, *callers))
                 outputs = self.inline(body, inputs, (equation, *callers), as_it_is=True)
             else:
                 outputs = self._add(equation, inputs, callers)
@@ -116,6 +144,26 @@ class Builder:
             taken.add(result)
             owned.append(result)
         return tuple(owned)
+
+    def _open_region(
+        self, region: core.JaxprEqn, inputs: Sequence[Operand], callers: tuple[core.JaxprEqn, ...]
+    ) -> list[Operand]:
+        def cross(way: core.Primitive, operand: Operand, spec: Any, var: Any) -> Operand:
+            equation = border(region, way, spec)
+            # Autodiff hands residuals from one region to the next. Their scans must see each other.
+            left = self._left.get(operand) if way is ENTER and isinstance(operand, Value) else None
+            if left and left[:2] == (equation.params, var.aval):
+                return left[2]
+            value = self.new_value(var.aval)
+            self.ops.append(Op(equation, (operand,), (value,), callers))
+            if way is LEAVE:
+                self._left[value] = equation.params, self.aval_of(operand), operand
+            return value
+
+        body, parameters = region.params["jaxpr"], region.params
+        entered = list(map(partial(cross, ENTER), inputs, parameters["in_specs"], body.invars))
+        outputs = self.inline(body, entered, callers)
+        return list(map(partial(cross, LEAVE), outputs, parameters["out_specs"], region.outvars))
 
     def _add(
         self,
@@ -149,13 +197,19 @@ def _is_literal_zero(operand: Operand) -> bool:
 
 
 def _pair(
-    avals: Sequence[Any], donors: Sequence[Value], results: Sequence[Value]
+    avals: Sequence[Any],
+    shardings: Mapping[Value, Any],
+    donors: Sequence[Value],
+    results: Sequence[Value],
 ) -> dict[Value, Value]:
     """Gives each result the first donated argument of its shape and type, as `jax.jit` does."""
 
     def kind(value: Value) -> Any:
         aval = avals[value]
-        return (aval.shape, aval.dtype) if isinstance(aval, jax.core.ShapedArray) else value
+        if not isinstance(aval, jax.core.ShapedArray):
+            return value
+        parts = value in shardings and shardings[value].devices_indices_map(aval.shape)
+        return aval.shape, aval.dtype, repr(parts)
 
     waiting: dict[Any, deque[Value]] = defaultdict(deque)
     for donor in donors:

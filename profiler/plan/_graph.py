@@ -40,7 +40,7 @@ class Op:
 
     @property
     def has_effects(self) -> bool:
-        return bool(self.equation and self.equation.effects)
+        return bool(self.equation and self.equation.effects and _jax.has_effects(self.equation))
 
     @property
     def origins(self) -> tuple[core.JaxprEqn, ...]:
@@ -80,10 +80,16 @@ class Graph:
     parts: Mapping[Value, Part] = field(default_factory=dict)
     totals: frozenset[Value] = frozenset()
     """The running totals over the pieces of split operations."""
+    mesh: jax.sharding.Mesh | None = None
+    forms: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
+    """On a mesh, the array that each value is between stages, with its sharding."""
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(map(size_of, self.avals))
+        """On each device."""
+        return tuple(
+            map(size_of, map(self.form, range(len(self.avals))) if self.mesh else self.avals)
+        )
 
     @cached_property
     def given(self) -> frozenset[Value]:
@@ -151,6 +157,14 @@ class Graph:
         """A mutable reference or a token can't pass from one executable to another."""
         return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)
 
+    def form(self, value: Value) -> Any:
+        return self.forms.get(value, self.avals[value])
+
+    def shape_on_device(self, value: Value) -> tuple[int, ...]:
+        """Without the axis that stacks the values inside a `shard_map`."""
+        shape = shape_on_device(self.form(value))
+        return shape[len(shape) - self.avals[value].ndim :]
+
     def bytes_of(self, values: Iterable[Value]) -> int:
         return sum(self.sizes[value] for value in values)
 
@@ -166,15 +180,20 @@ class Graph:
 
 
 def size_of(aval: Any) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+    return math.prod(shape_on_device(aval)) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def shape_on_device(aval: Any) -> tuple[int, ...]:
+    is_form = type(aval) is jax.ShapeDtypeStruct and aval.sharding is not None
+    return aval.sharding.shard_shape(aval.shape) if is_form else aval.shape
 
 
 def evaluate(
-    ops: Iterable[Op], env: dict[Value, Any], *, numbered: bool = False
+    ops: Iterable[Op], env: dict[Value, Any], *, first_number: int | None = None
 ) -> dict[Value, Any]:
     """Adds the operations' outputs to the arrays or tracers in `env`."""
-    for number, op in enumerate(ops):
-        scope = f"{OP_SCOPE}{number}" if numbered else ""
+    for number, op in enumerate(ops, first_number or 0):
+        scope = "" if first_number is None else f"{OP_SCOPE}{number}"
         operands = [env[x] if isinstance(x, Value) else x.val for x in op.operands]
         outputs = _jax.bind(op.equation, operands, scope) if op.equation else operands
         env.update(zip(op.outputs, outputs, strict=True))
@@ -202,4 +221,5 @@ def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
         overwrites={copies.get(new, new): old for new, old in graph.overwrites.items()},
         returned=tuple(copies.get(value, value) for value in graph.returned),
         parts={copies.get(value, value): part for value, part in graph.parts.items()},
+        forms={**graph.forms, **{copies[v]: graph.forms[v] for v in copies if v in graph.forms}},
     )

@@ -52,7 +52,7 @@ class Identities:
             )
 
         ops = tuple([(self._kind(op), names(op.operands), names(op.outputs)) for op in stage.ops])
-        avals = tuple([graph.avals[value] for value in stage.reads])
+        avals = tuple(map(graph.form, stage.reads + stage.writes if graph.mesh else stage.reads))
         picks = tuple((stage.ops.index(op), pick) for op, pick in stage.picks)
         return (avals, stage.donations, picks, names(stage.writes)), ops
 

@@ -116,7 +116,7 @@ class _Opener:
         def call(function: Callable[..., Any], *operands: Operand) -> list[Operand]:
             key = (function, *map(builder.aval_of, operands))
             if key not in traced:
-                traced[key] = builder.trace(function, operands, scan.equation)
+                traced[key] = builder.trace(function, operands, callers)
             return builder.inline(traced[key], operands, callers, as_it_is=True)
 
         unrolled = iterations == 1
@@ -138,9 +138,8 @@ class _Opener:
             carry, ys = outputs[: len(carry)], outputs[len(carry) :]
             self._pieces |= {(y, start): piece for y, piece in zip(scan.ys, ys, strict=True)}
 
-        builder.ops += [
-            Op(None, (made,), (final,)) for made, final in zip(carry, scan.finals, strict=True)
-        ]
+        finals = zip(carry, scan.finals, strict=True)
+        builder.ops += [Op(None, (made,), (final,), callers) for made, final in finals]
         # What nothing reads as a whole is dead code.
         for y in scan.ys:
             call(_stack if unrolled else _concatenate, *(self._pieces[y, at] for at in starts))

@@ -7,6 +7,7 @@ from jax.extend import core
 
 from .. import _jax
 from ._graph import Op, size_of
+from ._regions import ENTER, LEAVE
 
 CONVOLUTION = "conv_general_dilated"
 
@@ -16,7 +17,12 @@ LIBRARY_CALLS = frozenset({CONVOLUTION, "dot_general"})
 LOOPS = frozenset({"scan", "while", "cond"})
 """With branches: what has a body that stays one operation."""
 
-VIEWS = frozenset({"broadcast_in_dim", "copy", "name", "reshape", "rev", "squeeze", "transpose"})
+_RETYPINGS = frozenset({"name", "pvary", "reshard", "sharding_constraint"})
+
+VIEWS = _RETYPINGS | {
+    *("broadcast_in_dim", "copy", "reshape", "rev", "squeeze", "transpose"),
+    *(ENTER.name, LEAVE.name),
+}
 
 _ARITHMETIC = frozenset(
     """
@@ -29,7 +35,7 @@ _ARITHMETIC = frozenset(
     """.split()  # noqa: SIM905
 )
 
-ELEMENTWISE = _ARITHMETIC | {"copy", "digamma", "erf_inv", "igamma", "lgamma", "name"}
+ELEMENTWISE = _ARITHMETIC | _RETYPINGS | {"copy", "digamma", "erf_inv", "igamma", "lgamma"}
 
 CHEAP = (
     VIEWS | _ARITHMETIC | {"concatenate", "dynamic_slice", "iota", "pad", "slice", "stack", "tile"}
@@ -46,7 +52,7 @@ def can_be_tried(ops: Iterable[Op]) -> bool:
 
 def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
     return (
-        not equation.effects
+        not _jax.has_effects(equation)
         and equation.primitive.name not in _NEED_REAL_INPUTS
         and all(map(_can_run_on_zeros, _jax.nested_equations(equation)))
     )

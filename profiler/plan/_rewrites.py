@@ -26,6 +26,8 @@ _Padding = tuple[tuple[int, int], ...]
 def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
     """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
     name, parameters = equation.primitive.name, equation.params
+    if name not in ("scatter-add", "select_and_scatter_add") or _has_typed_sharding(equation):
+        return None
     if name == "scatter-add" and onto_zeros and _sets_one_in_each_row(equation):
         (axis,) = parameters["dimension_numbers"].scatter_dims_to_operand_dims
         return partial(_by_comparison, axis=axis)
@@ -36,6 +38,11 @@ def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any]
             gradient, max_pool_choice(x, **layout), shape=x.shape, **layout
         )
     return None
+
+
+def _has_typed_sharding(equation: Any) -> bool:
+    """The other forms' constants would lack it."""
+    return any(any(var.aval.sharding.spec) for var in equation.invars)
 
 
 def _sets_one_in_each_row(equation: Any) -> bool:

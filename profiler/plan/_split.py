@@ -37,7 +37,10 @@ def split(graph: Graph, piece_bytes: int) -> Graph | None:
         left -= cuts.pieces
         if left < 0 or not cuts.ops:
             return graph if number or left >= 0 else None
-        graph = Splitter(graph, cuts).graph()
+        try:
+            graph = Splitter(graph, cuts).graph()
+        except _jax.ShardingTypeError:
+            return graph if number else None
     return graph
 
 
@@ -218,9 +221,7 @@ class Splitter:
         """`code` is a function and its first arguments. Its operations get the line of `op`."""
         builder = self._builder
         if (key := (op, code, *map(builder.aval_of, operands))) not in self._traces:
-            self._traces[key] = builder.trace(
-                partial(code[0], *code[1:]), operands, next(iter(op.origins), None)
-            )
+            self._traces[key] = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
         return builder.inline(self._traces[key], operands, op.origins, as_it_is=True)
 
     def _new_piece(self, value: Value, axis: int, span: range) -> Value:

@@ -50,7 +50,16 @@ def ways_to_split(graph: Graph, op: Op) -> list[Way]:
         for way in ways
         if all(graph.can_offload(v) for v, axis in way.reads(op) if axis is not None)
         and all(map(graph.can_offload, op.outputs))
+        and not (graph.mesh and _crosses_shards(graph, op, way))
     ]
+
+
+def _crosses_shards(graph: Graph, op: Op, way: Way) -> bool:
+    """Such a piece would lie on some of the devices, and XLA would gather the whole to take it."""
+    return any(
+        axis is not None and graph.shape_on_device(value)[axis] < graph.avals[value].shape[axis]
+        for value, axis in (*way.reads(op), *way.writes(op))
+    )
 
 
 def _constant_integer(graph: Graph, operand: Operand) -> int | None:

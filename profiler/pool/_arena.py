@@ -118,6 +118,10 @@ class Arena:
         """
         native.shoehorn_expect(self.handle, blocks, len(blocks), site)
 
+    def share_expectations(self, devices: int) -> None:
+        """Until the leases end, they hold for any thread, each for that many blocks in a row."""
+        native.shoehorn_share_expectations(self.handle, devices)
+
     def granted(self) -> list[tuple[int, int]]:
         """The address and size of each block that this thread got since it called `expect`."""
         blocks = (Range * native.shoehorn_granted(self.handle, None, 0))()

@@ -67,6 +67,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lease": (c_size_t, c_void_p, c_size_t, c_bool),
     "end_leases": (None, c_void_p),
     "expect": (None, c_void_p, POINTER(Range), c_size_t, c_uint32),
+    "share_expectations": (None, c_void_p, c_size_t),
     "advance": (None, c_uint32),
     "granted": (c_size_t, c_void_p, POINTER(Range), c_size_t),
     "first_fit": (None, c_void_p, c_size_t, c_int64, c_void_p),

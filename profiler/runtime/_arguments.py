@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from .. import _jax
 from ..pool._pool import arena_of
@@ -22,6 +23,7 @@ class Arguments:
         self.unusual = [n for n, leaf in enumerate(leaves) if type(leaf) is not _jax.Array]
         self.absent = [n for n in self.unusual if not isinstance(leaves[n], jax.Array)]
         """The numbers of those that aren't on a device."""
+        self.astray: list[int] = []
 
     def avals(self) -> list[Any]:
         return [x.aval if type(x) is _jax.Array else jax.typeof(traceable(x)) for x in self.leaves]
@@ -30,18 +32,32 @@ class Arguments:
         """Whether any is only the shape of an array, as when a plan is asked for."""
         return any(isinstance(self.leaves[n], jax.ShapeDtypeStruct) for n in self.absent)
 
-    def device(self) -> jax.Device:
+    def place(self) -> jax.Device | Mesh:
         """Where `jax.jit` would run: with the arrays that are committed to a device, if any are."""
         shardings = _jax.committed_shardings(self.leaves)
-        others = (self.leaves[number] for number in self.unusual)
-        shardings.update(leaf.sharding for leaf in others if _is_committed(leaf))
+        shardings.update(filter(None, (_sharding(self.leaves[number]) for number in self.unusual)))
+        if any(isinstance(sharding, NamedSharding) for sharding in shardings):
+            return next(own.mesh for own in self.shardings() if isinstance(own, NamedSharding))
         devices = {device for sharding in shardings for device in sharding.device_set}
         if len(devices) > 1:
             raise ValueError(
-                f"fit runs a step on one device, and these arguments lie on {len(devices)}.\n"
-                "Put them on one with jax.device_put."
+                f"fit runs a step on one device or on a mesh, and these arguments lie on "
+                f"{len(devices)} devices without one.\n"
+                "Put them on one with jax.device_put, or give them a NamedSharding."
             )
-        return devices.pop() if devices else _jax.default_device()
+        return _jax.context_mesh() or (devices.pop() if devices else _jax.default_device())
+
+    def shardings(self) -> tuple[Any, ...]:
+        """None for a leaf that isn't committed to its devices."""
+        return tuple(map(_sharding, self.leaves))
+
+    def expect_on_mesh(self) -> None:
+        """There, an array that is committed to no device has yet to be copied to all."""
+        self.astray = [
+            number
+            for number, leaf in enumerate(self.leaves)
+            if isinstance(leaf, jax.Array) and not leaf.committed
+        ]
 
     def check_alive_and_distinct(self, donated: Sequence[int]) -> None:
         leaves = self.leaves
@@ -84,8 +100,12 @@ def in_pool(leaf: Any, device: jax.Device) -> Any:
     return array if arena_of(device).owns(array.unsafe_buffer_pointer()) else jnp.copy(array)
 
 
-def _is_committed(leaf: Any) -> bool:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        mesh = getattr(leaf.sharding, "mesh", None)
-        return leaf.sharding is not None and not isinstance(mesh, jax.sharding.AbstractMesh)
-    return getattr(leaf, "committed", False)
+def _sharding(leaf: Any) -> Any:
+    if isinstance(leaf, HostArray):
+        return leaf._sharding
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.sharding if getattr(leaf, "committed", False) else None
+    if not isinstance(getattr(leaf.sharding, "mesh", None), AbstractMesh):
+        return leaf.sharding
+    mesh = _jax.context_mesh()
+    return mesh and NamedSharding(mesh, leaf.sharding.spec)

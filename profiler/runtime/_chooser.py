@@ -9,7 +9,7 @@ from functools import cached_property
 import jax
 
 from .. import _jax
-from .._sizes import Share
+from .._sizes import Share, format_size
 from ..plan._actions import Stage, make_stage
 from ..plan._graph import Graph
 from ..plan._layout import Layout
@@ -19,7 +19,6 @@ from ..plan._stored import from_values, to_values
 from ..plan._summary import Plan, summarise, summarise_whole
 from ..pool._arena import padded
 from ..pool._library import UNLIMITED
-from ..pool._pool import arena_of, host_limit
 from ..record._recorder import planning
 from ..record._steps import StepFacts
 from ._arguments import Arguments
@@ -68,7 +67,7 @@ class Chooser:
         compiler: Compiler,
     ) -> None:
         self._jaxpr, self._donated, self._graph, self._policy = jaxpr, donated, graph, policy
-        self._compiler, self._arena = compiler, arena_of(compiler.device)
+        self._compiler, self._devices = compiler, compiler.devices
         self._cache = DiskCache(compiler.device)
         self._meter = DeviceMeter(compiler, self._cache)
         self._planner = Planner(graph, policy, self._meter)
@@ -91,8 +90,9 @@ class Chooser:
         room = self._room(facts.budget_bytes, arguments)
 
         working = need - graph.argument_bytes if hopeless_need else self.whole.working_bytes
+        working = self._most_of_any_process(working)
         whole_extent = working + padded(1) * len(graph.results) + graph.bytes_of(graph.streamed)
-        if graph.argument_bytes + working <= facts.budget_bytes and whole_extent <= room.in_pool:
+        if graph.argument_bytes + working <= room.budget and whole_extent <= room.in_pool:
             return Choice(None, whole_extent, facts)
         if not graph.ops or not graph.holds_only_arrays:
             raise room.refusal(whole_extent, None, self._policy)
@@ -101,13 +101,14 @@ class Chooser:
         while True:
             with self._within(facts.budget_bytes, arguments):
                 layout = self._lay_out(room)
-                replays = self._replays(layout, arguments) if layout.extent <= room.most else {}
+                extent = self._most_of_any_process(layout.extent)
+                replays = self._replays(layout, arguments) if extent <= room.most else {}
             # Other threads make arrays meanwhile.
             planned_for = room
             room = self._less_constants(self._room(facts.budget_bytes, arguments))
-            if not room.most < layout.extent <= planned_for.most:
+            if not room.most < extent <= planned_for.most:
                 break
-        if layout.extent > room.most or layout.stored_bytes > host_limit():
+        if extent > room.most or layout.stored_bytes > room.host_limit:
             raise room.refusal(whole_extent, layout, self._policy)
         facts = replace(
             facts, offloaded_bytes=layout.offloaded_bytes, recomputed_ops=layout.recomputed_ops
@@ -120,7 +121,17 @@ class Chooser:
         return choice.facts.budget_bytes == self._budget_bytes(wanted, choice.facts.jit_bytes)
 
     def has_room_for(self, choice: Choice, arguments: Arguments) -> bool:
-        return choice.extent + self._absent_bytes(arguments) <= left_in_pool(self._arena)
+        return choice.extent + self._absent_bytes(arguments) <= left_in_pool(self._devices)
+
+    def check_room_for(self, choice: Choice, arguments: Arguments) -> None:
+        if not self.has_room_for(choice, arguments):
+            needed = choice.extent + self._absent_bytes(arguments)
+            left = max(0, left_in_pool(self._devices))
+            raise MemoryError(
+                f"This step's plan takes {format_size(needed)} beside its arguments, and process "
+                f"{jax.process_index()} has {format_size(left)} left on a device.\n"
+                "Delete other arrays, or give the step a smaller budget."
+            )
 
     def timed(self, choice: Choice, arguments: Arguments) -> Plan:
         budget, need = choice.facts.budget_bytes, choice.facts.jit_bytes
@@ -133,15 +144,15 @@ class Chooser:
                 return summarise(budget, need, layout, replace(layout.costs, seconds=each))
             timing = None
             if graph.holds_only_arrays and can_be_tried(graph.ops):
-                timing = meter.time(self.whole, [graph.avals[value] for value in graph.arguments])
+                timing = meter.time(self.whole, list(map(graph.form, graph.arguments)))
         seconds = timing.seconds if timing else meter.hardware.estimate(graph, self._as_one_stage)
         return summarise_whole(budget, need, graph, self.whole_peak_bytes, seconds)
 
     def _replays(self, layout: Layout, arguments: Arguments) -> Mapping[Stage, float]:
-        if self._compiler.device.platform != "gpu":
+        if self._compiler.device.platform != "gpu" or self._devices.count > 1:
             return {}
         taken = layout.extent + self._absent_bytes(arguments)
-        spare = left_in_pool(self._arena, self._arena.obtainable()) - taken
+        spare = left_in_pool(self._devices, self._devices.obtainable()) - taken
         return choose_replays(layout, self._meter, spare)
 
     def _warn_if_untuned(self, layout: Layout) -> None:
@@ -165,14 +176,29 @@ class Chooser:
         graph = self._graph
         is_share = isinstance(wanted, Share)
         most_ops = _MOST_OPS_COMPILED_FOR_SHARE if is_share else _MOST_OPS_COMPILED_IN_VAIN
-        if len(graph.ops) <= most_ops or not graph.holds_only_arrays:
+        if len(graph.ops) <= most_ops or not graph.holds_only_arrays or graph.mesh:
             return None
         known = self._budget_bytes(None if is_share else wanted, 0)
         room = self._less_constants(self._room(known, arguments))
         need = graph.argument_bytes + self._planner.prepare(room.aim).unmanaged_peak[0]
         return need if need > _HOPELESS_NEED_PER_BUDGET * self._budget_bytes(wanted, need) else None
 
+    def _most_of_any_process(self, size: int) -> int:
+        return max(self._devices.peers.gather(size))
+
     def _lay_out(self, room: Room) -> Layout:
+        """Of several processes the first plans, and all place the blocks of its schedule."""
+        if not (peers := self._devices.peers):
+            return self._plan_or_recall(room)
+        if len(set(peers.gather(len(self._graph.ops)))) > 1:
+            raise ValueError(
+                "The processes have traced different steps.\n"
+                "Call the same fitted function, on the same shapes, in each of them."
+            )
+        values = peers.from_first(lambda: to_values(self._plan_or_recall(room)))
+        return from_values(values, self._planner, self._meter, room.aim)
+
+    def _plan_or_recall(self, room: Room) -> Layout:
         if not self._cache:
             return self._planner.lay_out(room.aim)
         graph = self._graph
@@ -182,7 +208,7 @@ class Chooser:
             # A layout names values by their numbers.
             (len(graph.avals), self._as_one_stage.reads, [op.outputs for op in graph.ops]),
             (graph.arguments, dict(graph.overwrites), sorted(graph.streamed)),
-            (self._policy, host_limit(), room.budget),
+            (self._policy, room.host_limit, room.budget),
             room.aim * _CACHED_ROOMS_PER_BUDGET // room.budget,
         )
         if values := self._cache.read(*key):
@@ -204,30 +230,38 @@ class Chooser:
         return make_stage(self._graph, self._graph.ops, self._graph.results)
 
     def _budget_bytes(self, wanted: int | Share | None, need: int) -> int:
-        return wanted.of(need) if isinstance(wanted, Share) else wanted or self._arena.stats().limit
+        return (
+            wanted.of(need) if isinstance(wanted, Share) else wanted or self._devices.stats().limit
+        )
 
     def _room(self, budget: int, arguments: Arguments) -> Room:
         graph, absent = self._graph, self._absent_bytes(arguments)
         arrays = len(graph.given) + len(graph.stored)
-        return Room.measure(self._arena, budget, graph.given_bytes, absent, arrays)
+        return Room.measure(self._devices, budget, graph.given_bytes, absent, arrays)
 
     def _less_constants(self, room: Room) -> Room:
         """The executor puts the arrays that the step closes over in the pool too."""
-        absent = (a for a in self._graph.constants.values() if not isinstance(a, jax.Array))
-        return replace(room, in_pool=room.in_pool - sum(padded(array.nbytes) for array in absent))
+        graph = self._graph
+        absent = (
+            padded(graph.sizes[value])
+            for value, array in graph.constants.items()
+            if not isinstance(array, jax.Array) or (graph.mesh and not array.committed)
+        )
+        return replace(room, in_pool=room.in_pool - sum(absent))
 
     def _absent_bytes(self, arguments: Arguments) -> int:
         """Of the given arguments that aren't in the pool yet, less the streamed ones that are."""
         graph, sizes = self._graph, self._graph.sizes
-        coming = sum(padded(sizes[v]) for v in arguments.absent if v not in graph.streamed)
-        return coming - graph.bytes_of(graph.streamed.difference(arguments.absent))
+        absent = arguments.absent + arguments.astray
+        coming = sum(padded(sizes[value]) for value in absent if value not in graph.streamed)
+        return coming - graph.bytes_of(graph.streamed.difference(absent))
 
     @contextmanager
     def _within(self, budget: int | None, arguments: Arguments) -> Iterator[None]:
         """Compiling and timing are part of a call, so the budget holds for them too."""
-        absent = self._graph.given.intersection(arguments.absent)
+        absent = self._graph.given.intersection(arguments.absent + arguments.astray)
         present = self._graph.given_bytes - self._graph.bytes_of(absent)
-        stats = self._arena.stats()
+        stats = self._devices.stats()
         most = max(0, stats.live - present) + budget if budget else UNLIMITED
         self._compiler.most_live_bytes = most
         to_tune = _EDGES_TO_TUNE * self._largest_call_bytes + _GUARD_BYTES
@@ -238,4 +272,4 @@ class Chooser:
             with planning():
                 yield
         finally:
-            self._arena.trim()
+            self._devices.trim()

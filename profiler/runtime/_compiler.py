@@ -13,11 +13,13 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 
 from .. import _jax
 from ..plan._actions import Stage
-from ..plan._graph import Graph, evaluate
+from ..plan._graph import Graph
 from ..plan._identity import Identities
 from ..plan._primitives import LIBRARY_CALLS
+from ..plan._regions import evaluate_on_mesh
 from ..pool._arena import ceiling
 from ..pool._library import UNLIMITED
+from ._devices import Devices
 from ._tuning import ops_to_compile
 
 # A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
@@ -37,8 +39,9 @@ _FOR_SMALL_PIECES = {
     "xla_gpu_cublas_fallback": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
 }
+# Only the first process compiles the stages that the planner tries out.
+_AMONG_PROCESSES = {"xla_gpu_shard_autotuning": False}
 _NOTHING = jax.core.ShapedArray((0,), bool)
-_START = jax.core.ShapedArray((), "uint32")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,26 +65,33 @@ class Executable:
 
 
 class Compiler:
-    def __init__(self, device: jax.Device) -> None:
-        self.device = device
+    def __init__(self, devices: Devices) -> None:
+        self.devices, self.device = devices, devices.first
         self.most_live_bytes = UNLIMITED
         """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
         self.is_cramped = False
         """Whether that leaves too little for the autotuner's usual guards."""
         self.has_small_room = False
         """Whether the step has so little beside its arguments that every library's bytes count."""
-        self._on_gpu = device.platform == "gpu"
+        self._on_gpu = self.device.platform == "gpu"
         self._executables: dict[Hashable, Executable] = {}
         self.identities = Identities()
+        self.start = jax.ShapeDtypeStruct((), "uint32", sharding=devices.everywhere)
+        """Of a part."""
 
-    def whole(self, jaxpr: _jax.Jaxpr, donated: Sequence[int], largest: int) -> Executable:
+    def whole(
+        self, jaxpr: _jax.Jaxpr, donated: Sequence[int], largest: int, shardings: Sequence[Any] = ()
+    ) -> Executable:
         """Just what `jax.jit` would compile, if there is room to tune it.
 
-        `largest` is what its largest library call seems to read and write.
+        `largest` is what its largest library call seems to read and write. On a mesh, the first
+        call gives the shardings of the arguments that have one.
         """
         if jaxpr not in self._executables:
             avals = [var.aval for var in _jax.opened(jaxpr)[0].invars]
-            lowered = self._lower(_jax.as_function(jaxpr), avals, donated, False)
+            for number, sharding in enumerate(shardings):
+                avals[number] = _jax.abstract_argument(avals[number]).update(sharding=sharding)
+            lowered = self._lower(_jax.as_function(jaxpr), avals, None, donated)
             most, made = self.most_live_bytes, None
             # XLA would tune all the other operations before it gave up.
             if self._on_gpu and largest > most:
@@ -93,7 +103,7 @@ class Compiler:
 
     def blank(self, aval: Any) -> Executable:
         """Makes an array for a copy to fill."""
-        return self._plain(aval, lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], [])
+        return self._plain(aval, lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], aval, [])
 
     def part_reader(self, array: Any, part: Any, axis: int) -> Executable:
         """Of an array and a start."""
@@ -101,7 +111,7 @@ class Compiler:
         def read(whole: jax.Array, start: jax.Array) -> tuple[jax.Array]:
             return (jax.lax.dynamic_slice_in_dim(whole, start, part.shape[axis], axis),)
 
-        return self._plain(("read", array, part, axis), read, [array, _START], [])
+        return self._plain(("read", array, part, axis), read, [array, self.start], part, [])
 
     def part_writer(self, array: Any, part: Any, axis: int) -> Executable:
         """Of an array, a start and a part. It works in place."""
@@ -109,7 +119,9 @@ class Compiler:
         def write(whole: jax.Array, start: jax.Array, rows: jax.Array) -> tuple[jax.Array]:
             return (jax.lax.dynamic_update_slice_in_dim(whole, rows, start, axis),)
 
-        return self._plain(("write", array, part, axis), write, [array, _START, part], [0])
+        return self._plain(
+            ("write", array, part, axis), write, [array, self.start, part], array, [0]
+        )
 
     def wait_for_pending_work(self, arguments: Iterable[jax.Array]) -> None:
         """On the CPU, XLA moves a call that would have to wait to another thread, which frees the
@@ -117,7 +129,8 @@ class Compiler:
         if not self._on_gpu:
             # The call itself says what to do about a deleted argument.
             alive = [array for array in arguments if not array.is_deleted()]
-            jax.block_until_ready([*self.blank(_NOTHING).call(), *alive])
+            last = () if self.devices.mesh else self.blank(_NOTHING).call()
+            jax.block_until_ready([*last, *alive])
 
     def stages(
         self, graph: Graph, stages: Sequence[Stage], *, tuned: bool, replayed: bool = False
@@ -174,16 +187,21 @@ class Compiler:
         return self._executables.get(key)
 
     def _plain(
-        self, key: Hashable, function: Callable[..., Any], avals: list[Any], donated: list[int]
+        self,
+        key: Hashable,
+        function: Callable[..., Any],
+        avals: list[Any],
+        output: Any,
+        donated: list[int],
     ) -> Executable:
         if key not in self._executables:
-            lowered = self._lower(function, avals, donated, True)
+            lowered = self._lower(function, avals, [output], donated)
             self._executables[key] = self._compile(lowered, self._options(None, tuned=False))
         return self._executables[key]
 
     def _lower_stage(self, graph: Graph, stage: Stage) -> jax.stages.Lowered:
-        avals = [graph.avals[value] for value in stage.reads]
-        return self._lower(_function(stage), avals, range(stage.donations), True)
+        avals, outputs = (list(map(graph.form, values)) for values in (stage.reads, stage.writes))
+        return self._lower(_function(graph, stage), avals, outputs, range(stage.donations))
 
     def _has_small_pieces(self, graph: Graph) -> bool:
         return self.has_small_room and graph.is_split
@@ -194,6 +212,8 @@ class Compiler:
         if not self._on_gpu:
             return _STAGE_OPTIONS | _CPU_STAGE_OPTIONS
         options = _STAGE_OPTIONS | (_REPLAYED if replayed else _LAUNCHED)
+        if self.devices.peers:
+            options |= _AMONG_PROCESSES
         if not tuned:
             return options | _UNTUNED
         return options | _FOR_SMALL_PIECES if graph and self._has_small_pieces(graph) else options
@@ -202,15 +222,19 @@ class Compiler:
         self,
         function: Callable[..., Any],
         avals: Sequence[Any],
+        outputs: Sequence[Any] | None,
         donated: Sequence[int],
-        keep_unused: bool,
     ) -> jax.stages.Lowered:
-        where: dict[str, Any] = {}
+        """Without `outputs` it is the whole step, whose results XLA shards as it likes."""
+        options: dict[str, Any] = {"keep_unused": outputs is not None}
+        if self.devices.mesh:
+            if outputs is not None:
+                options["out_shardings"] = tuple(form.sharding for form in outputs)
         # Results on the default device stay uncommitted, as those of `jax.jit` do.
-        if self.device != _jax.default_device():
+        elif self.device != _jax.default_device():
             sharding = _jax.sharding_on(self.device)
-            where = {"in_shardings": sharding, "out_shardings": sharding}
-        jitted = jax.jit(function, donate_argnums=tuple(donated), keep_unused=keep_unused, **where)
+            options |= {"in_shardings": sharding, "out_shardings": sharding}
+        jitted = jax.jit(function, donate_argnums=tuple(donated), **options)
         return jitted.lower(*map(_jax.abstract_argument, avals))
 
     def _compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
@@ -247,11 +271,10 @@ def _is_one_library_call(stage: Stage) -> bool:
     return [op for op in stage.ops if op.name in LIBRARY_CALLS] == [stage.main]
 
 
-def _function(stage: Stage) -> Callable[..., tuple[Any, ...]]:
+def _function(graph: Graph, stage: Stage) -> Callable[..., tuple[Any, ...]]:
     def shoehorn_stage(*inputs: Any) -> tuple[Any, ...]:
-        env = evaluate(
-            ops_to_compile(stage), dict(zip(stage.reads, inputs, strict=True)), numbered=True
-        )
+        env = dict(zip(stage.reads, inputs, strict=True))
+        env = evaluate_on_mesh(graph, ops_to_compile(stage), env, numbered=True)
         return tuple(env[value] for value in stage.writes)
 
     return shoehorn_stage

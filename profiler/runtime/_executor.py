@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from .. import _jax
 from ..plan._actions import Action, Copy, Move, Stage, tensors_of
 from ..plan._graph import Value
 from ..plan._planner import Layout
-from ..pool._arena import as_ranges, padded
+from ..pool._arena import Arena, as_ranges, padded
 from ..pool._library import native
-from ..pool._pool import arena_of, link_below
 from ..record._steps import StepFacts, StepLabeller, StepPrograms
-from ._arguments import Arguments, in_pool
+from ._arguments import Arguments
 from ._compiler import Compiler, Executable
 from ._traffic import Traffic
 
@@ -31,7 +31,9 @@ class _Instruction:
     copy: Copy | None = None
     rows: slice = field(init=False)
     """Of the table of blocks: one for each write, then one for the temporaries."""
-    expected: Any = None
+    expected: list[tuple[Arena, Any]] = field(init=False)
+    growth: int = 0
+    """What it leaves live on a device, less what dies with it."""
     dying: list[Value] = field(default_factory=list)
 
 
@@ -40,16 +42,14 @@ class Executor:
         self, layout: Layout, replayed: Sequence[Stage], compiler: Compiler, donated: Sequence[int]
     ) -> None:
         self._graph, self._placement, self._device = layout.graph, layout.placement, compiler.device
-        self._arena = arena_of(self._device)
-        self._constants = {
-            value: in_pool(array, self._device) for value, array in layout.graph.constants.items()
-        }
-        graph = layout.graph
+        graph, self._devices = layout.graph, compiler.devices
+        put = self._devices.put
+        self._constants = {v: put(array, graph.form(v)) for v, array in graph.constants.items()}
         # No value has a negative number, so the start of a part goes by its complement.
         starts = {graph.parts[value].start for value in graph.local_parts}
-        self._constants |= {~at: in_pool(np.array(at, np.uint32), self._device) for at in starts}
+        self._constants |= {~at: put(np.array(at, np.uint32), compiler.start) for at in starts}
         self._blanks = {
-            value: compiler.blank(graph.avals[value])
+            value: compiler.blank(graph.form(value))
             for value in graph.given.intersection(graph.returned).difference(graph.arguments)
         }
         self._layout, self._compiler, self._donated = layout, compiler, donated
@@ -83,21 +83,25 @@ class Executor:
             instruction.rows = slice(first_row, len(blocks))
             self._instructions.append(instruction)
         for tensor in tensors_of(self._graph, layout.schedule):
+            self._instructions[tensor.first].growth += graph.new_bytes[tensor.value]
             if tensor.last < len(layout.schedule):
                 self._instructions[tensor.last].dying.append(tensor.value)
+                self._instructions[tensor.last].growth -= graph.new_bytes[tensor.value]
 
         self._blocks = np.array(blocks, np.int64).reshape(-1, 3)
-        self._addresses = np.zeros((len(blocks), 2), np.int64)
+        self._addresses = {a: np.zeros((len(blocks), 2), np.int64) for a in self._devices.arenas}
         for instruction in self._instructions:
-            instruction.expected = as_ranges(self._addresses[instruction.rows])
+            instruction.expected = [
+                (arena, as_ranges(own[instruction.rows])) for arena, own in self._addresses.items()
+            ]
 
     def _copying(self, copy: Copy) -> _Instruction:
         graph, compiler, value = self._graph, self._compiler, copy.value
         if value not in graph.local_parts:
-            blank = compiler.blank(graph.avals[value]) if copy.move is Move.PREFETCH else None
+            blank = compiler.blank(graph.form(value)) if copy.move is Move.PREFETCH else None
             return _Instruction(blank, (), copy.writes, copy)
         array, axis, start = graph.parts[value]
-        form = graph.avals[array], graph.avals[value], axis
+        form = graph.form(array), graph.form(value), axis
         if copy.move is Move.PREFETCH:
             return _Instruction(compiler.part_reader(*form), (array, ~start), (value,))
         if copy.move is Move.OFFLOAD:
@@ -116,7 +120,7 @@ class Executor:
         # A failure halfway would come after some of the state has been overwritten.
         arguments.check_alive_and_distinct(self._donated)
         env = self._constants | dict(enumerate(arguments.leaves))
-        traffic = Traffic(self._graph, link_below(self._device)) if self._has_copies else None
+        traffic = Traffic(self._graph, self._devices.local) if self._has_copies else None
         try:
             self._take_in(arguments, env, traffic)
             self._lease_addresses()
@@ -139,10 +143,10 @@ class Executor:
         if traffic:
             traffic.reserve(self._lower_offsets, self._lower_bytes, arguments.leaves)
             if traffic.move_state_down():
-                self._arena.trim()
-        for value in arguments.absent:
+                self._devices.trim()
+        for value in arguments.absent + arguments.astray:
             if value not in self._graph.streamed:
-                env[value] = in_pool(env[value], self._device)
+                env[value] = self._devices.put(env[value], self._graph.form(value))
         env |= {value: blank.launch()[0] for value, blank in self._blanks.items()}
         arguments.delete_host_arrays(self._donated)
         self._compiler.wait_for_pending_work(env[value] for value in self._graph.given)
@@ -153,14 +157,17 @@ class Executor:
         if traffic:
             traffic.close(failed=failed)
         env.clear()
-        self._arena.end_leases()
+        for arena in self._devices.arenas:
+            arena.end_leases()
 
     def _run(self, env: dict[Value, Any], traffic: Traffic | None, sites: Sequence[int]) -> None:
-        expect, read = self._arena.expect, env.__getitem__
-        on_cpu = self._device.platform == "cpu"
+        devices, read = self._devices, env.__getitem__
+        on_cpu, frees_late = self._device.platform == "cpu", devices.frees_late
         for instruction, site in zip(self._instructions, sites or repeat(0), strict=False):
+            before = devices.live_bytes() if frees_late else 0
             if instruction.executable:
-                expect(instruction.expected, site)
+                for arena, blocks in instruction.expected:
+                    arena.expect(blocks, site)
                 call = instruction.executable.launch
                 env.update(
                     zip(instruction.writes, call(*map(read, instruction.reads)), strict=True)
@@ -176,6 +183,8 @@ class Executor:
                 traffic.perform(instruction.copy, env[instruction.copy.value])
             for value in instruction.dying:
                 del env[value]
+            if frees_late:
+                devices.settle(before, instruction.growth)
 
     def _locate(self, position: int, value: Value | None) -> tuple[int, int]:
         offset = self._placement.offsets.get((position, value))
@@ -186,19 +195,25 @@ class Executor:
 
     def _lease_addresses(self) -> None:
         """Working memory comes from the top, where arrays made between steps don't reach it."""
-        starts = np.zeros(3, np.int64)
-        if size := self._placement.results_bytes:
-            starts[_RESULTS] = self._arena.lease(size, from_top=False)
-        if size := self._placement.working_bytes:
-            starts[_WORKING] = self._arena.lease(size, from_top=True)
         leases, offsets, sizes = self._blocks.T
-        self._addresses[:, 0], self._addresses[:, 1] = starts[leases] + offsets, sizes
+        # Devices that share an arena have their copies of a block side by side.
+        sharers = self._devices.sharers
+        for arena, addresses in self._addresses.items():
+            starts = np.zeros(3, np.int64)
+            if size := self._placement.results_bytes:
+                starts[_RESULTS] = arena.lease(sharers * size, from_top=False)
+            if size := self._placement.working_bytes:
+                starts[_WORKING] = arena.lease(sharers * size, from_top=True)
+            addresses[:, 0], addresses[:, 1] = starts[leases] + sharers * offsets, sizes
+            if self._devices.count > 1:
+                arena.share_expectations(sharers)
 
     def _learn_request_order(self, instruction: _Instruction, env: dict[Value, Any]) -> None:
         """The pool tells blocks of one size apart only by the order in which XLA asks for them."""
-        asked = {address: turn for turn, (address, _) in enumerate(self._arena.granted())}
+        granted = instruction.expected[0][0].granted()
+        asked = {address: turn for turn, (address, _) in enumerate(granted)}
         turns = [
-            asked.pop(env[value].unsafe_buffer_pointer(), -1)
+            max(asked.pop(address, -1) for address in _jax.addresses_of(env[value]))
             if self._graph.new_bytes[value]
             else -1
             for value in instruction.writes

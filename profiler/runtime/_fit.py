@@ -79,7 +79,8 @@ class Fitted(Generic[_Result]):
             raise _not_outermost()
         arguments = Arguments(leaves)
         _refuse_tracers(leaves[number] for number in arguments.unusual)
-        device = arguments.device()
+        place = arguments.place()
+        shardings = arguments.shardings() if isinstance(place, jax.sharding.Mesh) else ()
 
         def trace() -> jax.stages.Traced:
             positional, named = jax.tree.unflatten(tree, map(traceable, leaves))
@@ -87,8 +88,15 @@ class Fitted(Generic[_Result]):
             return self._jitted.trace(*positional, **kwargs | named)
 
         try:
-            statics = tuple((place, type(arg), arg) for place, arg in static)
-            key = (statics, tree, tuple(arguments.avals()), device, _jax.tracing_settings())
+            statics = tuple((name, type(arg), arg) for name, arg in static)
+            key = (
+                statics,
+                tree,
+                tuple(arguments.avals()),
+                place,
+                shardings,
+                _jax.tracing_settings(),
+            )
             # Comparing is far quicker than hashing.
             hash(statics)
             step = (
@@ -101,7 +109,7 @@ class Fitted(Generic[_Result]):
         if not step:
             traced = trace()
             _refuse_tracers(_jax.closed_over(traced))
-            step = self._steps[key] = Step(traced, device, self._wishes)
+            step = self._steps[key] = Step(traced, arguments, place, self._wishes)
         self._latest = key, step
         return step, arguments
 
@@ -162,8 +170,8 @@ def fit(
 
     Args:
         budget: Caps one call's arguments, results, intermediates and workspaces, and the holes
-            between them. A size such as `"3GiB"`, or a share of what `jax.jit` would need, such as
-            `"50%"`. Without it, the pool's limit or else the device's size.
+            between them, on each device. A size such as `"3GiB"`, or a share of what `jax.jit`
+            would need, such as `"50%"`. Without it, the pool's limit or else the device's size.
         policy: What may be done to a value that there is no room for: `"recompute"`, `"offload"`,
             whichever is faster (`"auto"`), or nothing (`"none"`).
         offload_state: Lets donated state and NumPy arguments stay below the device, and count only

@@ -1,12 +1,14 @@
 """State that lies in the tier below its device."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..plan._graph import shape_on_device
 from ..pool._links import LowerBlock
 from ..pool._pool import one_step_at_a_time
 
@@ -18,9 +20,9 @@ class HostArray:
     deleted by the call that it is donated to.
     """
 
-    def __init__(self, aval: Any, block: LowerBlock) -> None:
-        self._aval = aval
-        self._block: LowerBlock | None = block
+    def __init__(self, aval: Any, blocks: Mapping[jax.Device, LowerBlock]) -> None:
+        self._aval, self._blocks = aval, blocks
+        self._sharding = aval.sharding if isinstance(aval, jax.ShapeDtypeStruct) else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,22 +45,31 @@ class HostArray:
         return self.size * self.dtype.itemsize
 
     def is_deleted(self) -> bool:
-        return not self._block
+        return not self._blocks
 
     def delete(self) -> None:
         with one_step_at_a_time:
-            self._block = None
+            self._blocks = {}
 
     def block_until_ready(self) -> "HostArray":
-        self._live_block().link.synchronize()
+        for block in self._live_blocks().values():
+            block.link.synchronize()
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("A HostArray can't be read without a copy.")
-        array = np.empty(self.shape, self.dtype)
         with one_step_at_a_time:
-            self._live_block().read(array)
+            if not self._sharding or self._sharding.is_fully_replicated:
+                return np.asarray(self._shard(next(iter(self._live_blocks()))), dtype)
+            if not self._sharding.is_fully_addressable:
+                raise ValueError(
+                    "Other processes hold parts of this HostArray, so it can't be read here.\n"
+                    "Return it from a fitted step without offload_state, to get a jax.Array."
+                )
+            array = np.empty(self.shape, self.dtype)
+            for device, index in self._sharding.devices_indices_map(self.shape).items():
+                array[index] = self._shard(device)
         return np.asarray(array, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,13 +77,24 @@ class HostArray:
         return np.asarray, (np.asarray(self),)
 
     def __repr__(self) -> str:
-        where = self._block.link.name if self._block else "deleted"
+        where = next((block.link.name for block in self._blocks.values()), "deleted")
         return f"HostArray({jax.core.ShapedArray(self.shape, self.dtype).str_short()}, {where})"
 
-    def _live_block(self) -> LowerBlock:
-        if not self._block:
+    def _is_held_as(self, form: Any) -> bool:
+        """Whether its blocks are the shards of such an array."""
+        if not self._sharding or not isinstance(form, jax.ShapeDtypeStruct):
+            return not self._sharding and not isinstance(form, jax.ShapeDtypeStruct)
+        return self._sharding.is_equivalent_to(form.sharding, self.ndim)
+
+    def _shard(self, device: jax.Device) -> NDArray[Any]:
+        shard = np.empty(shape_on_device(self._aval), self.dtype)
+        self._live_blocks()[device].read(shard)
+        return shard
+
+    def _live_blocks(self) -> Mapping[jax.Device, LowerBlock]:
+        if not self._blocks:
             raise RuntimeError(
                 "This HostArray has been deleted, probably because a call was given it as a "
                 "donation.\nUse that call's result in its place."
             )
-        return self._block
+        return self._blocks

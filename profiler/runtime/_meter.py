@@ -3,9 +3,9 @@
 import contextlib
 import math
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +16,7 @@ from ..plan._actions import Stage
 from ..plan._costs import HARDWARE
 from ..plan._graph import Graph, size_of
 from ..plan._primitives import can_be_tried
-from ..pool._arena import Arena
 from ..pool._pool import arena_of, link_below
-from ._arguments import in_pool
 from ._cache import DiskCache
 from ._compiler import Compiler, Executable
 from ._tuning import OTHER_PICKS
@@ -51,7 +49,7 @@ class DeviceMeter:
     def __init__(self, compiler: Compiler, cache: DiskCache) -> None:
         self._cache = cache
         self._compiler, self._device = compiler, compiler.device
-        self._arena: Arena = arena_of(self._device)
+        self._devices = compiler.devices
         self._timings: dict[Executable, Timing] = {}
         self.hardware = HARDWARE[self._device.platform]
 
@@ -87,7 +85,7 @@ class DeviceMeter:
             # That one has the output's room for its workspace too.
             allowed = share * workspace + graph.bytes_of(convolution.outputs)
             allowed = min(allowed, _MOST_WORKSPACE_SHARE * workspace)
-            most = self._arena.stats().live + int(allowed) + _TUNER_OWN_BYTES
+            most = self._devices.stats().live + int(allowed) + _TUNER_OWN_BYTES
             most += graph.bytes_of(convolution.inputs + convolution.outputs)
             form = replace(node, picks=((convolution, pick),))
             made = self._compiler.tune_within(graph, form, most)
@@ -98,7 +96,9 @@ class DeviceMeter:
         return forms
 
     def time(self, executable: Executable, avals: Sequence[Any]) -> Timing | None:
-        """Runs it on zeros, if there is room."""
+        """Runs it on zeros, if there is room, and no other process would have to join in."""
+        if self._devices.peers:
+            return None
         if executable not in self._timings:
             if not self._has_room(sum(map(size_of, avals)) + executable.working_bytes, len(avals)):
                 return None
@@ -106,8 +106,8 @@ class DeviceMeter:
         return self._timings[executable]
 
     def link_bytes_per_second(self) -> float:
-        link, size = link_below(self._device), _LINK_TRIAL_BYTES
-        upper = self._arena.allocate(size) if self._has_room(size, 1) else 0
+        link, own, size = link_below(self._device), arena_of(self._device), _LINK_TRIAL_BYTES
+        upper = own.allocate(size) if self._has_room(size, 1) else 0
         lower = link.lower.allocate(size)
         try:
             if not (upper and lower):
@@ -123,12 +123,12 @@ class DeviceMeter:
                 quickest = min(quickest, time.perf_counter() - start)
             return 2 * size / quickest
         finally:
-            for arena, address in ((self._arena, upper), (link.lower, lower)):
+            for arena, address in ((own, upper), (link.lower, lower)):
                 if address:
                     arena.free(address)
 
     def lower_tier_bytes(self) -> int:
-        return link_below(self._device).lower.stats().largest_free
+        return self._devices.lower_tier_bytes()
 
     def replay_timings(
         self, graph: Graph, stages: Sequence[Stage], *, tuned: bool
@@ -160,12 +160,12 @@ class DeviceMeter:
             key = "time", digest, tuned, replayed, made.temporary_bytes, made.lacked_room
             if known := self._cache.read(*key):
                 self._timings[made] = Timing(*known)
-            elif timing := self.time(made, [graph.avals[value] for value in stage.reads]):
+            elif timing := self.time(made, list(map(graph.form, stage.reads))):
                 self._cache.write(timing, *key)
         return {s: self._timings[made] for s, made in compiled.items() if made in self._timings}
 
     def _has_room(self, size: int, blocks: int) -> bool:
-        stats = self._arena.stats()
+        stats = self._devices.stats()
         return (
             stats.live + size <= self._compiler.most_live_bytes
             and stats.held + size + (_SPARE_PAGES + blocks // 8) * stats.page <= stats.limit
@@ -173,7 +173,8 @@ class DeviceMeter:
 
     def _time(self, executable: Executable, avals: Sequence[Any]) -> Timing:
         inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
-        outputs = jax.block_until_ready(executable.call(*inputs))
+        call = partial(self._devices.run, executable.call, inputs, executable.output_bytes)
+        outputs = jax.block_until_ready(call())
         heirs, on_gpu = _heirs(inputs, outputs), self._device.platform == "gpu"
 
         def run(times: int) -> Timing:
@@ -183,7 +184,7 @@ class DeviceMeter:
                 for donor, heir in heirs.items():
                     inputs[donor] = outputs[heir]
                 del outputs
-                outputs = executable.call(*inputs)
+                outputs = call()
             launched = time.perf_counter() if on_gpu else start
             jax.block_until_ready(outputs[-1:])
             return Timing((time.perf_counter() - start) / times, (launched - start) / times)
@@ -200,18 +201,29 @@ class DeviceMeter:
         # Making them on the device means compiling for each shape, which only large ones are worth.
         is_quicker = self._device.platform == "cpu" or aval.size <= _MOST_ZEROS_COPIED
         if is_quicker and isinstance(aval.dtype, np.dtype):
-            return in_pool(np.zeros(aval.shape, aval.dtype), self._device)
+            return self._devices.put(np.zeros(aval.shape, aval.dtype), aval)
+        if self._devices.mesh:
+            return jnp.zeros(aval.shape, aval.dtype, device=aval.sharding)
         with jax.default_device(self._device):
             return jnp.zeros(aval.shape, aval.dtype)
 
 
 def _heirs(inputs: Sequence[Any], outputs: Sequence[Any]) -> dict[int, int]:
     """For each input that was donated, an output that can stand in for it."""
-    spare = defaultdict(list)
-    for number, output in enumerate(outputs):
-        spare[output.shape, output.dtype].append(number)
+    spare = dict(enumerate(outputs))
+
+    def take(array: Any) -> int:
+        number = next(
+            number
+            for number, output in spare.items()
+            if (output.shape, output.dtype) == (array.shape, array.dtype)
+            and output.sharding.is_equivalent_to(array.sharding, array.ndim)
+        )
+        del spare[number]
+        return number
+
     return {
-        number: spare[array.shape, array.dtype].pop()
+        number: take(array)
         for number, array in enumerate(inputs)
         if isinstance(array, jax.Array) and array.is_deleted()
     }

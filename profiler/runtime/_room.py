@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from .._sizes import format_size
 from ..plan._layout import Layout
 from ..plan._planner import Policy
-from ..pool._arena import Arena
 from ..pool._pool import host_limit
+from ._devices import Devices
 
 # The limit counts whole pages. A step's two leases, its small results and its NumPy arguments each
 # end inside one.
@@ -30,8 +30,9 @@ class BudgetError(ValueError):
         return self.args[0]
 
 
-def left_in_pool(arena: Arena, limit: int | None = None) -> int:
-    stats = arena.stats()
+def left_in_pool(devices: Devices, limit: int | None = None) -> int:
+    """For each device."""
+    stats = devices.stats()
     return (stats.limit if limit is None else limit) - stats.held - _ROUNDING_PAGES * stats.page
 
 
@@ -45,14 +46,18 @@ class Room:
     slack: int
     """For the pages that the arguments fill only in part, wherever they come to lie."""
     page: int
+    host_limit: int
 
     @classmethod
-    def measure(cls, arena: Arena, budget: int, given: int, absent: int, arrays: int) -> "Room":
-        stats = arena.stats()
-        page, limit = stats.page, min(stats.limit, arena.obtainable())
+    def measure(cls, devices: Devices, budget: int, given: int, absent: int, arrays: int) -> "Room":
+        """The least that any process of the step has."""
+        stats = devices.stats()
+        page, limit = stats.page, min(stats.limit, devices.obtainable())
         most_slack = max(_USUAL_SLACK, int(_MOST_SLACK_SHARE * given))
         slack = min(most_slack, (2 * arrays + 2 + _ROUNDING_PAGES) * page)
-        return cls(budget, given, left_in_pool(arena, limit) - absent, slack, page)
+        own = budget, left_in_pool(devices, limit) - absent, host_limit() // devices.sharers
+        budget, in_pool, below = map(min, zip(*devices.peers.gather(own), strict=True))
+        return cls(budget, given, in_pool, slack, page, below)
 
     @property
     def most(self) -> int:
@@ -69,7 +74,7 @@ class Room:
 
     def refusal(self, whole: int, leanest: Layout | None, policy: Policy) -> BudgetError:
         state = leanest.stored_bytes if leanest else 0
-        least = min(whole, leanest.extent) if leanest and state <= host_limit() else whole
+        least = min(whole, leanest.extent) if leanest and state <= self.host_limit else whole
         minimum = self.given + least + self.slack
         lines = [
             f"this step needs at least {format_size(minimum)}, and the budget is "
@@ -82,7 +87,7 @@ class Room:
                 f"{format_size(max(0, self.given + self.in_pool))} left for it."
             ]
             advice = "Delete other arrays, raise the pool's limit, or lower the batch size."
-        elif state > host_limit():
+        elif state > self.host_limit:
             advice = f"Raise the budget, or raise host_limit to the state's {format_size(state)}."
         elif policy != "auto":
             advice = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."

@@ -9,14 +9,15 @@ import numpy as np
 
 from .. import _jax
 from ..plan._flatten import flatten
-from ..plan._graph import Value
+from ..plan._graph import Value, size_of
 from ..plan._summary import Plan
 from ..pool._library import enter, leave
-from ..record._recorder import active_calls
+from ..record._recorder import active_calls, planning
 from ..record._steps import StepLabeller, StepPrograms
-from ._arguments import Arguments, in_pool
+from ._arguments import Arguments
 from ._chooser import Choice, Chooser, Wishes
 from ._compiler import Compiler, Executable
+from ._devices import Devices
 from ._executor import Executor
 from ._room import BudgetError
 
@@ -36,15 +37,24 @@ class _Way:
 
 
 class Step:
-    def __init__(self, traced: jax.stages.Traced, device: jax.Device, wishes: Wishes) -> None:
-        self._device, self._wishes = device, wishes
-        self._jaxpr = _jax.traced_jaxpr(traced)
+    def __init__(
+        self,
+        traced: jax.stages.Traced,
+        arguments: Arguments,
+        place: jax.Device | jax.sharding.Mesh,
+        wishes: Wishes,
+    ) -> None:
+        self._jaxpr, self._wishes = _jax.traced_jaxpr(traced), wishes
+        if isinstance(place, jax.Device):
+            place = _jax.mesh_within(self._jaxpr) or place
+        self._devices = devices = Devices(place)
+        self._compiler = Compiler(devices)
         donated = [info.donated for info in jax.tree.leaves(traced.args_info)]
         self._donated = [number for number, gives in enumerate(donated) if gives]
         self._results_tree = traced.out_tree
-        self._graph = graph = flatten(self._jaxpr, donated)
+        shardings = self._shardings_under_jit(arguments) if devices.mesh else ()
+        self._graph = graph = flatten(self._jaxpr, donated, devices.mesh, shardings)
         self._name = traced.fun_name
-        self._compiler = Compiler(device)
         self._ways: dict[frozenset[Value], _Way] = {}
 
         may_stream = graph.arguments if wishes.offload_state and graph.holds_only_arrays else ()
@@ -89,6 +99,21 @@ class Step:
             choices += [chooser.choose(budget, arguments) for budget in (*budgets, most)]
         return [chooser.timed(choice, arguments) for choice in choices]
 
+    def _shardings_under_jit(self, arguments: Arguments) -> list[Any]:
+        """Of the arguments and then the results, as XLA chooses them for the whole step."""
+        given, budget, devices = arguments.shardings(), self._wishes.budget, self._devices
+        if isinstance(budget, int):
+            present = (leaf for leaf in arguments.leaves if isinstance(leaf, jax.Array))
+            held = sum(size_of(leaf.addressable_data(0)) for leaf in present if leaf.committed)
+            self._compiler.most_live_bytes = max(0, devices.stats().live - held) + budget
+        with planning():
+            call = self._compiler.whole(self._jaxpr, self._donated, 0, given).call
+        chosen = zip(given, call.input_shardings[0], strict=True)
+        return [
+            *(own or xlas or devices.everywhere for own, xlas in chosen),
+            *call.output_shardings,
+        ]
+
     def _programs(
         self, chooser: Chooser, choice: Choice, run: Executor | Executable
     ) -> StepPrograms:
@@ -107,14 +132,16 @@ class Step:
         self, whole: Executable, arguments: Arguments, sites: Sequence[int]
     ) -> Sequence[Any]:
         leaves = list(arguments.leaves)
-        for number in arguments.absent:
-            # A call on a GPU copies NumPy arrays in by itself, without Python's help.
-            if self._device.platform == "cpu" or type(leaves[number]) is not np.ndarray:
-                leaves[number] = in_pool(leaves[number], self._device)
+        devices = self._devices
+        # A call on one GPU copies NumPy arrays in by itself, without Python's help.
+        takes_numpy = devices.first.platform != "cpu" and not devices.mesh
+        for number in arguments.absent + arguments.astray:
+            if not takes_numpy or type(leaves[number]) is not np.ndarray:
+                leaves[number] = devices.put(leaves[number], self._graph.form(number))
         self._compiler.wait_for_pending_work(leaves)
         recorded = enter(sites[0]) if sites else 0
         with _jax.explicit_transfers():
-            results = whole.launch(*leaves)
+            results = devices.run(whole.launch, leaves, whole.output_bytes)
         if sites:
             leave(recorded, sites[0])
         arguments.delete_host_arrays(self._donated)
@@ -122,6 +149,8 @@ class Step:
 
     def _way(self, arguments: Arguments) -> _Way:
         """State is streamed wherever it lies now, and other arguments if they lie on the host."""
+        if self._devices.mesh:
+            arguments.expect_on_mesh()
         streamed = self._state | self._streamable.intersection(arguments.absent)
         if streamed not in self._ways:
             graph, policy = replace(self._graph, streamed=streamed), self._wishes.policy
@@ -131,6 +160,9 @@ class Step:
 
     def _choose(self, way: _Way, arguments: Arguments, *, needs_room: bool = True) -> Choice:
         chooser, choice, budget = way.chooser, way.choice, self._wishes.budget
+        if choice and self._devices.peers and needs_room:
+            # A new plan would have to be agreed on, and the others don't know that it is needed.
+            chooser.check_room_for(choice, arguments)
         if (
             not choice
             or not chooser.is_for_budget(choice, budget)

@@ -29,16 +29,13 @@ Arena::~Arena() { journal::Remove(*this); }
 
 size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   std::lock_guard lock(mutex_);
-  bool expecting = expecting_ == std::this_thread::get_id();
-  auto expected = expected_.end();
-  if (expecting) {
-    expected = std::find_if(expected_.begin(), expected_.end(),
-                            [&](Range block) { return block.size == size; });
-  }
-  bool is_expected = expected != expected_.end();
+  bool expecting = sharers_ || expecting_ == std::this_thread::get_id();
+  Expected* expected = expecting ? FindExpected(size) : nullptr;
+  size_t planned = expected ? expected->block.start : 0;
+  if (planned) planned += expected->taken * Padded(size);
 
   bool may_fit = size <= pages_.limit() && stats_.live + size <= ceiling && !is_parents_;
-  size_t address = may_fit ? Place(Padded(size), is_expected ? expected->start : 0) : 0;
+  size_t address = may_fit ? Place(Padded(size), planned) : 0;
   if (!address) {
     // XLA asks again after a refusal, so the expectation stands.
     ++stats_.refusals;
@@ -46,9 +43,10 @@ size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   }
   backing_->Acquire({address, Padded(size)}, stream);
 
-  if (is_expected) {
-    stats_.misplaced += expected->start && address != expected->start;
-    expected_.erase(expected);
+  if (expected) {
+    stats_.misplaced += planned && address != planned;
+    ++expected->taken;
+    if (sharers_) takers_.emplace_back(std::this_thread::get_id(), expected);
   }
   if (expecting) granted_.push_back({address, size});
   blocks_.Add({address, size, stream});
@@ -56,6 +54,21 @@ size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   stats_.live += size;
   Note(Kind::kAllocate, {address, size});
   return address;
+}
+
+// A device asks for its blocks in their order, and one thread may serve several devices in turn. So
+// it is the first of those of that size that this thread has had the least often.
+Arena::Expected* Arena::FindExpected(size_t size) {
+  Expected* found = nullptr;
+  size_t least = SIZE_MAX;
+  for (Expected& expected : expected_) {
+    if (expected.block.size != size || expected.taken >= std::max(sharers_, size_t{1})) continue;
+    std::pair<std::thread::id, const Expected*> own{std::this_thread::get_id(), &expected};
+    size_t had = std::count(takers_.begin(), takers_.end(), own);
+    if (!had) return &expected;
+    if (had < least) least = had, found = &expected;
+  }
+  return found;
 }
 
 size_t Arena::Place(size_t size, size_t planned) {
@@ -209,12 +222,22 @@ void Arena::EndLeases() {
   leases_.Clear();
   leased_holes_.Clear();
   expecting_ = {};
+  sharers_ = 0;
+  expected_.clear();
+  takers_.clear();
 }
 
-void Arena::Expect(std::vector<Range> blocks) {
+void Arena::ShareExpectations(size_t devices) {
+  std::lock_guard lock(mutex_);
+  sharers_ = devices;
+}
+
+void Arena::Expect(const std::vector<Range>& blocks) {
   std::lock_guard lock(mutex_);
   expecting_ = std::this_thread::get_id();
-  expected_ = std::move(blocks);
+  expected_.clear();
+  for (Range block : blocks) expected_.push_back({block});
+  takers_.clear();
   granted_.clear();
 }
 

@@ -63,8 +63,11 @@ class Arena {
   size_t Lease(size_t size, bool from_top);
   void EndLeases();
   // The calling thread's next request for each of these sizes goes to the address beside it.
-  void Expect(std::vector<Range> blocks);
-  // The blocks that the same thread got since its Expect, in order.
+  void Expect(const std::vector<Range>& blocks);
+  // XLA launches on several devices from threads of its own. Until EndLeases, any thread's request
+  // counts, and each expected block is that many, one after the other.
+  void ShareExpectations(size_t devices);
+  // The blocks that were got since Expect by the threads that it is for, in order.
   std::vector<Range> Granted() const;
 
   // A watch keeps the most bytes that have been live since it was opened.
@@ -82,6 +85,12 @@ class Arena {
   void JournalInUse() const;
 
  private:
+  struct Expected {
+    Range block;
+    size_t taken = 0;
+  };
+
+  Expected* FindExpected(size_t size);
   size_t Place(size_t size, size_t planned);
   size_t Hold(RangeIndex& holes, Range hole, Range block);
   size_t TakeFromHeldPage(size_t size);
@@ -101,7 +110,10 @@ class Arena {
   Stats stats_{};
 
   std::thread::id expecting_;
-  std::vector<Range> expected_, granted_;
+  size_t sharers_ = 0;
+  std::vector<Expected> expected_;
+  std::vector<std::pair<std::thread::id, const Expected*>> takers_;  // if it is shared
+  std::vector<Range> granted_;
 
   std::map<size_t, size_t> watches_;
   size_t next_watch_ = 0;

@@ -30,6 +30,9 @@ EXPORT void shoehorn_expect(Tier* tier, const Range* blocks, size_t count, uint3
   if (site) journal::Advance(site);
   tier->Expect({blocks, blocks + count});
 }
+EXPORT void shoehorn_share_expectations(Tier* tier, size_t devices) {
+  tier->ShareExpectations(devices);
+}
 // Returns how many there are, and writes as many as there is room for.
 EXPORT size_t shoehorn_granted(Tier* tier, Range* out, size_t room) {
   auto blocks = tier->Granted();
