@@ -1,17 +1,21 @@
-"""`shoehorn train`, `plan`, `eval`, `predict` and `nets`."""
+"""`shoehorn train`, `split`, `plan`, `eval`, `predict` and `nets`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import jax
 
-from . import _evaluate, _memory, _options, _text, _train
+from . import _asynchronous, _evaluate, _memory, _options, _synchronous, _text, _train
+from ._asynchronous import Crew
 from ._networks import NETWORKS
-from ._options import COUNT, take_memory, take_recipe
+from ._options import COUNT, take_group, take_memory, take_recipe
 from ._scores import likeliest, scores
 from ._start import Options
+from ._synchronous import Spread
+from ._team import ALONE, Team
 from ._training_command import run_training
 
 _PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomputed_ops"
@@ -28,9 +32,48 @@ _PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomp
 )
 @_options.training(usual_epochs=1)
 @_options.crop
+@_options.cluster(required=False)
+@_options.split
+@_options.team
+@_options.asynchronous
 def train(**options: Any) -> None:
     """Train a network within a memory budget, and test it. `shoehorn nets` lists the networks."""
-    run_training(_train.train, Options, options)
+    spread, team, crew = (take_group(options, kind) for kind in (Spread, Team, Crew))
+    if spread and crew:
+        raise click.UsageError("Give --cluster or --workers, not both.")
+    if team and not spread:
+        raise click.UsageError("--coordinator needs --cluster.")
+    if crew:
+        run_training(partial(_asynchronous.train, crew), Options, options)
+    elif spread:
+        run_training(partial(_synchronous.train, spread, team or ALONE), Options, options)
+    else:
+        run_training(partial(_train.train, make_job=_train.Classification), Options, options)
+
+
+@click.command()
+@_options.network
+@_options.cluster(required=True)
+@_options.step_recipe
+@_options.memory
+@_options.split
+@click.option(
+    "--compile/--no-compile",
+    "compiles",
+    default=None,
+    help="Compile the stages here, for their real memory.  [default: if a device here is like the "
+    "cluster's]",
+)
+@_options.as_json
+def split(network: str, compiles: bool | None, as_json: bool, **options: Any) -> None:
+    """Find the fastest way to spread a network over a cluster, which need not be present.
+
+    --batch-size is the whole cluster's, and --budget replaces its device_memory.
+    """
+    spread, memory = take_group(options, Spread), take_memory(options)
+    assert spread
+    found = spread.split(*_memory.as_published(network, take_recipe(options)), memory, compiles)
+    click.echo(json.dumps({"network": network} | found.to_dict(), indent=2) if as_json else found)
 
 
 @click.command()

@@ -43,10 +43,12 @@ class Descent:
         steps: int,
         save: Callable[[Tree], None],
         save_every: int | None = None,
+        agree: Callable[[list[int]], list[int]] = list,
     ) -> None:
-        """`losses` has those of the steps that are done, and grows to `steps`."""
+        """`losses` has those of the steps that are done, and grows to `steps`. `agree` gives the
+        most of each number over all processes."""
         self._step, self._losses, self._steps = step, losses, steps
-        self._save, self._save_every = save, save_every
+        self._save, self._save_every, self._agree = save, save_every, agree
         self._pending: deque[jax.Array] = deque()
         self._durations: list[float] = []
         self._last_end = self._next_save = 0.0
@@ -72,15 +74,16 @@ class Descent:
         with bar, _postponing_stops() as stops:
             for batch in batches:
                 state, loss = self._step(state, *batch)
-                if lag:
+                if lag and isinstance(loss, jax.Array):
                     loss.copy_to_host_async()
                 self._pending.append(loss)
                 done += 1
-                if stops or self._is_time_to_save(done):
+                stop, saves = self._agree([stops[0] if stops else 0, self._is_time_to_save(done)])
+                if stop or saves:
                     self._collect(0, bar)
                     self._save_now(state)
-                    if stops:
-                        raise StoppedError(stops[0], done)
+                    if stop:
+                        raise StoppedError(stop, done)
                 self._collect(lag, bar)
 
     def _is_time_to_save(self, done: int) -> bool:

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,26 +21,27 @@ _THREADS = 3
 _BYTES_AT_ONCE = 4 << 20
 
 
-def shuffled(split: Split, recipe: Recipe, steps: range, seed: int) -> Iterator[Batch]:
+def shuffled(
+    split: Split, recipe: Recipe, steps: range, seed: int, rows: NDArray[np.int64] | None = None
+) -> Iterator[Batch]:
     """Each epoch has an order of its own, and leaves out the images that don't fill a batch.
 
     A step's batch depends on the seed and the step's number alone, so a run can start at any.
+    With `rows`, only those of each batch are read.
     """
-    size = recipe.batch_size
-    each_epoch, at_once = len(split) // size, max(1, _BYTES_AT_ONCE // (size * split.image_bytes))
+    own = np.arange(recipe.batch_size) if rows is None else rows
+    size, each_epoch = len(own), len(split) // recipe.batch_size
+    at_once = max(1, _BYTES_AT_ONCE // (size * split.image_bytes))
 
     def tasks() -> Iterator[Callable[[], Batch]]:
         for epoch in range(steps.start // each_epoch, -(-steps.stop // each_epoch)):
-            rng, first = np.random.default_rng((seed, epoch)), epoch * each_epoch
-            order = rng.permutation(len(split))
-            corners = rng.integers(0, 2 * recipe.crop + 1, (len(split), 2))
-            flipped = rng.integers(0, 1 + recipe.flip, len(split), bool)
+            order, corners, flipped = _draws(len(split), recipe, seed, epoch)
+            first = epoch * each_epoch
             stop = min(steps.stop - first, each_epoch)
             for start in range(max(steps.start - first, 0), stop, at_once):
-                rows = slice(start * size, min(start + at_once, stop) * size)
-                yield partial(
-                    _varied, split, order[rows], recipe.crop, corners[rows], flipped[rows]
-                )
+                batches = np.arange(start, min(start + at_once, stop))
+                at = (batches[:, None] * recipe.batch_size + own).reshape(-1)
+                yield partial(_varied, split, order[at], recipe.crop, corners[at], flipped[at])
 
     for images, labels in ahead(tasks()):
         for start in range(0, len(labels), size):
@@ -51,6 +52,14 @@ def in_order(split: Split, batch_size: int) -> Iterator[Batch]:
     """The last batch is filled up from the start, so that all have one shape."""
     rows, starts = np.arange(batch_size), range(0, len(split), batch_size)
     return ahead(partial(split.take, (start + rows) % len(split)) for start in starts)
+
+
+@lru_cache(2)
+def _draws(count: int, recipe: Recipe, seed: int, epoch: int) -> tuple[NDArray[Any], ...]:
+    """An epoch's order, and each image's corner and flip."""
+    rng = np.random.default_rng((seed, epoch))
+    order, corners = rng.permutation(count), rng.integers(0, 2 * recipe.crop + 1, (count, 2))
+    return order, corners, rng.integers(0, 1 + recipe.flip, count, bool)
 
 
 def _varied(

@@ -55,8 +55,13 @@ def _in_cpu_pool(leaf: Any) -> jax.Array:
 
 def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:
     """The plan of a network's step for the budget, or without one the whole curve."""
-    network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
     step = memory.fit(Model.train_step, static_argnums=0, donate_argnums=1)
-    model = Model(network, network.image_shape, network.classes)
-    arguments = model, *model.abstract_arguments(network.recipe.batch_size)
+    model, batch_size = as_published(name, recipe)
+    arguments = model, *model.abstract_arguments(batch_size)
     return [step.plan(*arguments)] if memory.budget else step.curve(*arguments)
+
+
+def as_published(name: str, recipe: dict[str, Any]) -> tuple[Model, int]:
+    """For the network's own input, with the size of its batch."""
+    network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
+    return Model(network, network.image_shape, network.classes), network.recipe.batch_size

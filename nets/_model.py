@@ -58,12 +58,16 @@ class Model:
         )
 
     def train_step(self, state: State, images: Tree, labels: Tree) -> tuple[State, jax.Array]:
-        def loss_of(parameters: Tree) -> tuple[jax.Array, Tree]:
-            logits, statistics = self._logits(parameters, state.statistics, images, True)
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-            return losses.mean(), statistics
+        return descend(
+            self._solver, state, lambda own: self.loss(own, state.statistics, images, labels)
+        )
 
-        return descend(self._solver, state, loss_of)
+    def loss(
+        self, parameters: Tree, statistics: Tree, images: Tree, labels: Tree
+    ) -> tuple[jax.Array, Tree]:
+        """With the new statistics."""
+        logits, statistics = self._logits(parameters, statistics, images, True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), statistics
 
     def probabilities(self, parameters: Tree, statistics: Tree, images: Tree) -> jax.Array:
         return jax.nn.softmax(self._logits(parameters, statistics, images, False)[0])

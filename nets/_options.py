@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -13,6 +13,7 @@ from ._networks import NETWORKS
 from ._recipe import SOLVERS, Recipe
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_Group = TypeVar("_Group")
 
 
 class Number(click.FloatRange):
@@ -113,6 +114,58 @@ crop = click.option(
 )
 
 
+_CHOSEN = "In place of the planner's choice."
+split = _all_of(
+    click.option("--stages", type=COUNT, metavar="N", help=_CHOSEN),
+    click.option("--replicas", type=COUNT, metavar="N", help=_CHOSEN),
+    click.option("--microbatches", type=COUNT, metavar="N", help=f"Of each replica. {_CHOSEN}"),
+)
+team = _all_of(
+    click.option(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="Where process 0 listens, if the cluster has several processes.",
+    ),
+    click.option("--processes", type=COUNT, metavar="N", help="How many there are."),
+    click.option(
+        "--process-id", type=click.IntRange(min=0), metavar="N", help="This one's, from 0."
+    ),
+)
+asynchronous = _all_of(
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Train asynchronously on Ray, with this many workers.",
+    ),
+    click.option(
+        "--servers",
+        type=click.IntRange(1, 256),
+        metavar="N",
+        help="That share the parameters.  [default: 1 for each 4 workers]",
+    ),
+    click.option(
+        "--staleness",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="The most updates that a gradient may be behind.  [default: twice the workers]",
+    ),
+    click.option(
+        "--ray-address", metavar="HOST:PORT", help="Of a running Ray.  [default: start one here]"
+    ),
+)
+
+
+def cluster(*, required: bool) -> Decorator:
+    return click.option(
+        "--cluster",
+        required=required,
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        metavar="FILE",
+        help="A TOML file that describes the devices to split the network over.",
+    )
+
+
 def training(usual_epochs: int) -> Decorator:
     return _all_of(
         memory,
@@ -149,6 +202,17 @@ def training(usual_epochs: int) -> Decorator:
 
 def take_memory(options: dict[str, Any]) -> Memory:
     return Memory(**{field.name: options.pop(field.name) for field in fields(Memory)})
+
+
+def take_group(options: dict[str, Any], kind: Callable[..., _Group]) -> _Group | None:
+    """The options that are a dataclass's fields. The others need the first."""
+    taken = {field.name: options.pop(field.name) for field in fields(kind)}  # type: ignore[arg-type]
+    given = [f"--{name.replace('_', '-')}" for name, value in taken.items() if value is not None]
+    if taken[first := next(iter(taken))] is not None:
+        return kind(**taken)
+    if given:
+        raise click.UsageError(f"{given[0]} needs --{first}.")
+    return None
 
 
 def take_recipe(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,17 +4,17 @@ import fcntl
 import json
 import os
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import jax
 import numpy as np
 
 from shoehorn.convert import DataError
-from shoehorn.profiler import install, profile
+from shoehorn.profiler import profile
 
 from . import _checkpoint
 from ._checkpoint import Checkpoint
@@ -22,56 +22,78 @@ from ._descent import Descent, DivergedError
 from ._memory import Memory
 from ._start import Options
 from ._state import State
+from ._team import ALONE, Team
 
-Step = Callable[..., tuple[State, jax.Array]]
+Step = Callable[..., tuple[Any, Any]]
 Test = Callable[[Checkpoint], dict[str, Any]]
 """Gives what it adds to the summary."""
 
 
-class Job(Protocol):
-    """A model with its data."""
+class Job(ABC):
+    """A model with its data, and the way that its steps are run."""
 
     abstract_state: State
 
+    @abstractmethod
     def initial_state(self) -> State: ...
 
+    @abstractmethod
     def plan(self, memory: Memory) -> tuple[Step, Test]:
         """Within one budget, which becomes the pool's limit."""
 
+    @abstractmethod
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
         """A step's batch depends on the settings and the step's number alone."""
 
+    def place(self, state: State, memory: Memory) -> Any:
+        """From NumPy, as its step takes it."""
+        return memory.place(state)
+
+    def gather(self, placed: Any) -> State | None:
+        """For a checkpoint, in the process that writes them."""
+        return placed
+
+    def notes(self, peak_bytes: int) -> dict[str, Any]:
+        """What it adds to the summary once it has trained, with this peak."""
+        return {}
+
 
 def run(
-    options: Options, memory: Memory, start: Callable[[], tuple[Checkpoint, Job]]
+    options: Options,
+    memory: Memory,
+    start: Callable[[], tuple[Checkpoint, Job]],
+    team: Team = ALONE,
 ) -> dict[str, Any]:
     """Returns the run's summary."""
-    with _claiming(options.out):
+    folder = team.folder(options.out)
+    with nullcontext() if team.process_id else _claiming(folder):
         checkpoint, job = start()
-        if not _is_finished(options.out, checkpoint):
-            _Run(options, checkpoint, job).finish(memory)
-        return _summary(options.out)
+        # The others would wait for a process that took the run to be finished.
+        if team.processes > 1 or not _is_finished(folder, checkpoint):
+            _Run(options, checkpoint, job, team).finish(memory)
+        return _summary(folder)
 
 
 class _Run:
-    def __init__(self, options: Options, checkpoint: Checkpoint, job: Job) -> None:
-        self._out, self._save_every, self._job = options.out, options.checkpoint_every, job
+    def __init__(self, options: Options, checkpoint: Checkpoint, job: Job, team: Team) -> None:
+        self._out, self._save_every = team.folder(options.out), options.checkpoint_every
+        self._job, self._team = job, team
         self._checkpoint, self._settings = checkpoint, checkpoint.settings
         self._losses, self._earlier_seconds = list(checkpoint.losses), checkpoint.seconds
 
     def finish(self, memory: Memory) -> None:
-        install()
-        settings, job = self._settings, self._job
+        settings, job, is_first = self._settings, self._job, not self._team.process_id
 
-        def initial_state() -> State:
+        def initial_state() -> Any:
             saved = self._checkpoint
-            return memory.place(
-                saved.restore(job.abstract_state) if saved.arrays else job.initial_state()
+            return job.place(
+                saved.restore(job.abstract_state) if saved.arrays else job.initial_state(), memory
             )
 
         # Both steps are planned before a refusal could cost any training.
         step, test = job.plan(memory)
-        if not self._losses:
+        self._team.check_same(self._checkpoint)
+        if is_first and not self._losses:
             # From now on, the folder is this run's.
             _checkpoint.save(self._out, self._checkpoint)
 
@@ -88,31 +110,32 @@ class _Run:
             )
             step_seconds = self._descend(step, initial_state)
             recording.note(step_seconds=step_seconds, train_seconds=self._checkpoint.seconds)
-            recording.note(**test(self._checkpoint))
+            recording.note(**job.notes(recording.peak_bytes))
+            recording.note(**test(self._checkpoint) if is_first else {})
 
-    def _descend(self, step: Step, initial_state: Callable[[], State]) -> float:
+    def _descend(self, step: Step, initial_state: Callable[[], Any]) -> float:
         steps = range(len(self._losses), self._settings.steps)
 
-        def save(state: State) -> None:
-            self._save(state, self._earlier_seconds + descent.seconds)
+        def save(placed: Any) -> None:
+            self._save(placed, self._earlier_seconds + descent.seconds)
 
-        descent = Descent(step, self._losses, steps.stop, save, self._save_every)
+        descent = Descent(step, self._losses, steps.stop, save, self._save_every, self._team.most)
         if not steps:
             # The run was killed in its test. Its report is about a step, so one is run in vain.
             steps, descent = range(1), Descent(step, [], 1, lambda state: None)
         descent.run(initial_state, self._job.batches(steps))
         return descent.step_seconds
 
-    def _save(self, state: State, seconds: float) -> None:
+    def _save(self, placed: Any, seconds: float) -> None:
         # The host need not hold two states.
-        self._checkpoint = replace(self._checkpoint, arrays={})
+        self._checkpoint = replace(self._checkpoint, seconds=seconds, arrays={})
+        if (state := self._job.gather(placed)) is None:
+            return
         arrays = _checkpoint.copy_to_host(state)
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise DivergedError(f"{name} holds NaN or infinity", len(self._losses))
-        self._checkpoint = replace(
-            self._checkpoint, losses=tuple(self._losses), seconds=seconds, arrays=arrays
-        )
+        self._checkpoint = replace(self._checkpoint, losses=tuple(self._losses), arrays=arrays)
         _checkpoint.save(self._out, self._checkpoint)
 
 

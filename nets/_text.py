@@ -13,9 +13,7 @@ _MOST_CLASSES_IN_MATRIX = 50
 
 
 def run_text(run: Mapping[str, Any], folder: Path, *, has_budget: bool) -> str:
-    budget = f" of a budget of {_mib(run['budget_bytes'])}" if has_budget else ""
-    lines = {
-        "Peak": f"{_mib(run['peak_bytes'])}{budget}; jax.jit needs {_mib(run['jit_bytes'])}",
+    lines = _memory_lines(run, has_budget=has_budget) | {
         "A step": f"{1e3 * run['step_seconds']:,.1f} ms, with {run['recomputed_ops']:,} ops "
         f"recomputed and {_mib(run['offloaded_bytes'])} offloaded",
         "Loss": f"{run['losses'][0]:.3f} at first, {run['losses'][-1]:.3f} at step "
@@ -26,10 +24,28 @@ def run_text(run: Mapping[str, Any], folder: Path, *, has_budget: bool) -> str:
         lines["Mean AP"] = f"{run['mean_average_precision']:.3f} at IoU 0.5, on {tested}"
     elif "test_accuracy" in run:
         lines["Test accuracy"] = f"{run['test_accuracy']:.2%}"
-    else:
+    elif "validation_accuracy" in run:
         lines["Validation"] = f"{run['validation_accuracy']:.2%}"
     lines["Report"] = str(folder / "report.html")
     return "\n".join(f"{name:<15}{text}" for name, text in lines.items())
+
+
+def _memory_lines(run: Mapping[str, Any], *, has_budget: bool) -> dict[str, str]:
+    if split := run.get("split"):
+        return {
+            "Split": ", ".join(f"{n} {split[n]:,}" for n in ("stages", "replicas", "microbatches")),
+            "Peaks": f"{', '.join(map(_mib, run['process_peak_bytes']))} in training, with a limit "
+            f"of {_mib(run['budget_bytes'])}",
+        }
+    budget = f" of a budget of {_mib(run['budget_bytes'])}" if has_budget else ""
+    peak = _mib(run.get("worker_peak_bytes", run["peak_bytes"]))
+    lines = {"Peak": f"{peak}{budget}; jax.jit needs {_mib(run['jit_bytes'])}"}
+    if counts := run.get("staleness_counts"):
+        lines["Workers"] = (
+            f"{run['workers']:,}, with {run['lost_workers']:,} lost; gradients up to "
+            f"{len(counts) - 1:,} updates old, and {run['dropped_gradients']:,} dropped as older"
+        )
+    return lines
 
 
 def curve_text(plans: Sequence[Any]) -> str:

@@ -1,6 +1,6 @@
 """A classifier's run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _loader
@@ -11,19 +11,25 @@ from ._memory import Memory
 from ._run import Job, Step, Test, run
 from ._start import Options, start
 from ._state import State
+from ._team import ALONE, Team
 
 
-def train(options: Options, memory: Memory) -> dict[str, Any]:
+def train(
+    options: Options,
+    memory: Memory,
+    make_job: Callable[[Checkpoint, DataSet], Job],
+    team: Team = ALONE,
+) -> dict[str, Any]:
     """Returns the run's summary."""
 
     def started() -> tuple[Checkpoint, Job]:
         checkpoint, data = start(options)
-        return checkpoint, _Classification(checkpoint, data)
+        return checkpoint, make_job(checkpoint, data)
 
-    return run(options, memory, started)
+    return run(options, memory, started, team)
 
 
-class _Classification:
+class Classification(Job):
     def __init__(self, checkpoint: Checkpoint, data: DataSet) -> None:
         self._settings, self._model, self._data = checkpoint.settings, checkpoint.model(), data
         self.abstract_state = self._model.abstract_state
@@ -35,15 +41,18 @@ class _Classification:
         model, batch_size = self._model, self._settings.recipe.batch_size
         arguments = model.abstract_arguments(batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
-        classifier = Classifier(model, batch_size, granted)
+        return step, self._planned_test(batch_size, granted)
+
+    def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
+        settings = self._settings
+        return _loader.shuffled(self._data.train, settings.recipe, steps, settings.seed)
+
+    def _planned_test(self, batch_size: int, memory: Memory) -> Test:
+        classifier = Classifier(self._model, batch_size, memory)
 
         def test(checkpoint: Checkpoint) -> dict[str, Any]:
             confusion = classifier.confusion(checkpoint, self._data.test)
             name = "validation_accuracy" if self._settings.validation else "test_accuracy"
             return {"confusion_matrix": confusion, name: confusion.trace() / confusion.sum()}
 
-        return step, test
-
-    def batches(self, steps: range) -> Iterator[_loader.Batch]:
-        settings = self._settings
-        return _loader.shuffled(self._data.train, settings.recipe, steps, settings.seed)
+        return test

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["BudgetError", "HostArray", "fit", "install", "profile"]
+__all__ = ["BudgetError", "HostArray", "fit", "install", "profile", "split"]
 
 # Each is imported when it is first used, so that `pool` can be imported without JAX.
 _MODULES = {
@@ -12,9 +12,11 @@ _MODULES = {
     "fit": ".runtime._fit",
     "install": ".pool._pool",
     "profile": ".record._profile",
+    "split": ".cluster._split",
 }
 
 if TYPE_CHECKING:
+    from .cluster._split import split
     from .pool._pool import install
     from .record._profile import profile
     from .runtime._fit import fit

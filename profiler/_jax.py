@@ -1,6 +1,7 @@
 """All that leans on JAX's private modules or differs between its versions."""
 
 import ctypes
+import os
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -70,6 +71,15 @@ _CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "cust
 
 def backends_have_started() -> bool:
     return xla_bridge.backends_are_initialized()
+
+
+def ask_for_cpu_devices(total: int, most_each: int) -> None:
+    """Among all processes, unless JAX has started or its user has chosen a number."""
+    each = -(-total // distributed.global_state.num_processes)
+    is_chosen = jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
+    is_chosen |= "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if each <= most_each and not is_chosen and not backends_have_started():
+        jax.config.update("jax_num_cpu_devices", each)
 
 
 def local_devices() -> list[jax.Device]:
@@ -208,6 +218,16 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Seq
     ):
         outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]
+
+
+def inlined(equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn]) -> core.JaxprEqn:
+    """With the scopes of the calls around it, innermost first, and the nearest line of the user's."""
+    sources = [own.source_info for own in (equation, *callers)]
+    scopes = source_info_util.NameStack(sum((own.name_stack.stack for own in sources[::-1]), ()))
+    source = next(
+        (own for own in sources if source_info_util.user_frame(own.traceback)), sources[0]
+    )
+    return equation.replace(source_info=source.replace(name_stack=scopes))
 
 
 def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ def train(options: Options, memory: Memory) -> dict[str, Any]:
     return run(options, memory, started)
 
 
-class DetectionJob:
+class DetectionJob(Job):
     def __init__(self, checkpoint: Checkpoint, data: Data) -> None:
         self._settings = settings = checkpoint.settings
         self.detector, self.feed = detector_of(settings), Feed(data.train, settings)

@@ -34,6 +34,11 @@ _MOST_VALUES_WEIGHED = 1000
 _MOST_PIECES_COMPARED = 1200
 
 
+def check_policy(policy: Policy) -> None:
+    if policy not in POLICIES:
+        raise ValueError(f"The policy {policy!r} is not one of {', '.join(POLICIES)}.")
+
+
 class _Leanest(NamedTuple):
     prepared: Prepared
     draft: Draft
@@ -43,8 +48,12 @@ class _Leanest(NamedTuple):
 class Planner:
     """Room is what a layout may take beside the graph's given bytes."""
 
-    def __init__(self, graph: Graph, policy: Policy, meter: Meter) -> None:
+    def __init__(
+        self, graph: Graph, policy: Policy, meter: Meter, *, keeps_state: bool = True
+    ) -> None:
+        """With `keeps_state`, state that could be streamed may stay on the device instead."""
         self._graph, self._policy, self._meter = graph, policy, meter
+        self._keeps_state = keeps_state
         self._preparer = Preparer(graph, meter.hardware)
         self.prepare = self._preparer.prepare
 
@@ -116,9 +125,10 @@ class Planner:
         evictors, left = self._evictors(prepared, few=is_long), room - prepared.kept_bytes
         algorithms = find_algorithms(prepared.resident, costs, left, self._meter)
         starts = algorithms.starting_points(prepared.nodes)
-        for graph in ways_to_keep_state(
-            prepared.graph, starts[-1], algorithms.costs, left, evictors[0]
-        ):
+        graphs = [prepared.graph]
+        if self._keeps_state:
+            graphs = ways_to_keep_state(graphs[0], starts[-1], algorithms.costs, left, evictors[0])
+        for graph in graphs:
             kept = graph.given_bytes - self._graph.given_bytes
             look = partial(search, graph, starts, room - kept, evictors, self._meter)
             if layout := look(algorithms):

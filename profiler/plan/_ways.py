@@ -201,28 +201,38 @@ def _product(call: Call) -> Iterator[Way]:
 
 
 def _random_bits(call: Call) -> Iterator[Way]:
-    """JAX's default generator hashes the number of each element, so any part can be made alone."""
-    (key,), shape = call.operands, call.shape
-    if (
-        key.shape
-        or key.dtype.name != "key<fry>"
-        or not jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-        or call.parameters.get("num_streams", 1) != 1
-        or call.parameters["bit_width"] > 32
-        or math.prod(shape) >= 2**32
-    ):
-        return
-
     def run(axis: int, length: int, start: jax.Array, key: jax.Array) -> jax.Array:
-        own = with_item(shape, axis, length)
-        numbers = jnp.zeros(own, np.uint32)
-        for each, size in enumerate(shape):
-            places = lax.broadcasted_iota(np.uint32, own, each)
-            numbers = numbers * np.uint32(size) + (places + start if each == axis else places)
-        return _hashed(key, numbers).astype(call.outputs[0].dtype)
+        return draw_piece(call.shape, axis, length, start, key).astype(call.outputs[0].dtype)
 
-    for axis, length in enumerate(shape):
+    for axis, length in enumerate(call.shape if can_draw_in_pieces(call) else ()):
         yield Way(length, (None,), (axis,), partial(run, axis))
+
+
+def can_draw_in_pieces(call: Call, times: int = 1) -> bool:
+    """JAX's default generator hashes the number of each element, so any part can be made alone.
+
+    The whole is so many times the call's own output.
+    """
+    (key,) = call.operands
+    return (
+        not key.shape
+        and key.dtype.name == "key<fry>"
+        and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        and call.parameters.get("num_streams", 1) == 1
+        and call.parameters["bit_width"] <= 32
+        and times * math.prod(call.shape) < 2**32
+    )
+
+
+def draw_piece(
+    shape: tuple[int, ...], axis: int, length: int, start: jax.Array, key: jax.Array
+) -> jax.Array:
+    own = with_item(shape, axis, length)
+    numbers = jnp.zeros(own, np.uint32)
+    for each, size in enumerate(shape):
+        places = lax.broadcasted_iota(np.uint32, own, each)
+        numbers = numbers * np.uint32(size) + (places + start if each == axis else places)
+    return _hashed(key, numbers)
 
 
 @jax.jit

@@ -21,6 +21,8 @@ _NO_STEP = {"budget_bytes": None, "jit_bytes": None, "offloaded_bytes": 0, "reco
 
 
 def write_run(folder: Path, analysis: Analysis, notes: Mapping[str, Any], **known: Any) -> None:
+    # A step that is made of several fitted ones knows its own figures best.
+    known |= {name: notes[name] for name in _NO_STEP if name in notes}
     # JSON has no word for a loss that diverged, so it becomes null.
     text = json.dumps({**notes, **_summarise(analysis), **known}, default=lambda x: x.tolist())
     summary = json.loads(text, parse_constant=lambda _: None)

@@ -11,7 +11,7 @@ import jax
 from .. import _jax
 from .._sizes import Share, format_size
 from ..plan._actions import Stage, make_stage
-from ..plan._graph import Graph
+from ..plan._graph import Graph, Value
 from ..plan._layout import Layout
 from ..plan._planner import Planner, Policy
 from ..plan._primitives import CONVOLUTION, LIBRARY_CALLS, can_be_tried
@@ -44,6 +44,8 @@ class Wishes:
     budget: int | Share | None
     policy: Policy
     offload_state: bool
+    always_streamed: frozenset[Value] = frozenset()
+    """Arguments that stay below the device whatever room there is, since others count on it."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,15 @@ class Chooser:
         jaxpr: _jax.Jaxpr,
         donated: Sequence[int],
         graph: Graph,
-        policy: Policy,
+        wishes: Wishes,
         compiler: Compiler,
     ) -> None:
-        self._jaxpr, self._donated, self._graph, self._policy = jaxpr, donated, graph, policy
+        self._jaxpr, self._donated, self._graph, self._policy = jaxpr, donated, graph, wishes.policy
+        self._must_stream = bool(wishes.always_streamed)
         self._compiler, self._devices = compiler, compiler.devices
         self._cache = DiskCache(compiler.device)
         self._meter = DeviceMeter(compiler, self._cache)
-        self._planner = Planner(graph, policy, self._meter)
+        self._planner = Planner(graph, self._policy, self._meter, keeps_state=not self._must_stream)
 
     @property
     def whole(self) -> Executable:
@@ -92,6 +95,8 @@ class Chooser:
         working = need - graph.argument_bytes if hopeless_need else self.whole.working_bytes
         working = self._most_of_any_process(working)
         whole_extent = working + padded(1) * len(graph.results) + graph.bytes_of(graph.streamed)
+        if self._must_stream:
+            whole_extent = UNLIMITED
         if graph.argument_bytes + working <= room.budget and whole_extent <= room.in_pool:
             return Choice(None, whole_extent, facts)
         if not graph.ops or not graph.holds_only_arrays:
@@ -145,8 +150,16 @@ class Chooser:
             timing = None
             if graph.holds_only_arrays and can_be_tried(graph.ops):
                 timing = meter.time(self.whole, list(map(graph.form, graph.arguments)))
-        seconds = timing.seconds if timing else meter.hardware.estimate(graph, self._as_one_stage)
-        return summarise_whole(budget, need, graph, self.whole_peak_bytes, seconds)
+        if not timing:
+            return self.untimed(choice)
+        return summarise_whole(budget, need, graph, self.whole_peak_bytes, timing.seconds)
+
+    def untimed(self, choice: Choice) -> Plan:
+        budget, need = choice.facts.budget_bytes, choice.facts.jit_bytes
+        if choice.layout:
+            return summarise(budget, need, choice.layout, choice.layout.costs)
+        seconds = self._meter.hardware.estimate(self._graph, self._as_one_stage)
+        return summarise_whole(budget, need, self._graph, self.whole_peak_bytes, seconds)
 
     def _replays(self, layout: Layout, arguments: Arguments) -> Mapping[Stage, float]:
         if self._compiler.device.platform != "gpu" or self._devices.count > 1:
@@ -208,7 +221,7 @@ class Chooser:
             # A layout names values by their numbers.
             (len(graph.avals), self._as_one_stage.reads, [op.outputs for op in graph.ops]),
             (graph.arguments, dict(graph.overwrites), sorted(graph.streamed)),
-            (self._policy, room.host_limit, room.budget),
+            (self._policy, self._must_stream, room.host_limit, room.budget),
             room.aim * _CACHED_ROOMS_PER_BUDGET // room.budget,
         )
         if values := self._cache.read(*key):

@@ -9,7 +9,7 @@ import jax
 
 from .. import _jax
 from .._sizes import Size, parse_budget
-from ..plan._planner import POLICIES, Policy
+from ..plan._planner import Policy, check_policy
 from ..plan._summary import Plan
 from ..pool._pool import install, one_step_at_a_time
 from ._arguments import Arguments, traceable
@@ -32,8 +32,7 @@ class Fitted(Generic[_Result]):
     ) -> None:
         # Without the function's own attributes, which could shadow ours.
         functools.update_wrapper(self, function, updated=())
-        if policy not in POLICIES:
-            raise ValueError(f"The policy {policy!r} is not one of {', '.join(POLICIES)}.")
+        check_policy(policy)
         self._wishes = Wishes(
             None if budget is None else parse_budget(budget), policy, offload_state
         )

@@ -61,7 +61,9 @@ class Step:
         self._streamable = frozenset(
             value for value in may_stream if not graph.is_small(value) and graph.can_offload(value)
         )
-        self._state = self._streamable.intersection(graph.overwrites.values())
+        self._state = (
+            self._streamable.intersection(graph.overwrites.values()) | wishes.always_streamed
+        )
 
     def __call__(self, arguments: Arguments) -> Any:
         way = self._way(arguments)
@@ -84,6 +86,10 @@ class Step:
         choice = self._choose(way, arguments, needs_room=not (way.run and arguments.has_shapes()))
         way.plan = way.plan or way.chooser.timed(choice, arguments)
         return way.plan
+
+    def untimed_plan(self, arguments: Arguments) -> Plan:
+        way = self._way(arguments)
+        return way.chooser.untimed(self._choose(way, arguments))
 
     def curve(self, arguments: Arguments) -> list[Plan]:
         chooser = self._way(arguments).chooser
@@ -153,8 +159,8 @@ class Step:
             arguments.expect_on_mesh()
         streamed = self._state | self._streamable.intersection(arguments.absent)
         if streamed not in self._ways:
-            graph, policy = replace(self._graph, streamed=streamed), self._wishes.policy
-            chooser = Chooser(self._jaxpr, self._donated, graph, policy, self._compiler)
+            graph = replace(self._graph, streamed=streamed)
+            chooser = Chooser(self._jaxpr, self._donated, graph, self._wishes, self._compiler)
             self._ways[streamed] = _Way(chooser)
         return self._ways[streamed]
 

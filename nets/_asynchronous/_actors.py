@@ -1,0 +1,100 @@
+"""What runs in Ray's processes."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from shoehorn.profiler import install
+
+from .. import _loader
+from .._checkpoint import Checkpoint, Settings
+from .._layers import Tree
+from .._memory import Memory
+from .._start import open_data
+from .._state import State, updated
+from . import _shards
+
+
+class Report(NamedTuple):
+    loss: float
+    peak_bytes: int
+
+
+class Server:
+    """Holds one shard of the state on its host."""
+
+    def __init__(self, settings: Settings) -> None:
+        jax.config.update("jax_platforms", "cpu")
+        self._solver = replace(settings.recipe, clip=0).make_solver(settings.steps)
+        self._update = jax.jit(partial(updated, self._solver))
+
+    def load(self, shard: State) -> None:
+        """The workers clip, which leaves the solver's arrays as they are but nests them anew."""
+        self._nesting = jax.tree.structure(shard.solver)
+        own = jax.tree.structure(jax.eval_shape(self._solver.init, shard.parameters))
+        self._state = shard._replace(solver=own.unflatten(jax.tree.leaves(shard.solver)))
+
+    def read(self) -> tuple[Tree, Tree]:
+        return jax.device_get((self._state.parameters, self._state.statistics))
+
+    def apply(self, pushed: tuple[Tree, Tree]) -> None:
+        self._state = jax.block_until_ready(self._update(self._state, *pushed))
+
+    def state(self) -> State:
+        state = jax.device_get(self._state)
+        return state._replace(solver=self._nesting.unflatten(jax.tree.leaves(state.solver)))
+
+
+class Worker:
+    def prepare(self, checkpoint: Checkpoint, memory: Memory) -> dict[str, Any] | ValueError:
+        """Its plan's figures. An error is returned, to reach the user as it is."""
+        try:
+            return self._prepare(checkpoint, memory)
+        except ValueError as error:
+            return ValueError(str(error))
+
+    def work(self, number: int, *shards: tuple[Tree, Tree]) -> tuple[Any, ...]:
+        """On that batch. Returns a report, and the gradients and statistics for each server."""
+        settings, steps = self._settings, range(number, number + 1)
+        parameters, statistics = self._memory.place(_shards.join(shards, self._like))
+        (batch,) = _loader.shuffled(self._data, settings.recipe, steps, settings.seed)
+        pushed, loss = self._step(parameters, statistics, *batch, np.uint32(number))
+        report = Report(float(loss), install().stats().peak_bytes)
+        return report, *_shards.cut(jax.tree.map(np.array, pushed), len(shards))
+
+    def _prepare(self, checkpoint: Checkpoint, memory: Memory) -> dict[str, Any]:
+        self._settings, self._model = checkpoint.settings, checkpoint.model()
+        settings, batch_size = self._settings, self._settings.recipe.batch_size
+        data = open_data(settings.data, settings.network, batch_size, settings.seed)
+        if data.train.fingerprint() != settings.fingerprint:
+            raise ValueError(f"A worker finds other data in {settings.data} than the master does.")
+        self._data = (data.holding_out(settings.validation) if settings.validation else data).train
+        state, *batch = self._model.abstract_arguments(batch_size)
+        self._like = state.parameters, state.statistics
+        arguments = *self._like, *batch, jax.ShapeDtypeStruct((), np.uint32)
+        self._step, self._memory = memory.planned(
+            self._gradients, *arguments, donate_argnums=(0, 1)
+        )
+        plan, names = (
+            self._step.plan(*arguments),
+            "budget_bytes jit_bytes offloaded_bytes recomputed_ops",
+        )
+        return {name: getattr(plan, name) for name in names.split()}
+
+    def _gradients(
+        self, parameters: Tree, statistics: Tree, images: Tree, labels: Tree, number: jax.Array
+    ) -> tuple[tuple[Tree, Tree], jax.Array]:
+        def own_key(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+            """Workers that pulled the same state would drop the same units."""
+            return leaf.at[0].add(number) if path[-1].key == "key" else leaf
+
+        (loss, statistics), gradients = jax.value_and_grad(self._model.loss, has_aux=True)(
+            parameters, jax.tree.map_with_path(own_key, statistics), images, labels
+        )
+        if clip := self._settings.recipe.clip:
+            gradients, _ = optax.clip_by_global_norm(clip).update(gradients, optax.EmptyState())
+        return (gradients, statistics), loss

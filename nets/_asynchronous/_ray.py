@@ -1,0 +1,50 @@
+"""Starts or joins Ray, and keeps it from talking to anything else."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import ray
+
+from shoehorn.convert import DataError
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# Otherwise Ray swaps a loopback address for the one that reaches the internet.
+_ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_SECONDS_TO_ANSWER = 5
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    os.environ.update(_QUIET)
+    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address:
+        _check_answers(address)
+        ray.init(address, **options)  # type: ignore[arg-type]
+    else:
+        os.environ.update(_ONE_MACHINE)
+        # Even without a dashboard or usage figures, that process asks the clouds' metadata servers.
+        with (
+            mock.patch("ray._private.node.Node.start_api_server"),
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        ):
+            ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_answers(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"No Ray answers at {address}: {error}.\n"
+            "Give the HOST:PORT that ray start --head printed, or leave it out to start one here."
+        ) from None

@@ -1,0 +1,101 @@
+"""A classifier's run on a cluster, as replicas of pipelined stages."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+import numpy as np
+
+from shoehorn.profiler import install, split
+
+from . import _loader, _train
+from ._checkpoint import Checkpoint
+from ._data import DataSet
+from ._memory import Memory
+from ._model import Model
+from ._run import Step, Test
+from ._start import Options
+from ._state import State
+from ._team import Team
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The options that go to `split`."""
+
+    cluster: Path
+    stages: int | None
+    replicas: int | None
+    microbatches: int | None
+
+    def split(self, model: Model, batch_size: int, memory: Memory, compiles: bool | None) -> Any:
+        return split(
+            model.train_step,
+            self.cluster,
+            *model.abstract_arguments(batch_size),
+            budget=memory.budget,
+            policy=memory.policy,
+            offload_state=memory.offload_state,
+            stages=self.stages,
+            replicas=self.replicas,
+            microbatches=self.microbatches,
+            compile=compiles,
+        )
+
+
+def train(spread: Spread, team: Team, options: Options, memory: Memory) -> dict[str, Any]:
+    with team.joined():
+        return _train.train(options, memory, partial(_Pipelined, spread, team), team)
+
+
+class _Pipelined(_train.Classification):
+    def __init__(self, spread: Spread, team: Team, checkpoint: Checkpoint, data: DataSet) -> None:
+        super().__init__(checkpoint, data)
+        self._spread, self._team = spread, team
+
+    def plan(self, memory: Memory) -> tuple[Step, Test]:
+        batch_size = self._settings.recipe.batch_size
+        self._split = self._spread.split(self._model, batch_size, memory, compiles=True)
+        self._rows, self._account = self._split.rows, self._split.to_dict()
+        budget, test = self._account["budget_bytes"], _no_test
+        if not self._team.process_id:
+            click.echo(f"{self._split}\n", err=True)
+            # One device tests, so a model that it can't hold streams through it.
+            streams = memory.offload_state or self._split.stages > 1
+            alone = replace(memory, budget=budget, policy="auto", offload_state=streams)
+            test = self._planned_test(self._account["microbatch_size"], alone)
+        sharers = -(-self._account["devices"] // self._team.processes)
+        self._limit = budget * (sharers if jax.default_backend() == "cpu" else 1)
+        install(limit=self._limit)
+        return (lambda training, *batch: (training, training(*batch))), test
+
+    def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
+        settings, train = self._settings, self._data.train
+        if not len(self._rows):
+            # The split leaves this process's devices unused.
+            return (train.take(np.arange(0)) for _ in steps)
+        return _loader.shuffled(train, settings.recipe, steps, settings.seed, self._rows)
+
+    def place(self, state: State, memory: Memory) -> Any:
+        return self._split.start(state)
+
+    def gather(self, placed: Any) -> State | None:
+        return placed.state()
+
+    def notes(self, peak_bytes: int) -> dict[str, Any]:
+        plans, parts = self._account["stage_plans"], self._split.microbatches * self._split.replicas
+        counts = "offloaded_bytes", "recomputed_ops"
+        return {name: parts * sum(plan[name] for plan in plans) for name in counts} | {
+            "split": self._account,
+            "budget_bytes": self._limit,
+            "jit_bytes": None,
+            "process_peak_bytes": [peak for (peak,) in self._team.each([peak_bytes])],
+        }
+
+
+def _no_test(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {}

@@ -1,0 +1,134 @@
+"""Compiles a stage's tasks with `fit`'s planner, each for the memory that the rest leaves it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _jax
+from .._sizes import format_size
+from ..plan._graph import Op, Value, evaluate
+from ..plan._summary import Plan
+from ..pool._pool import arena_of, one_step_at_a_time
+from ..runtime._arguments import Arguments
+from ..runtime._chooser import Wishes
+from ..runtime._room import BudgetError
+from ..runtime._step import Step
+from ._prices import Means
+from ._program import Program
+from ._roles import Roles, is_inexact
+from ._tasks import Task
+
+_LEAST_STREAMED_BYTES = 64 << 10
+# The arrays beside a task leave holes, and fill their pages only in part.
+_SLACK_PAGES, _SLACK_SHARE = 4, 1 / 64
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one stage on its device."""
+
+    peak_bytes: int
+    offloaded_bytes: int
+    """For each microbatch."""
+    recomputed_ops: int
+    repeated_ops: int
+    """Those of them that the forward task ran first."""
+
+
+class FittedStage:
+    def __init__(
+        self,
+        program: Program,
+        stage: int,
+        device: jax.Device,
+        means: Means,
+        parts: int,
+        streams: bool,
+    ) -> None:
+        self._roles, self._device, self._means, self._parts = program.roles, device, means, parts
+        graph = program.roles.graph
+        self.streamed = frozenset(
+            leaf
+            for leaf, owner in enumerate(program.tasks.owners)
+            if streams and owner == stage
+            if graph.sizes[leaf] > _LEAST_STREAMED_BYTES and graph.can_offload(leaf)
+        )
+        self.occupancy = occupancy = program.occupancy(stage, self.streamed)
+        self._steps: dict[Task, Step] = {}
+        plans, needs = {}, [occupancy.between_tasks + self._slack(occupancy.between_tasks)]
+        for task, beside in occupancy.beside.items():
+            taken = beside + (self._slack(beside) if beside else 0)
+            try:
+                plans[task] = self._plan(task, max(1, means.budget - taken))
+            except BudgetError as refusal:
+                if taken + refusal.minimum_bytes <= means.budget:
+                    raise
+                needs.append(taken + refusal.minimum_bytes)
+        if max(needs) > means.budget:
+            raise TooSmallError(stage, max(needs))
+        peaks = (occupancy.beside[task] + plan.peak_bytes for task, plan in plans.items())
+        passes = [plan for task, plan in plans.items() if task.name in ("forward", "backward")]
+        repeated = program.tasks.repeated_ops[stage]
+        self.footprint = Footprint(
+            max([occupancy.between_tasks, *peaks]),
+            sum(plan.offloaded_bytes for plan in passes),
+            sum(plan.recomputed_ops for plan in passes) + repeated,
+            repeated,
+        )
+
+    def run(self, task: Task, inputs: list[Any]) -> Sequence[Any]:
+        with one_step_at_a_time:
+            return self._steps[task](Arguments(inputs))
+
+    def _slack(self, beside: int) -> int:
+        page = arena_of(self._device).stats().page
+        return min(
+            _SLACK_PAGES * page + int(_SLACK_SHARE * beside), 2 * self.occupancy.arrays * page
+        )
+
+    def _plan(self, task: Task, budget: int) -> Plan:
+        shapes = list(map(self._roles.held_as, task.reads))
+        function = _function(self._roles, task, self._parts)
+        traced = jax.jit(function, donate_argnums=tuple(range(task.donations))).trace(*shapes)
+        streamed = frozenset(at for at, value in enumerate(task.reads) if value in self.streamed)
+        wishes = Wishes(budget, self._means.policy, offload_state=False, always_streamed=streamed)
+        with one_step_at_a_time:
+            self._steps[task] = step = Step(traced, Arguments(shapes), self._device, wishes)
+            return step.untimed_plan(Arguments(shapes))
+
+
+class TooSmallError(Exception):
+    def __init__(self, stage: int, needed: int) -> None:
+        super().__init__(f"Stage {stage + 1} needs {format_size(needed)}.")
+        self.stage, self.needed = stage, needed
+
+
+def _function(roles: Roles, task: Task, parts: int) -> Callable[..., tuple[Any, ...]]:
+    graph, totals = roles.graph, roles.totals.keys() & task.writes
+
+    def function(*inputs: Any) -> tuple[Any, ...]:
+        if not task.ops:
+            return tuple(jnp.zeros_like(roles.held_as(value)) for value in task.writes)
+        given, outputs = dict(zip(task.reads, inputs, strict=True)), {}
+        env = {**graph.constants, **given}
+        for total in roles.totals.keys() & given.keys() - totals:
+            env[total] = given[total].astype(graph.avals[total].dtype)
+        for op in task.ops:
+            evaluate([_with_its_callers(op)], env)
+            for total in totals.intersection(op.outputs):
+                share = jnp.asarray(env[total], roles.held_as(total).dtype)
+                share = share / parts if parts > 1 and is_inexact(share) else share
+                outputs[total] = given[total] + share if total in given else share
+        return tuple(outputs[value] if value in totals else env[value] for value in task.writes)
+
+    function.__name__ = f"stage_{task.stage + 1}_{task.name}"
+    return function
+
+
+def _with_its_callers(op: Op) -> Op:
+    if not op.equation or not op.callers:
+        return op
+    return Op(_jax.inlined(op.equation, op.callers), op.operands, op.outputs)

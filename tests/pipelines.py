@@ -1,0 +1,81 @@
+"""Training steps and clusters for the tests of `split`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+
+def cluster(devices, memory="1GiB", nodes=1, **more):
+    return {
+        "nodes": nodes,
+        "devices_per_node": devices // nodes,
+        "device_memory": memory,
+        "device_tflops": 0.05,
+        "intra_node_gb_per_s": 5,
+        "inter_node_gb_per_s": 1,
+    } | more
+
+
+def perceptron(widths, rows, solver=None):
+    """A step, its state and its batch."""
+    rng, solver = np.random.default_rng(0), solver or optax.sgd(0.05, momentum=0.9)
+    layers = [
+        (rng.standard_normal((a, b), np.float32) / np.float32(a**0.5), np.zeros(b, np.float32))
+        for a, b in zip(widths, widths[1:], strict=False)
+    ]
+
+    def loss_of(layers, x, y):
+        for weight, bias in layers:
+            x = jnp.tanh(x @ weight + bias)
+        return jnp.mean((x - y) ** 2)
+
+    def step(state, x, y):
+        loss, gradients = jax.value_and_grad(loss_of)(state[0], x, y)
+        updates, solver_state = solver.update(gradients, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), solver_state), loss
+
+    batch = [rng.standard_normal((rows, widths[end]), np.float32) for end in (0, -1)]
+    return step, jax.tree.map(np.array, (layers, solver.init(layers))), batch
+
+
+def language_model(rows=8, width=16, words=24):
+    """With all that ties stages together: a shared embedding, a long skip, one key, a penalty, a
+    frozen layer, clipping, a moving average, and figures beside the loss."""
+    rng = np.random.default_rng(0)
+    solver = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(optax.linear_schedule(1, 0, 9)))
+
+    def weight(*shape):
+        return rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
+
+    def loss_of(own, frozen, key, batch):
+        x = first = own["table"][batch["tokens"]] @ frozen
+        for number, block in enumerate(own["blocks"]):
+            kept = jax.random.bernoulli(jax.random.fold_in(key, number), 0.8, x.shape)
+            x += jax.checkpoint(lambda x, w: jax.nn.gelu(x @ w))(jnp.where(kept, x, 0), block)
+        noise = jax.vmap(jax.random.normal)(jax.random.split(key, len(x)))
+        logits = own["heat"] * (x + first * noise[:, None, None]) @ own["table"].T
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"]).mean()
+        penalty = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(own))
+        return loss + 1e-3 * penalty, (logits.argmax(-1) == batch["next"]).sum()
+
+    def step(state, batch):
+        key, used = jax.random.split(state["key"])
+        (loss, right), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+            state["own"], state["frozen"], used, batch
+        )
+        updates, solver_state = solver.update(gradients, state["solver"])
+        own = optax.apply_updates(state["own"], updates)
+        average = optax.incremental_update(own, state["average"], 0.1)
+        shown = {"loss": loss, "perplexity": jnp.exp(loss), "right": right}
+        shown |= {"gradient": optax.tree.norm(gradients), "size": optax.tree.norm(state["own"])}
+        return state | {"own": own, "average": average, "solver": solver_state, "key": key}, shown
+
+    own = {
+        "table": weight(words, width),
+        "blocks": [weight(width, width) for _ in range(3)],
+        "heat": np.float32(1),
+    }
+    state = {"own": own, "average": own, "frozen": weight(width, width), "key": jax.random.key(0)}
+    tokens = rng.integers(0, words, (2, rows, 6), np.int32)
+    return step, state | {"solver": solver.init(own)}, [{"tokens": tokens[0], "next": tokens[1]}]
