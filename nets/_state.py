@@ -46,11 +46,5 @@ def descend(
 ) -> tuple[State, jax.Array]:
     """One step. From the parameters, `loss_of` gives the loss and the new statistics."""
     (loss, statistics), gradients = jax.value_and_grad(loss_of, has_aux=True)(state.parameters)
-    return updated(solver, state, gradients, statistics), loss
-
-
-def updated(
-    solver: optax.GradientTransformation, state: State, gradients: Tree, statistics: Tree
-) -> State:
     updates, solver_state = solver.update(gradients, state.solver, state.parameters)
-    return State(optax.apply_updates(state.parameters, updates), statistics, solver_state)
+    return State(optax.apply_updates(state.parameters, updates), statistics, solver_state), loss

@@ -60,6 +60,12 @@ def spawn(tmp_path):
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     holding = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
+    environment = {
+        "PYTHONPATH": str(Path(__file__).parent),
+        "HOME": str(tmp_path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
     with ExitStack() as stack:
         holder = stack.enter_context(subprocess.Popen(holding, stdin=subprocess.PIPE, **pipes))
         if not holder.stdout.readline():
@@ -70,7 +76,7 @@ def spawn(tmp_path):
             process = subprocess.Popen(
                 [*entering, Path(sys.executable).with_name(name), *map(str, arguments)],
                 cwd=tmp_path,
-                env=os.environ | {"PYTHONPATH": str(Path(__file__).parent), "JAX_PLATFORMS": "cpu"},
+                env=os.environ | environment,
                 **pipes,
             )
             stack.enter_context(process)

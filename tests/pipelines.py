@@ -1,5 +1,7 @@
 """Training steps and clusters for the tests of `split`."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,13 +19,16 @@ def cluster(devices, memory="1GiB", nodes=1, **more):
     } | more
 
 
-def perceptron(widths, rows, solver=None):
+def perceptron(widths, rows, *, shapes_only=False):
     """A step, its state and its batch."""
-    rng, solver = np.random.default_rng(0), solver or optax.sgd(0.05, momentum=0.9)
-    layers = [
-        (rng.standard_normal((a, b), np.float32) / np.float32(a**0.5), np.zeros(b, np.float32))
-        for a, b in zip(widths, widths[1:], strict=False)
-    ]
+    rng, solver = np.random.default_rng(0), optax.sgd(0.05, momentum=0.9)
+
+    def array(*shape, scale=1):
+        if shapes_only:
+            return jax.ShapeDtypeStruct(shape, np.float32)
+        return rng.standard_normal(shape, np.float32) * np.float32(scale)
+
+    layers = [(array(a, b, scale=a**-0.5), array(b, scale=0)) for a, b in pairwise(widths)]
 
     def loss_of(layers, x, y):
         for weight, bias in layers:
@@ -35,8 +40,8 @@ def perceptron(widths, rows, solver=None):
         updates, solver_state = solver.update(gradients, state[1], state[0])
         return (optax.apply_updates(state[0], updates), solver_state), loss
 
-    batch = [rng.standard_normal((rows, widths[end]), np.float32) for end in (0, -1)]
-    return step, jax.tree.map(np.array, (layers, solver.init(layers))), batch
+    momenta = jax.tree.map(lambda x: array(*x.shape, scale=0), jax.eval_shape(solver.init, layers))
+    return step, (layers, momenta), [array(rows, widths[0]), array(rows, widths[-1])]
 
 
 def language_model(rows=8, width=16, words=24):

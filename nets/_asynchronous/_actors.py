@@ -1,7 +1,6 @@
 """What runs in Ray's processes."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from .._checkpoint import Checkpoint, Settings
 from .._layers import Tree
 from .._memory import Memory
 from .._start import open_data
-from .._state import State, updated
+from .._state import State
 from . import _shards
 
 
@@ -25,28 +24,45 @@ class Report(NamedTuple):
 
 
 class Server:
-    """Holds one shard of the state on its host."""
+    """Holds one shard of the state on its host.
+
+    With momentum, even one update's delay can make a usual rate diverge. So an update is divided by
+    one more than its gradient's age (Zhang et al., arXiv 1511.05950), and a worker is given the
+    parameters as they will probably be when its gradient comes (Kosson et al., arXiv 2003.11666).
+    """
 
     def __init__(self, settings: Settings) -> None:
         jax.config.update("jax_platforms", "cpu")
         self._solver = replace(settings.recipe, clip=0).make_solver(settings.steps)
-        self._update = jax.jit(partial(updated, self._solver))
+        self._update = jax.jit(self._updated)
 
     def load(self, shard: State) -> None:
         """The workers clip, which leaves the solver's arrays as they are but nests them anew."""
         self._nesting = jax.tree.structure(shard.solver)
         own = jax.tree.structure(jax.eval_shape(self._solver.init, shard.parameters))
         self._state = shard._replace(solver=own.unflatten(jax.tree.leaves(shard.solver)))
+        self._latest = jax.tree.map(np.zeros_like, shard.parameters)
 
-    def read(self) -> tuple[Tree, Tree]:
-        return jax.device_get((self._state.parameters, self._state.statistics))
+    def read(self, updates_ahead: int) -> tuple[Tree, Tree]:
+        now, latest = jax.device_get((self._state.parameters, self._latest))
+        ahead = jax.tree.map(lambda array, update: array + updates_ahead * update, now, latest)
+        return ahead, jax.device_get(self._state.statistics)
 
-    def apply(self, pushed: tuple[Tree, Tree]) -> None:
-        self._state = jax.block_until_ready(self._update(self._state, *pushed))
+    def apply(self, pushed: tuple[Tree, Tree], age: int) -> None:
+        self._state, self._latest = jax.block_until_ready(self._update(self._state, *pushed, age))
 
     def state(self) -> State:
         state = jax.device_get(self._state)
         return state._replace(solver=self._nesting.unflatten(jax.tree.leaves(state.solver)))
+
+    def _updated(
+        self, state: State, gradients: Tree, statistics: Tree, age: jax.Array
+    ) -> tuple[State, Tree]:
+        updates, solver_state = self._solver.update(gradients, state.solver, state.parameters)
+        updates = optax.tree.scale(1 / (1 + age), updates)
+        return State(
+            optax.apply_updates(state.parameters, updates), statistics, solver_state
+        ), updates
 
 
 class Worker:

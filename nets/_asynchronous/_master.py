@@ -92,11 +92,9 @@ class Master:
             seat.is_ready and self._version - seat.version <= self._staleness
             for seat in self._waiting.values()
         )
-        if not (takers := self._idle[: max(0, self._staleness + 1 - busy)]):
-            return
-        shards = [server.read.remote() for server in self._servers]
-        for seat in takers:
-            self._idle.pop(0)
+        for before in range(busy, min(busy + len(self._idle), self._staleness + 1)):
+            seat = self._idle.pop(0)
+            shards = [server.read.remote(before) for server in self._servers]
             seat.batch = heapq.heappop(self._again) if self._again else next(self._numbers)
             work = seat.actor.work.options(num_returns=1 + len(shards))
             report, *seat.pushed = work.remote(seat.batch, *shards)
@@ -124,7 +122,9 @@ class Master:
             return None
         with _needing_servers():
             ray.get(self._applying)
-        self._applying = [s.apply.remote(own) for s, own in zip(self._servers, pushed, strict=True)]
+        self._applying = [
+            s.apply.remote(own, age) for s, own in zip(self._servers, pushed, strict=True)
+        ]
         self._version += 1
         self.ages[age] += 1
         return answer.loss

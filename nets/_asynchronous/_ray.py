@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from unittest import mock
 
 import ray
@@ -33,7 +34,9 @@ def connected(address: str | None) -> Iterator[None]:
         ):
             ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)  # type: ignore[arg-type]
     try:
-        yield
+        # Ray prints its own news of a lost process.
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
         ray.shutdown()
 
