@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ _GPUS = {
     "host_gb_per_s": 25,
 }
 # Each is a network, a batch size, a device's memory, the stages, the replicas and the microbatches.
-_CASES = (
+_ON_CPUS = (
     ("lenet", 256, "1GiB", 1, 2, 1),
     ("lenet", 256, "1GiB", 2, 1, 4),
     ("cifar10", 256, "1GiB", 1, 2, 1),
@@ -32,6 +34,12 @@ _CASES = (
     ("resnet20", 128, "32MiB", 2, 1, 4),
     ("alexnet", 32, "2GiB", 2, 1, 2),
 )
+_ON_GPU = (
+    ("resnet50", 256, "32GiB", 1, 1, 2),
+    ("resnet50", 256, "4GiB", 1, 1, 2),
+    ("vgg16", 256, "32GiB", 1, 1, 4),
+)
+_STEPS = 12
 
 
 @click.group(help=__doc__)
@@ -70,52 +78,63 @@ def speedups(network: str, batch_size: int, memory: str) -> None:
 
 
 @main.command()
-@click.option("--steps", type=click.IntRange(min=2), default=8, show_default=True)
-def predictions(steps: int) -> None:
-    """Predicted against measured, in two processes that have one core each."""
-    rates = json.loads(_output(_start_on(0, sys.executable, __file__, "rates")))
-    click.echo(f"A device: {rates}")
+def predictions() -> None:
+    """Predicted against measured, in two processes that have one CPU core each."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    _compare(_ON_CPUS, processes=2)
+
+
+@main.command("one-gpu")
+def one_gpu() -> None:
+    """Predicted against measured, with microbatches on one GPU."""
+    _compare(_ON_GPU, processes=1)
+
+
+def _compare(cases: Sequence[tuple[Any, ...]], processes: int) -> None:
+    cores = list(range(processes)) if processes > 1 else [None]
+    device = json.loads(_output(_start_on(cores[0], sys.executable, __file__, "rates")))
     click.echo(
-        "| Network | Batch | Memory | Stages | Replicas | Microbatches | Estimated, MiB | "
-        "Compiled, MiB | Measured, MiB | Predicted, ms | Measured, ms |\n|---|" + "--:|" * 10
+        f"A device: {device}\n\n| Network | Batch | Memory | Stages, replicas, microbatches | "
+        "Estimated, MiB | Compiled, MiB | Measured, MiB | Predicted, ms | Measured, ms |\n|---|"
+        + "--:|"
+        * 8
     )
-    for network, batch_size, memory, *shape in _CASES:
+    for network, batch_size, memory, *shape in cases:
         with tempfile.TemporaryDirectory() as folder:
-            described = rates | {"nodes": 2, "devices_per_node": 1, "device_memory": memory}
-            options = (
+            described = device | {
+                "nodes": processes,
+                "devices_per_node": 1,
+                "device_memory": memory,
+            }
+            options = [
                 network,
                 "--cluster",
                 _write(Path(folder), described),
                 "--batch-size",
                 batch_size,
-            )
-            for name, count in zip(
-                ("--stages", "--replicas", "--microbatches"), shape, strict=True
-            ):
-                options += name, count
-            estimated, compiled = (
-                json.loads(_output(_start_on(0, *_SHOEHORN, "split", *options, "--json", how)))
-                for how in ("--no-compile", "--compile")
-            )
-            options += "--data", "synthetic", "--steps", steps, "--out", Path(folder, "run")
-            options += "--coordinator", "127.0.0.1:7000", "--processes", 2
+            ]
+            options += chain(*zip(("--stages", "--replicas", "--microbatches"), shape, strict=True))
+            estimated = json.loads(_output(_start("split", *options, "--json", "--no-compile")))
+            options += "--data", "synthetic", "--steps", _STEPS, "--out", Path(folder, "run")
+            team = "--coordinator", "127.0.0.1:7000", "--processes", processes, "--process-id"
             for process in [
-                _start_on(n, *_SHOEHORN, "train", *options, "--process-id", n) for n in range(2)
+                _start_on(n, *_SHOEHORN, "train", *options, *(() if n is None else (*team, n)))
+                for n in cores
             ]:
                 _output(process)
             run = json.loads(Path(folder, "run", "summary.json").read_bytes())
-        peaks = [[own["peak_bytes"] for own in s["stage_plans"]] for s in (estimated, compiled)]
+        peaks = [[own["peak_bytes"] for own in s["stage_plans"]] for s in (estimated, run["split"])]
         # Process 0 has the last stage.
         peaks.append(run["process_peak_bytes"][::-1])
-        cells = [network, batch_size, memory, *shape]
-        cells += [", ".join(f"{size / 2**20:.1f}" for size in own) for own in peaks]
-        cells += [f"{1e3 * own['step_seconds']:,.0f}" for own in (compiled, run)]
+        cells = [f"`{network}`", batch_size, memory, ", ".join(map(str, shape))]
+        cells += [", ".join(f"{size / 2**20:,.1f}" for size in own) for own in peaks]
+        cells += [f"{1e3 * own['step_seconds']:,.0f}" for own in (run["split"], run)]
         click.echo(f"| {' | '.join(map(str, cells))} |")
 
 
 @main.command(hidden=True)
 def rates() -> None:
-    """Of this process's CPU device: a large product, and a large sum of two arrays."""
+    """Of this process's device: a convolution with its gradients, and a sum of two long arrays."""
     import jax
     import jax.numpy as jnp
 
@@ -123,16 +142,24 @@ def rates() -> None:
         call, best = jax.jit(function), float("inf")
         for _ in range(8):
             start = time.perf_counter()
-            call(*arrays).block_until_ready()
+            jax.block_until_ready(call(*arrays))
             best = min(best, time.perf_counter() - start)
         return best
 
-    square, long = jnp.ones((1024, 1024)), jnp.ones(1 << 21)
+    def loss(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        layout = "NHWC", "HWIO", "NHWC"
+        made = jax.lax.conv_general_dilated(images, kernel, (1, 1), "SAME", None, None, layout)
+        return jnp.sum(made**2)
+
+    count, width = (32, 32) if jax.default_backend() == "cpu" else (512, 128)
+    images, kernel = jnp.ones((count, 32, 32, width)), jnp.ones((3, 3, width, width))
+    flops, long = 3 * 2 * images.size * 9 * width, jnp.ones(4 * images.size)
     measured = {
-        "device_tflops": round(2 * 1024**3 / seconds(jnp.dot, square, square) / 1e12, 3),
-        "device_gb_per_s": round(3 * long.nbytes / seconds(jnp.add, long, long + 1) / 1e9, 1),
+        "device_tflops": flops / seconds(jax.grad(loss, (0, 1)), images, kernel) / 1e12,
+        "device_gb_per_s": 3 * long.nbytes / seconds(jnp.add, long, long + 1) / 1e9,
     }
-    click.echo(json.dumps(measured | {"intra_node_gb_per_s": 1, "inter_node_gb_per_s": 1}))
+    assumed = {"intra_node_gb_per_s": 1, "inter_node_gb_per_s": 1}
+    click.echo(json.dumps({key: float(f"{rate:.3g}") for key, rate in measured.items()} | assumed))
 
 
 @main.command()

@@ -38,7 +38,8 @@ _PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomp
 @_options.asynchronous
 def train(**options: Any) -> None:
     """Train a network within a memory budget, and test it. `shoehorn nets` lists the networks."""
-    spread, team, crew = (take_group(options, kind) for kind in (Spread, Team, Crew))
+    spread, team = take_group(options, Spread), take_group(options, Team)
+    crew = take_group(options, Crew)
     if spread and crew:
         raise click.UsageError("Give --cluster or --workers, not both.")
     if team and not spread:

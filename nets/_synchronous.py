@@ -61,7 +61,8 @@ class _Pipelined(_train.Classification):
         batch_size = self._settings.recipe.batch_size
         self._split = self._spread.split(self._model, batch_size, memory, compiles=True)
         self._rows, self._account = self._split.rows, self._split.to_dict()
-        budget, test = self._account["budget_bytes"], _no_test
+        budget = self._account["budget_bytes"]
+        test: Test = _no_test
         if not self._team.process_id:
             click.echo(f"{self._split}\n", err=True)
             # One device tests, so a model that it can't hold streams through it.

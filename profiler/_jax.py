@@ -221,7 +221,7 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Seq
 
 
 def inlined(equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn]) -> core.JaxprEqn:
-    """With the scopes of the calls around it, innermost first, and the nearest line of the user's."""
+    """With the scopes of the calls around it, innermost first, and the user's nearest line."""
     sources = [own.source_info for own in (equation, *callers)]
     scopes = source_info_util.NameStack(sum((own.name_stack.stack for own in sources[::-1]), ()))
     source = next(

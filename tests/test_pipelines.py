@@ -13,11 +13,20 @@ from shoehorn.profiler import BudgetError, install, profile, split
 ON_CPU = jax.default_backend() == "cpu"
 # A GPU's pages have 2 MiB, so its arrays have to be larger for a budget to mean anything.
 SCALE = 1 if ON_CPU else 64
+SHARE_A_POOL = ON_CPU or jax.device_count() == 1
+
+
+@pytest.fixture(autouse=True)
+def stages_share_a_lone_gpu(monkeypatch):
+    if jax.device_count() == 1:
+        for module in ("_pipeline", "_split"):
+            name = f"shoehorn.profiler.cluster.{module}.devices_of"
+            monkeypatch.setattr(name, lambda described: jax.devices() * described.devices)
 
 
 def found_for(step, state, batch, devices, memory="1GiB", link=None, **options):
-    if devices > jax.device_count():
-        pytest.skip(f"needs {devices} devices")
+    if options.get("replicas", 1) > jax.device_count():
+        pytest.skip("Replicas need devices of their own.")
     described = cluster(devices, memory, **({"host_gb_per_s": link} if link else {}))
     return split(step, described, state, *batch, compile=True, **options)
 
@@ -75,7 +84,7 @@ def test_state_streams_through_a_device_that_cannot_hold_it(pool):
 
 
 def within_its_prediction(pool, found, state, batch):
-    account, sharers = found.to_dict(), found.stages if ON_CPU else 1
+    account, sharers = found.to_dict(), found.stages if SHARE_A_POOL else 1
     gc.collect()
     pool.trim()
     others, peaks = pool.stats(), [own["peak_bytes"] for own in account["stage_plans"]]
@@ -83,7 +92,7 @@ def within_its_prediction(pool, found, state, batch):
     with profile() as recording:
         results = trained(found, state, batch)
     measured = recording.peak_bytes - others.live_bytes
-    assert 0.95 * max(peaks) <= measured <= 1.05 * (sum(peaks) if ON_CPU else max(peaks))
+    assert 0.95 * max(peaks) <= measured <= 1.05 * (sum(peaks) if SHARE_A_POOL else max(peaks))
     return results
 
 

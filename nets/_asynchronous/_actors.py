@@ -40,7 +40,7 @@ class Server:
         """The workers clip, which leaves the solver's arrays as they are but nests them anew."""
         self._nesting = jax.tree.structure(shard.solver)
         own = jax.tree.structure(jax.eval_shape(self._solver.init, shard.parameters))
-        self._state = shard._replace(solver=own.unflatten(jax.tree.leaves(shard.solver)))
+        self._state = shard._replace(solver=jax.tree.unflatten(own, jax.tree.leaves(shard.solver)))
         self._latest = jax.tree.map(np.zeros_like, shard.parameters)
 
     def read(self, updates_ahead: int) -> tuple[Tree, Tree]:
@@ -53,7 +53,9 @@ class Server:
 
     def state(self) -> State:
         state = jax.device_get(self._state)
-        return state._replace(solver=self._nesting.unflatten(jax.tree.leaves(state.solver)))
+        return state._replace(
+            solver=jax.tree.unflatten(self._nesting, jax.tree.leaves(state.solver))
+        )
 
     def _updated(
         self, state: State, gradients: Tree, statistics: Tree, age: jax.Array

@@ -1,4 +1,4 @@
-"""A server's shard of a tree has an equal stretch of each array, so the solver works on it as is."""
+"""A server's shard has an equal stretch of each array of a tree, so that any solver takes it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def cut(tree: Tree, count: int) -> list[Tree]:
 
     leaves, structure = jax.tree.flatten(tree)
     cut_leaves = list(map(stretches, leaves))
-    return [structure.unflatten(own[number] for own in cut_leaves) for number in range(count)]
+    return [jax.tree.unflatten(structure, [own[n] for own in cut_leaves]) for n in range(count)]
 
 
 def join(shards: Sequence[Tree], like: Tree) -> Tree:

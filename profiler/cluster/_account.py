@@ -49,7 +49,7 @@ def reason(loser: Candidate, winner: Candidate) -> str:
 def stage_plans(
     candidate: Candidate, layers: Layers, footprints: Sequence[Footprint] | None
 ) -> list[dict[str, Any]]:
-    compiled = footprints or [None] * candidate.stages
+    compiled: Sequence[Footprint | None] = footprints or [None] * candidate.stages
     rows = zip(candidate.cuts, candidate.cuts[1:], candidate.prices, compiled, strict=False)
     return [
         {
@@ -72,7 +72,7 @@ def _memory_plan(price: Price, footprint: Footprint | None) -> str:
     if footprint:
         ops = footprint.recomputed_ops - footprint.repeated_ops
         recomputed = ops and f"{ops:,} ops"
-    parts = [
+    parts: list[Any] = [
         price.streams and "streams its state",
         price.repeats and "repeats its forward pass",
         recomputed and f"recomputes {recomputed}",
@@ -106,8 +106,10 @@ def text(account: Mapping[str, Any]) -> str:
         "Stages": f"{account['stages']:,}",
         "Replicas": f"{account['replicas']:,}, on {account['devices_used']:,} of "
         f"{account['devices']:,} devices",
-        "Microbatches": f"{account['microbatches']:,} a replica, each of {account['microbatch_size']:,}"
-        + ", with batch statistics of its own" * account["changes_batch_statistics"],
+        "Microbatches": f"{account['microbatches']:,} a replica, each of "
+        f"{account['microbatch_size']:,}"
+        + ", with batch statistics of its own"
+        * account["changes_batch_statistics"],
         "Predicted step": f"{_time(account['step_seconds'])}: "
         + ", ".join(f"{cause} {causes[cause] / account['step_seconds']:.0%}" for cause in _CAUSES),
         "Speed-up": f"{account['speedup']:,.2f} over one device with unlimited memory",

@@ -101,7 +101,7 @@ class Chooser:
             f"this step needs at least {format_size(least)} ({least} bytes) on each of these "
             f"devices, as {leanest.stages:,} stage{'s' * (leanest.stages > 1)}, and they have "
             f"{format_size(self.means.budget)}.\nIts state holds {format_size(state.sum())}, with "
-            f"{format_size(state.max())} at the {self.layers.mains[state.argmax()].describe()}. "
+            f"{format_size(state.max())} at the {self.layers.mains[int(state.argmax())].describe()}. "
             f"{', or '.join(advice)}.",
             least,
         )

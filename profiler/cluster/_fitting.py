@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .. import _jax
 from .._sizes import format_size
-from ..plan._graph import Op, Value, evaluate
+from ..plan._graph import Op, evaluate
 from ..plan._summary import Plan
 from ..pool._pool import arena_of, one_step_at_a_time
 from ..runtime._arguments import Arguments

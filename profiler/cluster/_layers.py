@@ -45,9 +45,14 @@ class Layers:
 
 def find_layers(roles: Roles) -> Layers:
     graph, totals = roles.graph, tuple(roles.totals)
-    effects = [v for op in roles.of if roles.of[op] is not Role.UPDATE for v in op.outputs]
-    repeated = [op for op in graph.ops if roles.of.get(op) is not Role.UPDATE]
-    repeated = [op for op in needed_ops(repeated, effects) if op in roles.of or not op.has_effects]
+    repeated = needed_ops(
+        [
+            op
+            for op in graph.ops
+            if (roles.of[op] is not Role.UPDATE if op in roles.of else not op.has_effects)
+        ],
+        totals,
+    )
     _, nodes = group_into_nodes(
         replace(graph, ops=tuple(repeated), results=totals, returned=totals)
     )
@@ -66,11 +71,9 @@ def find_layers(roles: Roles) -> Layers:
     updates = _place_update(roles, {total: made_in[total] for total in totals}, last)
     for old, new in zip(roles.state, graph.results, strict=False):
         updates.setdefault(roles.makers[new], readers.get(old, homes.get(new, last)))
-    for op in (*map(roles.makers.__getitem__, graph.results), *graph.ops):
-        if op not in roles.of and (
-            op.has_effects or op.outputs[0] in graph.results[roles.states :]
-        ):
-            updates.setdefault(op, last)
+    effects = (op for op in graph.ops if op not in roles.of and op.has_effects)
+    for op in (*map(roles.makers.__getitem__, graph.results), *effects):
+        updates.setdefault(op, last)
     owners = [updates[roles.makers[new]] for new in graph.results[: roles.states]]
     owned = _spread(roles, dict(enumerate(owners)))
     return Layers(

@@ -17,6 +17,8 @@ Ints = NDArray[np.int64]
 _INTRA_NODE_SECONDS, _INTER_NODE_SECONDS = 1e-5, 3e-5
 # The rest is for holes, and for the workspaces that only a compiler knows.
 _USABLE = 0.97
+# In a longer stage, `fit` recomputes whole segments, and each only once.
+_MOST_LAYERS_REDONE_OFTEN = 200
 
 
 class Shape(NamedTuple):
@@ -93,7 +95,7 @@ class Sized:
             return most
 
         self.sent_on, self.sent_back = tables.sent_on.at(examples), tables.sent_back.at(examples)
-        self.sent_once = tables.sent_once
+        self.sent_once, self.total_bytes = tables.sent_once, tables.totals.sum()
         sized = tables.forward_seconds, tables.backward_seconds, tables.saved, tables.fed
         fixed = tables.update_seconds, tables.state, tables.parameters, tables.totals, tables.waits
         amounts = *(table.at(examples) for table in sized), *fixed, self.sent_on[1:]
@@ -138,6 +140,9 @@ class Pricer:
             best = Price(*(np.where(is_better, *pair) for pair in zip(way, best, strict=True)))
         return best
 
+    def least_ending(self, stages: int) -> float:
+        return float(self._reducing(self.sized.total_bytes / stages))
+
     @property
     def _may_recompute(self) -> bool:
         return self._means.policy in ("auto", "recompute")
@@ -163,11 +168,9 @@ class Pricer:
         fitting = offloaded = recomputed = np.zeros_like(peak)
         if is_whole and self._means.policy != "none":
             lean = held + least_working
-            kept, checkpoints = self._budget - lean, 2 * np.sqrt(saved * crossing / (stop - first))
+            checkpoints, passes = _recomputing(saved, crossing, stop - first, self._budget - lean)
             lacking = np.clip(held + saved + working - self._budget, 0, saved)
-            fitting, offloaded, recomputed = self._evicting(
-                lacking, saved, forward, kept >= checkpoints
-            )
+            fitting, offloaded, recomputed = self._evicting(lacking, saved, forward, passes)
             lean = lean if self._may_offload else lean + checkpoints
             least = np.minimum(least, np.maximum(lean, at_end))
             peak = np.clip(self._budget, least, peak)
@@ -198,18 +201,18 @@ class Pricer:
         return self._means.policy in ("auto", "offload")
 
     def _evicting(
-        self, lacking: Floats, saved: Floats, forward: Floats, has_checkpoints: Any
+        self, lacking: Floats, saved: Floats, forward: Floats, passes: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """The time, the bytes that are offloaded, and the share that is recomputed."""
         saved, link = np.maximum(saved, 1), self._hardware.link_bytes_per_second
+        each_byte = forward * passes / saved
         if not self._may_offload:
-            return forward * lacking / saved, np.zeros_like(lacking), lacking / saved
+            return each_byte * lacking, np.zeros_like(lacking), lacking / saved
         unhidden = np.maximum(0, lacking - link * forward)
-        recomputes = self._may_recompute & has_checkpoints & (forward / saved < 2 / link)
-        recomputed = np.where(recomputes, unhidden, 0)
+        recomputed = np.where(self._may_recompute & (each_byte < 2 / link), unhidden, 0)
         offloaded = lacking - recomputed
         copying = 2 * (unhidden - recomputed + self._hardware.copy_drag * offloaded) / link
-        return copying + forward * recomputed / saved, offloaded, recomputed / saved
+        return copying + each_byte * recomputed, offloaded, recomputed / saved
 
     def _link(self, depth: int) -> tuple[float, float]:
         """The rate and the latency between the stage at that depth and the one before it."""
@@ -229,3 +232,16 @@ class Pricer:
         each_byte = (1 - 1 / near) / self._intra + (1 - 1 / far) * sharers / self._inter
         latency = math.log2(near) * _INTRA_NODE_SECONDS + math.log2(far) * _INTER_NODE_SECONDS
         return 2 * (size * each_byte + latency)
+
+
+def _recomputing(
+    saved: Floats, crossing: Floats, layers: Ints, room: Floats
+) -> tuple[Floats, Floats]:
+    """The least room for checkpoints, and how often a dropped value is made again in this room.
+
+    Once is enough with the square root's worth of Chen et al. (arXiv 1604.06174).
+    """
+    checkpoint = crossing / layers
+    for_once = 2 * np.sqrt(saved * checkpoint)
+    least = np.where(layers > _MOST_LAYERS_REDONE_OFTEN, for_once, 2 * checkpoint)
+    return least, np.maximum(1, for_once / np.maximum(room, 1))

@@ -73,8 +73,9 @@ def find_roles(graph: Graph, states: int) -> Roles:
     if not read.isdisjoint(graph.arguments[states:]):
         raise unsplittable("its update reads the batch", "Let it read only means over the batch.")
     shares = read.union(graph.results).intersection(makers)
+    shown_only = shares.difference(read, graph.results[:states])
     for value in shares:
-        aval, is_shown_only = graph.avals[value], value not in read.union(graph.results[:states])
+        aval, is_shown_only = graph.avals[value], value in shown_only
         if not is_inexact(aval) and not (is_shown_only and jnp.issubdtype(aval.dtype, np.integer)):
             raise unsplittable(
                 f"the {makers[value].describe()} gives {aval.dtype}, which has no mean",

@@ -25,6 +25,8 @@ _MOST_STARTS = 1024
 _FINE_LIMITS = 1.015 ** np.arange(32)
 _COARSE_LIMITS = 16
 _PROBES = 16
+# A batch with many divisors has thousands of shapes. The likeliest come first.
+_PATIENCE = 4000
 _LEAST_MEMORY_WITHIN = 0.005
 _BOUNDLESS = 2**62
 
@@ -83,6 +85,7 @@ class Search:
     ) -> None:
         self._cluster, self._batch_size, self._wanted = cluster, batch_size, wanted
         self._layers, self._sized = len(tables), cache(partial(Sized, tables))
+        self._stages_tried = 0
         self.shapes = [
             shape
             for shape in _shapes(cluster, batch_size, wanted)
@@ -103,7 +106,7 @@ class Search:
         return self.unpipelined(Shape(1, 1, 1), Means(_BOUNDLESS, "none", False))
 
     def best(self, means: Means) -> list[Candidate]:
-        """The fastest, and then the fastest with other replicas or with far fewer or more stages."""
+        """The fastest, and then those with other replicas or with far fewer or more stages."""
         found: dict[tuple[int, int], Candidate] = {}
 
         def ranked() -> list[Candidate]:
@@ -112,11 +115,12 @@ class Search:
         def bound() -> float:
             return leaders[-1].seconds if len(leaders := ranked()) == _KEPT else math.inf
 
-        pricers = sorted((self.pricer(shape, means) for shape in self.shapes), key=self._hope)
+        pricers = sorted((self.pricer(shape, means) for shape in self.shapes), key=self._guess)
         for extend in (_filling, _every_way)[: 1 + (self._layers <= _MOST_LAYERS_TRIED_ALL)]:
+            self._stages_tried = 0
             for pricer in pricers:
-                if self._hope(pricer) > bound():
-                    break
+                if self._hope(pricer) > bound() or self._stages_tried > _PATIENCE:
+                    continue
                 for candidate in self._sweep(pricer, extend, bound()):
                     key = candidate.shape.replicas, candidate.stages.bit_length()
                     found[key] = min(found.get(key, candidate), candidate, key=_rank)
@@ -154,8 +158,21 @@ class Search:
 
     def _hope(self, pricer: Pricer) -> float:
         """No step of that shape is shorter."""
-        share = (pricer.shape.microbatches - 1) / self._most_stages(pricer.shape)
-        return pricer.sized.computing[-1] * (1 + share)
+        stages = self._most_stages(pricer.shape)
+        turns = 1 + (pricer.shape.microbatches - 1) / stages
+        return turns * pricer.sized.computing[-1] + pricer.least_ending(stages)
+
+    def _guess(self, pricer: Pricer) -> tuple[float, float]:
+        """From one stage of the longest pipeline, in its middle and at the end of a node."""
+        stages, in_node = (
+            self._most_stages(pricer.shape),
+            pricer.shape.stages_in_node(self._cluster),
+        )
+        length, depth = self._layers // stages, min(stages, in_node * (stages // 2 // in_node + 1))
+        first = np.array([(self._layers - length) // 2])
+        price = pricer.price(first, first + length, depth)
+        turns = stages + pricer.shape.microbatches - 1
+        return (turns * price.seconds + price.ending).item(), self._hope(pricer)
 
     def _sweep(
         self, pricer: Pricer, extend: _Extend, bound: float, *, has_limits: bool = True
@@ -168,12 +185,15 @@ class Search:
             limits = np.r_[fine, np.geomspace(fine[-1], 2 * computing[-1], _COARSE_LIMITS), limits]
         zeros = np.zeros(len(limits))
         everything = np.full(len(limits), self._layers)
-        starts, history = _Starts(everything, zeros, zeros, zeros, limits, everything), []
+        starts, history = (
+            _Starts(everything, zeros, zeros, zeros, limits, everything),
+            list[_Starts](),
+        )
         for depth in range(1, most + 1):
             parent, first = extend(
                 pricer, starts, depth, max(0, (self._wanted.stages or 0) - depth)
             )
-            old = starts.only(parent)
+            old, self._stages_tried = starts.only(parent), self._stages_tried + 1
             price = pricer.price(first, old.first, depth)
             slowest = np.maximum(old.slowest, price.seconds)
             ending = np.maximum(old.ending, price.ending)

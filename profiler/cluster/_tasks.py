@@ -11,7 +11,8 @@ from ..plan._graph import Op, Value, needed_ops
 from ._layers import Layers
 from ._roles import Role, Roles
 
-_Key, _Item = TypeVar("_Key"), TypeVar("_Item")
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, eq=False)

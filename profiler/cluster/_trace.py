@@ -23,9 +23,9 @@ _CONTRACT = "Give a function of a state and a batch that returns the new state a
 class TrainingStep:
     def __init__(self, function: Callable[..., Any], state: Any, batch: Sequence[Any]) -> None:
         self._function = function
-        leaves, self.state_tree = jax.tree.flatten(state)
-        batch_leaves, self.batch_tree = jax.tree.flatten(tuple(batch))
-        self.state, self.batch = list(map(_shape, leaves)), list(map(_shape, batch_leaves))
+        self.state_tree: Any = jax.tree.structure(state)
+        self.batch_tree: Any = jax.tree.structure(tuple(batch))
+        self.state, self.batch = (list(map(_shape, jax.tree.leaves(x))) for x in (state, batch))
         lengths = {leaf.shape[:1] for leaf in self.batch}
         if len(lengths) != 1 or lengths & {(), (0,)}:
             shapes = ", ".join(str(leaf.shape) for leaf in self.batch) or "no arrays"

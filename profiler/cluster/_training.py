@@ -68,7 +68,7 @@ class Training:
     def state(self) -> Any:
         """The whole state on the host of the first process. The others get None."""
         self._check_whole()
-        leaves, by_owner = {}, defaultdict(list)
+        leaves, by_owner = dict[Value, Any](), defaultdict(list)
         for leaf, owner in enumerate(self._program.tasks.owners):
             by_owner[owner].append(leaf)
         for owner, own in by_owner.items():
