@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 import time
 import traceback
@@ -26,6 +27,7 @@ _HEARTBEAT_TIMEOUT_SECONDS = 30
 _SHUTDOWN_TIMEOUT_SECONDS = 86_400
 _SECONDS_FOR_LAST_WORDS = 2
 _SIGNS_OF_LOSS = re.compile(r"gloo|nccl|coordination|unavailable|heartbeat", re.I)
+_MEND = "Start all of them again with --resume, to go on from the last checkpoint."
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,20 @@ class Team:
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECONDS,
             shutdown_timeout_seconds=_SHUTDOWN_TIMEOUT_SECONDS,
         )
+        # Where JAX notices the loss first, it aborts, and no Python runs after that.
+        ended = (
+            f"Error: Process {self.process_id} was killed, or has lost another process.\n{_MEND}"
+        )
+        witness = subprocess.Popen(
+            ["sh", "-c", 'read -r _ || echo "$0" >&2', ended],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
         try:
-            yield
+            try:
+                yield
+            finally:
+                witness.communicate(b"\n")
         except StoppedError:
             raise
         except BaseException as error:
@@ -105,11 +119,8 @@ class Team:
     def _last_words(self, error: BaseException) -> str:
         is_xlas = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
         if is_xlas and not isinstance(error, DataError) and _SIGNS_OF_LOSS.search(str(error)):
-            return (
-                f"{str(error).splitlines()[0]}\nError: Process {self.process_id} has lost another "
-                "process of the run.\nStart all of them again with --resume, to go on from the "
-                "last checkpoint."
-            )
+            lost = f"Error: Process {self.process_id} has lost another process."
+            return "\n".join([str(error).splitlines()[0], lost, _MEND])
         if isinstance(error, ValueError | MemoryError | OSError):
             return f"Error: {error}"
         return "".join(traceback.format_exception(error))

@@ -73,12 +73,16 @@ def test_two_stages_train_as_one_device_does_in_the_predicted_memory(together, a
     assert (tmp_path / "run/process-1/report.html").exists()
 
 
-def test_a_killed_process_ends_the_other_and_one_device_resumes(together, alone, tmp_path):
-    options = "--stages", 2, "--replicas", 2, "--steps", 10_000, "--checkpoint-every", STEPS
-    first, second = together(cluster(4, nodes=2), *options)
-    wait_for_step(tmp_path / "run", STEPS, first)
-    second.kill()
-    assert "has lost another process" in ended(first, status=1)
+@pytest.mark.parametrize(("killed", "stages"), [(0, 1), (1, 2)])
+def test_a_killed_process_ends_the_other_and_one_device_resumes(
+    together, alone, tmp_path, killed, stages
+):
+    options = "--stages", stages, "--replicas", 2, "--steps", 10_000, "--checkpoint-every", STEPS
+    processes = together(cluster(2 * stages, nodes=2), *options)
+    wait_for_step(tmp_path / "run", STEPS, processes[0])
+    processes.pop(killed).kill()
+    assert "has lost another process" in processes[0].communicate(timeout=200)[1]
+    assert processes[0].returncode
     losses = load(tmp_path / "run").losses
     np.testing.assert_allclose(losses[:STEPS], alone.losses, rtol=1e-4)
     resumed = *TRAIN[:-1], tmp_path / "run", "--resume", "--steps", len(losses) + 1

@@ -91,17 +91,20 @@ class Chooser:
         return is_alike and is_short and budget <= arena_of().obtainable()
 
     def _refusal(self, least: int, leanest: Candidate) -> BudgetError:
-        advice = ["Use devices with more memory", "more devices"]
+        advice = ["Use devices with more memory"]
+        if leanest.stages == self.cluster.devices < len(self.layers):
+            advice.append("more devices")
         if not self.cluster.host_gb_per_s:
             advice.append("offload, which needs host_gb_per_s")
         elif not self.means.offload_state:
             advice.append("offload_state")
         state = self._tables.state
+        largest = self.layers.mains[int(state.argmax())]
         return BudgetError(
             f"this step needs at least {format_size(least)} ({least} bytes) on each of these "
             f"devices, as {leanest.stages:,} stage{'s' * (leanest.stages > 1)}, and they have "
             f"{format_size(self.means.budget)}.\nIts state holds {format_size(state.sum())}, with "
-            f"{format_size(state.max())} at the {self.layers.mains[int(state.argmax())].describe()}. "
+            f"{format_size(state.max())} at the {largest.describe()}. "
             f"{', or '.join(advice)}.",
             least,
         )
