@@ -145,6 +145,15 @@ def test_expected_blocks_go_where_the_plan_says_and_others_keep_out(arena):
     assert arena.allocate(MIB) == lease + padded(5000)
 
 
+def test_devices_that_share_an_arena_get_their_blocks_side_by_side_from_any_thread(arena):
+    lease = arena.lease(64 << 10, from_top=False)
+    arena.share_expectations(2)
+    arena.expect(as_ranges(np.array([(lease, 4096), (lease + 8192, 4096)])))
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        placed = [own.submit(arena.allocate, 4096).result() for own in (first, first, second, second)]
+    assert [address - lease for address in placed] == [0, 8192, 4096, 12288]
+
+
 def test_a_refusal_does_not_use_up_a_placement(arena):
     ballast = arena.allocate(LIMIT)
     lease = arena.lease(8192, from_top=True)

@@ -12,7 +12,7 @@ from shoehorn.profiler import BudgetError, install, profile, split
 
 ON_CPU = jax.default_backend() == "cpu"
 # A GPU's pages have 2 MiB, so its arrays have to be larger for a budget to mean anything.
-SCALE = 1 if ON_CPU else 64
+SCALE = 1 if ON_CPU else 128
 SHARE_A_POOL = ON_CPU or jax.device_count() == 1
 
 
@@ -60,7 +60,7 @@ def test_a_split_gives_what_one_device_does(pool, stages, replicas, microbatches
     [
         (3, 14, {"stages": 3, "microbatches": 4}, "repeats its forward pass"),
         (1, 8, {"microbatches": 2}, "recomputes"),
-        (1, 8, {"microbatches": 2, "link": 20, "policy": "offload"}, "offloads"),
+        (1, 11, {"microbatches": 2, "link": 20, "policy": "offload"}, "offloads"),
     ],
 )
 def test_each_device_keeps_its_budget(pool, devices, layers, options, plan):
