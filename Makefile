@@ -15,7 +15,9 @@ INSTALLED := $(VENV)/installed-$(EXTRAS)
 demo: $(INSTALLED)
 	@$(BIN)/python demo/run.py "$$DATA" build/demo $(STEPS)
 
+# The tests start a hundred processes, and Python may have been told to cache no bytecode.
 test: $(INSTALLED)
+	$(BIN)/python -m compileall -q convert nets profiler
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # The native code alone, against a model of the allocator and a stand-in for CUDA's driver.

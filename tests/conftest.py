@@ -5,6 +5,7 @@ import sys
 import textwrap
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -18,7 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
-install()
+# JAX 0.10 still has its older code generator for the CPU, which compiles in two thirds of the time.
+older = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+with mock.patch.dict(os.environ, XLA_FLAGS=os.environ.get("XLA_FLAGS", "") + older):
+    install()
 jax.config.update("jax_default_matmul_precision", "highest")
 # LLVM's passes are a third of a plan's cost, and come after XLA has fused and assigned buffers.
 # Commands and programs that run in a process of their own still get them.

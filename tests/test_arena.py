@@ -150,7 +150,9 @@ def test_devices_that_share_an_arena_get_their_blocks_side_by_side_from_any_thre
     arena.share_expectations(2)
     arena.expect(as_ranges(np.array([(lease, 4096), (lease + 8192, 4096)])))
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        placed = [own.submit(arena.allocate, 4096).result() for own in (first, first, second, second)]
+        placed = [
+            own.submit(arena.allocate, 4096).result() for own in (first, first, second, second)
+        ]
     assert [address - lease for address in placed] == [0, 8192, 4096, 12288]
 
 

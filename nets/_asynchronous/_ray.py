@@ -32,7 +32,13 @@ def connected(address: str | None) -> Iterator[None]:
             mock.patch("ray._private.node.Node.start_api_server"),
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         ):
-            ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **options)  # type: ignore[arg-type]
+            ray.init(
+                "local",
+                _node_ip_address="127.0.0.1",
+                include_dashboard=False,
+                num_cpus=0,
+                **options,
+            )  # type: ignore[arg-type]
     try:
         # Ray prints its own news of a lost process.
         with redirect_stdout(sys.stderr):
