@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 from unittest import mock
 
 import ray
@@ -21,10 +22,10 @@ _SECONDS_TO_ANSWER = 5
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     os.environ.update(_QUIET)
-    options = {"logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address:
         _check_answers(address)
-        ray.init(address, **options)  # type: ignore[arg-type]
+        ray.init(address, **options)
     else:
         os.environ.update(_ONE_MACHINE)
         # Even without a dashboard or usage figures, that process asks the clouds' metadata servers.
@@ -32,13 +33,14 @@ def connected(address: str | None) -> Iterator[None]:
             mock.patch("ray._private.node.Node.start_api_server"),
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         ):
+            # No actor asks for a CPU, and Ray would start an idle process for each.
             ray.init(
                 "local",
                 _node_ip_address="127.0.0.1",
                 include_dashboard=False,
                 num_cpus=0,
                 **options,
-            )  # type: ignore[arg-type]
+            )
     try:
         # Ray prints its own news of a lost process.
         with redirect_stdout(sys.stderr):
