@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 _SHOEHORN = [sys.executable, "-c", "from shoehorn.profiler._commands import main; main()"]
 _GPUS = {
@@ -39,6 +40,8 @@ _ON_GPU = (
     ("resnet50", 256, "4GiB", 1, 1, 2),
     ("vgg16", 256, "32GiB", 1, 1, 4),
 )
+# The processes, the stages, the replicas and the microbatches.
+_AGREEING = (1, 2, 1, 4), (1, 1, 2, 1), (1, 4, 1, 4), (1, 2, 2, 2), (2, 2, 1, 4), (2, 1, 2, 1)
 _STEPS = 12
 
 
@@ -113,16 +116,9 @@ def _compare(cases: Sequence[tuple[Any, ...]], processes: int) -> None:
                 "--batch-size",
                 batch_size,
             ]
-            options += chain(*zip(("--stages", "--replicas", "--microbatches"), shape, strict=True))
+            options += _fixing(shape)
             estimated = json.loads(_output(_start("split", *options, "--json", "--no-compile")))
-            options += "--data", "synthetic", "--steps", _STEPS, "--out", Path(folder, "run")
-            team = "--coordinator", "127.0.0.1:7000", "--processes", processes, "--process-id"
-            for process in [
-                _start_on(n, *_SHOEHORN, "train", *options, *(() if n is None else (*team, n)))
-                for n in cores
-            ]:
-                _output(process)
-            run = json.loads(Path(folder, "run", "summary.json").read_bytes())
+            run = _train(Path(folder, "run"), cores, *options)
         peaks = [[own["peak_bytes"] for own in s["stage_plans"]] for s in (estimated, run["split"])]
         # Process 0 has the last stage.
         peaks.append(run["process_peak_bytes"][::-1])
@@ -130,6 +126,39 @@ def _compare(cases: Sequence[tuple[Any, ...]], processes: int) -> None:
         cells += [", ".join(f"{size / 2**20:,.1f}" for size in own) for own in peaks]
         cells += [f"{1e3 * own['step_seconds']:,.0f}" for own in (run["split"], run)]
         click.echo(f"| {' | '.join(map(str, cells))} |")
+
+
+@main.command()
+def agreement() -> None:
+    """The losses of lenet on CPU devices and processes, against those on one device."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    click.echo("| Processes | Stages, replicas, microbatches | Largest difference |\n|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as name:
+        folder, options = Path(name), ("lenet", "--batch-size", 64)
+        alone = np.array(_train(folder / "alone", [None], *options)["losses"])
+        for number, (processes, *shape) in enumerate(_AGREEING):
+            devices = {"nodes": processes, "devices_per_node": shape[0] * shape[1] // processes}
+            spread = "--cluster", _write(folder, _GPUS | devices), *_fixing(shape)
+            cores = [None] if processes == 1 else range(processes)
+            losses = _train(folder / str(number), cores, *options, *spread)["losses"]
+            difference = np.abs(losses / alone - 1).max()
+            click.echo(f"| {processes} | {', '.join(map(str, shape))} | {difference:.0e} |")
+
+
+def _fixing(shape: Sequence[int]) -> list[Any]:
+    return [*chain(*zip(("--stages", "--replicas", "--microbatches"), shape, strict=True))]
+
+
+def _train(out: Path, cores: Sequence[int | None], *options: Any) -> dict[str, Any]:
+    """In one process, or in one on each core."""
+    options += "--data", "synthetic", "--steps", _STEPS, "--out", out
+    team = "--coordinator", "127.0.0.1:7000", "--processes", len(cores), "--process-id"
+    for process in [
+        _start_on(n, *_SHOEHORN, "train", *options, *(() if n is None else (*team, n)))
+        for n in cores
+    ]:
+        _output(process)
+    return json.loads((out / "summary.json").read_bytes())
 
 
 @main.command(hidden=True)

@@ -57,8 +57,10 @@ def test_offloaded_values_really_go_to_the_lower_tier():
 
 def test_host_limit_caps_offload(pool):
     install(host_limit=4096)
+    # A GPU's activations are large enough to be split in halves, which fit in 9 layers.
+    budget = layers(9 if jax.default_backend() == "cpu" else 7)
     with pytest.raises(BudgetError):
-        fit(mlp_step, layers(9), policy="offload").plan(*mlp_arguments())
+        fit(mlp_step, budget, policy="offload").plan(*mlp_arguments())
     assert not fit(mlp_step, layers(9)).plan(*mlp_arguments()).offloaded_bytes
 
 

@@ -135,11 +135,16 @@ def actors(process, kind):
     return found
 
 
-def test_one_worker_without_staleness_trains_as_one_device_does(spawn, alone, tmp_path):
+def test_one_worker_without_staleness_goes_on_as_one_device_does(spawn, alone, tmp_path):
     pytest.importorskip("ray")
-    crew = "--workers", 1, "--servers", 2, "--staleness", 0
+    crew = "--workers", 1, "--servers", 2, "--staleness", 0, "--budget", "16MiB", "--resume"
+    begun = *TRAIN[:-1], tmp_path / "run", "--steps", 2
+    assert CliRunner().invoke(main, map(str, begun)).exit_code == 0
     ended(spawn("shoehorn", *TRAIN, *crew, "--steps", STEPS))
     assert_as_alone(tmp_path / "run", alone)
+    summary = json.loads((tmp_path / "run/summary.json").read_text())
+    assert 0 < summary["worker_peak_bytes"] <= summary["budget_bytes"] == 16 << 20
+    assert summary["staleness_counts"] == [STEPS - 2]
 
 
 def test_a_lost_worker_is_replaced_and_a_lost_server_leaves_a_checkpoint(spawn, tmp_path):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 
-from shoehorn.profiler import install
+from shoehorn.profiler import profile
 
 from .. import _loader
 from .._checkpoint import Checkpoint, Settings
@@ -80,8 +80,9 @@ class Worker:
         settings, steps = self._settings, range(number, number + 1)
         parameters, statistics = self._memory.place(_shards.join(shards, self._like))
         (batch,) = _loader.shuffled(self._data, settings.recipe, steps, settings.seed)
-        pushed, loss = self._step(parameters, statistics, *batch, np.uint32(number))
-        report = Report(float(loss), install().stats().peak_bytes)
+        with profile() as recording:
+            pushed, loss = self._step(parameters, statistics, *batch, np.uint32(number))
+        report = Report(float(loss), recording.peak_bytes)
         return report, *_shards.cut(jax.tree.map(np.array, pushed), len(shards))
 
     def _prepare(self, checkpoint: Checkpoint, memory: Memory) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,7 +43,7 @@ def with_own_draws(graph: Graph, axes: Sequence[int | None], parts: int) -> Grap
             builder.ops.append(Op(None, tuple(drawn), op.outputs, op.origins))
         else:
             builder.ops.append(op)
-    return builder.finish(replace(graph))
+    return builder.finish(graph)
 
 
 def _own_draw(op: Op, call: Call, axis: int, parts: int, number: jax.Array, key: Any) -> Any:

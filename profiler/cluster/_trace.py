@@ -40,6 +40,7 @@ class TrainingStep:
         self.prime = next(p for p in _PRIMES if all(side % p for side in sides if side))
         """At this size of microbatch, a value's shape shows whether it grows with the examples."""
         self.rest_tree: Any = None
+        self._draw_axes: list[int | None] = []
 
     @cached_property
     def probe(self) -> Roles:
@@ -131,7 +132,7 @@ class TrainingStep:
             if not is_inexact(operand.aval) or not (size := abs(complex(operand.val))):
                 return False
             share = (size if divides else 1 / size) / self.prime
-            return 0.5 < share < math.inf and math.isclose(share, round(share), rel_tol=1e-2)
+            return 0.5 < share < math.inf and math.isclose(share, round(share), rel_tol=1e-6)
 
         def is_fed(value: Value) -> bool:
             maker = roles.makers.get(value)
