@@ -20,8 +20,9 @@ settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 # JAX 0.10 still has its older code generator for the CPU, which compiles in two thirds of the time.
-older = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-with mock.patch.dict(os.environ, XLA_FLAGS=os.environ.get("XLA_FLAGS", "") + older):
+OLDER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+QUICK_FLAGS = {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + OLDER}
+with mock.patch.dict(os.environ, QUICK_FLAGS):
     install()
 jax.config.update("jax_default_matmul_precision", "highest")
 # LLVM's passes are a third of a plan's cost, and come after XLA has fused and assigned buffers.
@@ -35,6 +36,13 @@ def pool():
     gc.collect()
     yield install()
     install(limit=2**62, host_limit=2**62)
+
+
+@pytest.fixture
+def quick_compiler():
+    """For the processes that the test starts."""
+    with mock.patch.dict(os.environ, QUICK_FLAGS):
+        yield
 
 
 @pytest.fixture
@@ -64,7 +72,7 @@ def spawn(tmp_path):
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     holding = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
-    environment = {
+    environment = QUICK_FLAGS | {
         "PYTHONPATH": str(Path(__file__).parent),
         "HOME": str(tmp_path),
         "JAX_PLATFORMS": "cpu",

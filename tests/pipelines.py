@@ -59,6 +59,7 @@ def language_model(rows=8, width=16, words=24):
             kept = jax.random.bernoulli(jax.random.fold_in(key, number), 0.8, x.shape)
             x += jax.checkpoint(lambda x, w: jax.nn.gelu(x @ w))(jnp.where(kept, x, 0), block)
         noise = jax.vmap(jax.random.normal)(jax.random.split(key, len(x)))
+        noise *= jax.vmap(jax.random.uniform)(batch["keys"])
         logits = own["heat"] * (x + first * noise[:, None, None]) @ own["table"].T
         loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["next"]).mean()
         penalty = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(own))
@@ -83,4 +84,5 @@ def language_model(rows=8, width=16, words=24):
     }
     state = {"own": own, "average": own, "frozen": weight(width, width), "key": jax.random.key(0)}
     tokens = rng.integers(0, words, (2, rows, 6), np.int32)
-    return step, state | {"solver": solver.init(own)}, [{"tokens": tokens[0], "next": tokens[1]}]
+    batch = {"tokens": tokens[0], "next": tokens[1], "keys": jax.random.split(state["key"], rows)}
+    return step, state | {"solver": solver.init(own)}, [batch]

@@ -14,13 +14,35 @@ MIB = 1 << 20
 LIMIT = 16 * MIB
 
 
+class HostArena(Arena):
+    """It is never destroyed, so later recordings would show any block that a test left in it."""
+
+    def __init__(self, page):
+        super().__init__(native.shoehorn_new_host(page))
+        self.blocks = set()
+
+    def allocate(self, *arguments):
+        self.blocks.add(address := super().allocate(*arguments))
+        return address
+
+    def free(self, address):
+        self.blocks.discard(address)
+        super().free(address)
+
+    def close(self):
+        for address in self.blocks - {0}:
+            self.free(address)
+
+
 @pytest.fixture(params=["host", "file"])
 def arena(request, tmp_path):
     on_host = request.param == "host"
-    arena = Arena(native.shoehorn_new_host(64 << 10)) if on_host else Arena.in_file(tmp_path)
+    arena = HostArena(64 << 10) if on_host else Arena.in_file(tmp_path)
     arena.set_limit(LIMIT)
     arena.is_memory = on_host
-    return arena
+    yield arena
+    if on_host:
+        arena.close()
 
 
 def lowest_hole(blocks, base, size):
@@ -90,13 +112,14 @@ def test_it_is_first_fit_under_the_limit(arena, seed):
 
 
 def test_small_blocks_leave_large_holes_whole():
-    arena = Arena(native.shoehorn_new_host(2 * MIB))
+    arena = HostArena(2 * MIB)
     large = [(arena.allocate(8 * MIB), arena.allocate(100))[0] for _ in range(10)]
     reserved = arena.stats().reserved
     for address in large:
         arena.free(address)
     assert arena.allocate(80 * MIB) == large[0]
     assert arena.stats().reserved == reserved == 82 * MIB
+    arena.close()
 
 
 def test_a_small_block_takes_the_rest_of_a_held_page_before_it_is_refused(arena):

@@ -213,6 +213,17 @@ def test_a_masked_mean_is_taken_for_a_mean():
     assert not found.to_dict()["changes_batch_statistics"]
 
 
+def test_random_numbers_in_a_loop_are_warned_of():
+    def loss_of(w, x):
+        def layer(x, key):
+            return jax.random.bernoulli(key, 0.5, x.shape) * (x @ w), None
+
+        return jax.lax.scan(layer, x, jax.random.split(jax.random.key(0)))[0].mean()
+
+    with pytest.warns(UserWarning, match="all microbatches get the same"):
+        split(descending(loss_of), cluster(2), np.ones((4, 4)), np.ones((8, 4)), compile=False)
+
+
 def test_what_cannot_be_met_is_said():
     with pytest.raises(ValueError, match="no split with 3 replicas for a batch of 8"):
         planned([8, 8, 8], 8, cluster(4), replicas=3)

@@ -43,7 +43,7 @@ def test_epochs_and_an_existing_run(command, tmp_path):
     assert (tmp_path / "run" / "summary.json").read_text() == summary
 
 
-def test_plan(command):
+def test_plan(command, quick_compiler):
     plan = "shoehorn", "plan", "lenet"
     totals = json.loads(command(*plan, "--batch-size", 1024, "--json").stdout)
     assert totals["peak_bytes"] == pytest.approx(totals["jit_bytes"], rel=0.01)
@@ -63,7 +63,9 @@ def test_plan(command):
         (["--batch-size", 2_000_000_000], "--batch-size"),
     ],
 )
-def test_a_mistake_is_one_message_and_leaves_no_run(command, tmp_path, options, cause):
+def test_a_mistake_is_one_message_and_leaves_no_run(
+    command, quick_compiler, tmp_path, options, cause
+):
     done = command("shoehorn", "train", "lenet", "--data", "synthetic", "--out", "run", *options)
     assert done.returncode
     assert cause in done.stderr

@@ -192,19 +192,14 @@ def test_numpy_and_uncommitted_arguments_and_constants_follow_a_mesh_inside(pool
     arguments = weights, np.concatenate([x, x]), jax.random.key(0)
     expected = jax.jit(step)(*arguments)
     for budget in (None, layers(12)):
-        fitted, others = fit(step, budget), pool.stats().live_bytes
-        with profile() as planning:
-            fitted(*arguments)
-        # Arrays that earlier tests left in JAX's caches may go while this one compiles.
-        with profile(tmp_path):
-            results = fitted(*arguments)
+        others = pool.stats().live_bytes
+        with profile(tmp_path) as recording:
+            results = fit(step, budget)(*arguments)
         jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), results, expected)
         assert results[1].sharding == expected[1].sharding
-    assert planning.peak_bytes <= others + SHARERS * budget
+    assert recording.peak_bytes <= others + SHARERS * budget
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert any(own["line"].startswith("steps.py") for own in summary["peak_lines"]), summary[
-        "peak_lines"
-    ]
+    assert any(own["line"].startswith("steps.py") for own in summary["peak_lines"])
 
 
 def test_the_least_budget_is_for_one_device_and_works(pool):

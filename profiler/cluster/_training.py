@@ -75,10 +75,8 @@ class Training:
             leaves |= zip(own, self._fetch(owner, own), strict=False)
         if jax.process_index():
             return None
-        return self._step.state_tree.unflatten(
-            jax.random.wrap_key_data(leaves[n], dtype=form.dtype) if is_key(form) else leaves[n]
-            for n, form in enumerate(self._step.state)
-        )
+        forms = enumerate(self._step.state)
+        return self._step.state_tree.unflatten(_typed(leaves[n], form) for n, form in forms)
 
     def _placed(self, array: Any, leaf: Value, replica: int, stage: int) -> Any:
         """A copy, since the first step is given it as a donation."""
@@ -110,16 +108,19 @@ class Training:
     def _microbatches(self, batch: Sequence[Any]) -> dict[int, list[dict[Value, Any]]]:
         """For each replica that has a stage here, the batch's leaves and each one's number."""
         step, shape, replicas = self._step, self._pipeline.shape, self._pipeline.local_replicas
-        leaves = list(map(np.asarray, step.batch_tree.flatten_up_to(tuple(batch))))
+        leaves = step.batch_tree.flatten_up_to(tuple(batch))
         size, each = step.batch_size // shape.parts, step.batch_size // shape.replicas
-        is_whole = leaves[0].shape[:1] == (step.batch_size,)
+        is_whole = np.shape(leaves[0])[:1] == (step.batch_size,)
         rows = step.batch_size if is_whole else each * len(replicas)
         _check_shapes("batch", leaves, [x.update(shape=(rows, *x.shape[1:])) for x in step.batch])
+        pairs = [
+            (np.asarray(_plain(x) if is_key(f) else x), f)
+            for x, f in zip(leaves, step.batch, strict=True)
+        ]
 
         def microbatch(place: int, replica: int, turn: int) -> dict[Value, Any]:
             start = (replica if is_whole else place) * each + turn * size
-            pairs = zip(leaves, step.batch, strict=True)
-            parts = [np.asarray(leaf[start : start + size], form.dtype) for leaf, form in pairs]
+            parts = [_typed(leaf[start : start + size], form) for leaf, form in pairs]
             number = np.array(replica * shape.microbatches + turn, np.uint32)
             return dict(zip(self._roles.batch, [*parts, number], strict=True))
 
@@ -211,6 +212,12 @@ class Training:
 
 def _plain(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
+
+
+def _typed(array: NDArray[Any], form: jax.ShapeDtypeStruct) -> Any:
+    if is_key(form):
+        return jax.random.wrap_key_data(array, dtype=form.dtype)
+    return array.astype(form.dtype, casting="same_kind", copy=False)
 
 
 def _zeros(form: jax.ShapeDtypeStruct) -> NDArray[Any]:
