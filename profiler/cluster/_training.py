@@ -214,7 +214,7 @@ def _plain(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
 
 
-def _typed(array: NDArray[Any], form: jax.ShapeDtypeStruct) -> Any:
+def _typed(array: Any, form: jax.ShapeDtypeStruct) -> Any:
     if is_key(form):
         return jax.random.wrap_key_data(array, dtype=form.dtype)
     return array.astype(form.dtype, casting="same_kind", copy=False)
