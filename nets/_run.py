@@ -38,8 +38,8 @@ class Job(ABC):
     def initial_state(self) -> State: ...
 
     @abstractmethod
-    def plan(self, memory: Memory) -> tuple[Step, Test]:
-        """Within one budget, which becomes the pool's limit."""
+    def plan(self, memory: Memory) -> tuple[Step, Test | None]:
+        """Within one budget, which becomes the pool's limit. Only one process has a test."""
 
     @abstractmethod
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
@@ -111,7 +111,7 @@ class _Run:
             step_seconds = self._descend(step, initial_state)
             recording.note(step_seconds=step_seconds, train_seconds=self._checkpoint.seconds)
             recording.note(**job.notes(recording.peak_bytes))
-            recording.note(**test(self._checkpoint) if is_first else {})
+            recording.note(**test(self._checkpoint) if test else {})
 
     def _descend(self, step: Step, initial_state: Callable[[], Any]) -> float:
         steps = range(len(self._losses), self._settings.steps)

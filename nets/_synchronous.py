@@ -57,12 +57,12 @@ class _Pipelined(_train.Classification):
         super().__init__(checkpoint, data)
         self._spread, self._team = spread, team
 
-    def plan(self, memory: Memory) -> tuple[Step, Test]:
+    def plan(self, memory: Memory) -> tuple[Step, Test | None]:
         batch_size = self._settings.recipe.batch_size
         self._split = self._spread.split(self._model, batch_size, memory, compiles=True)
         self._rows, self._account = self._split.rows, self._split.to_dict()
         budget = self._account["budget_bytes"]
-        test: Test = _no_test
+        test = None
         if not self._team.process_id:
             click.echo(f"{self._split}\n", err=True)
             # One device tests, so a model that it can't hold streams through it.
@@ -96,7 +96,3 @@ class _Pipelined(_train.Classification):
             "jit_bytes": None,
             "process_peak_bytes": [peak for (peak,) in self._team.each([peak_bytes])],
         }
-
-
-def _no_test(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {}

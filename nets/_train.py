@@ -37,7 +37,7 @@ class Classification(Job):
     def initial_state(self) -> State:
         return self._model.initial_state()
 
-    def plan(self, memory: Memory) -> tuple[Step, Test]:
+    def plan(self, memory: Memory) -> tuple[Step, Test | None]:
         model, batch_size = self._model, self._settings.recipe.batch_size
         arguments = model.abstract_arguments(batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from .._sizes import format_size
+from ..plan._summary import format_time
 from ._fitting import Footprint
 from ._layers import Layers
 from ._prices import Price
@@ -43,7 +44,7 @@ def seconds_by_cause(candidate: Candidate) -> dict[str, float]:
 def reason(loser: Candidate, winner: Candidate) -> str:
     theirs, ours = seconds_by_cause(loser), seconds_by_cause(winner)
     cause = max(_CAUSES, key=lambda cause: theirs[cause] - ours[cause])
-    return f"{_time(theirs[cause] - ours[cause])} more {_CAUSES[cause]}"
+    return f"{format_time(theirs[cause] - ours[cause])} more {_CAUSES[cause]}"
 
 
 def stage_plans(
@@ -86,7 +87,7 @@ def text(account: Mapping[str, Any]) -> str:
         (
             str(number),
             f"{own['first_layer']:,}-{own['last_layer']:,}",
-            _time(own["microbatch_seconds"]),
+            format_time(own["microbatch_seconds"]),
             format_size(own["peak_bytes"]),
             f"{own['memory_plan']}; from the {own['starts_at']}",
         )
@@ -99,7 +100,7 @@ def text(account: Mapping[str, Any]) -> str:
             own["reason"],
         )
         for own in account["runners_up"]
-        for timed in [(_time(own["step_seconds"]), f"{own['speedup']:,.2f}")]
+        for timed in [(format_time(own["step_seconds"]), f"{own['speedup']:,.2f}")]
     ]
     causes = account["seconds_by_cause"]
     totals = {
@@ -110,7 +111,7 @@ def text(account: Mapping[str, Any]) -> str:
         f"{account['microbatch_size']:,}"
         + ", with batch statistics of its own"
         * account["changes_batch_statistics"],
-        "Predicted step": f"{_time(account['step_seconds'])}: "
+        "Predicted step": f"{format_time(account['step_seconds'])}: "
         + ", ".join(f"{cause} {causes[cause] / account['step_seconds']:.0%}" for cause in _CAUSES),
         "Speed-up": f"{account['speedup']:,.2f} over one device with unlimited memory",
         "Peak": f"{format_size(account['peak_bytes'])} of {format_size(account['budget_bytes'])}, "
@@ -133,7 +134,3 @@ def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in (heading, *rows)
     )
-
-
-def _time(seconds: float) -> str:
-    return f"{1e3 * seconds:,.2f} ms"

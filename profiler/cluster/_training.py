@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from . import _links
 from ._links import Forms, is_key, is_local
 from ._pipeline import Pipeline
 from ._program import AddUp, Key, Run
+from ._roles import Roles
 from ._tasks import Send
 
 _WORD = (jax.ShapeDtypeStruct((1,), np.float32),)
@@ -35,6 +37,7 @@ class Training:
         # Each is planned while the pool is still empty.
         self._stages = {own: pipeline.fitted(*own) for own in pipeline.own}
         self._is_whole = True
+        self._forms = cache(partial(_forms_of, self._roles))
         leaves = self._step.state_tree.flatten_up_to(state)
         _check_shapes("state", leaves, self._step.state)
         for leaf, owner in enumerate(self._program.tasks.owners):
@@ -182,7 +185,8 @@ class Training:
         if not source.process_index or not (is_local(source) or is_local(target)):
             return arrays
         forms = [
-            jax.eval_shape(_plain, form) if is_key(form) else form for form in self._forms(leaves)
+            jax.eval_shape(_plain, form) if is_key(form) else form
+            for form in self._forms(tuple(leaves))
         ]
         ends = np.cumsum([math.prod(form.shape) * form.dtype.itemsize for form in forms])
         peak = min(footprint.peak_bytes for footprint in self._pipeline.footprints)
@@ -199,15 +203,16 @@ class Training:
         pairs = zip(pieces, forms, strict=True)
         return [piece.view(form.dtype).reshape(form.shape).copy() for piece, form in pairs]
 
-    def _forms(self, values: Iterable[Value]) -> Forms:
-        return tuple(map(self._roles.held_as, values))
-
     def _check_whole(self) -> None:
         if not self._is_whole:
             raise RuntimeError(
                 "An earlier step was cut off, and has overwritten part of the state.\n"
                 "Start again from a saved one."
             )
+
+
+def _forms_of(roles: Roles, values: tuple[Value, ...]) -> Forms:
+    return tuple(map(roles.held_as, values))
 
 
 def _plain(array: Any) -> Any:

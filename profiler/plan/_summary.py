@@ -41,7 +41,7 @@ class Plan:
     def __str__(self) -> str:
         lines = [f"{'Action':<10}{'Live':>12}{'Time':>12}  What"]
         for row in self._rows:
-            time = "" if row.seconds is None else _format_time(row.seconds)
+            time = "" if row.seconds is None else format_time(row.seconds)
             lines.append(f"{row.action:<10}{format_size(row.live_bytes):>12}{time:>12}  {row.what}")
         totals = {
             "Budget": format_size(self.budget_bytes),
@@ -50,7 +50,7 @@ class Plan:
             "Offloaded": format_size(self.offloaded_bytes),
             "Recomputed": f"{self.recomputed_ops:,} ops",
             **({"Split above": format_size(self._piece_bytes)} if self._piece_bytes else {}),
-            "Predicted time": _format_time(self.seconds),
+            "Predicted time": format_time(self.seconds),
         }
         return "\n".join([*lines, "", *(f"{name:<16}{text:>12}" for name, text in totals.items())])
 
@@ -111,5 +111,5 @@ def _host_seconds(graph: Graph) -> float:
     return _SECONDS_PER_ARRAY * (len(graph.arguments) + len(graph.returned))
 
 
-def _format_time(seconds: float) -> str:
+def format_time(seconds: float) -> str:
     return f"{1e3 * seconds:,.2f} ms"
