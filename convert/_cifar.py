@@ -1,7 +1,6 @@
 """CIFAR's binary editions: records of one or two label bytes and 3x32x32 pixels."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -9,62 +8,76 @@ from pathlib import Path
 
 from ._archive import Member
 from ._cifar_source import CIFAR10, CIFAR100, Edition, open_source
-from ._classes import CLASSES_PATTERN, parse_classes, write_classes
+from ._classes import CLASSES_FILE, parse_classes
+from ._container import NAME
 from ._damage import FETCH_AGAIN, DataError, refuse_stand_in
 from ._output import CHUNK_BYTES, Records, Shard, cut, whole, writer
-from ._staging import staged
+from ._replacing import Replacement
 
 _SHAPE = (3, 32, 32)
 _OFFICIAL_TRAIN, _OFFICIAL_TEST = 50_000, 10_000
 
 
-def convert_cifar10(source: Path, out: Path, train_shards: int, test_shards: int) -> list[Shard]:
+def convert_cifar10(
+    source: Path, out: Path, train_shards: int, test_shards: int, *, force: bool = False
+) -> list[Shard]:
     def shards(train: int, test: int) -> list[Shard]:
         return [
             *cut("cifar10_train", "image", train, _SHAPE, train_shards),
             *cut("cifar10_test", "image", test, _SHAPE, test_shards),
         ]
 
-    return _convert(source, out, CIFAR10, shards)
+    return _convert(source, out, CIFAR10, shards, force)
 
 
-def convert_cifar100(source: Path, out: Path) -> list[Shard]:
+def convert_cifar100(source: Path, out: Path, *, force: bool = False) -> list[Shard]:
     def shards(train: int, test: int) -> list[Shard]:
         return [whole("cifar100_train", train, _SHAPE), whole("cifar100_test", test, _SHAPE)]
 
-    return _convert(source, out, CIFAR100, shards)
+    return _convert(source, out, CIFAR100, shards, force)
 
 
 def _convert(
-    source: Path, out: Path, edition: Edition, shards_of: Callable[[int, int], list[Shard]]
+    source: Path,
+    out: Path,
+    edition: Edition,
+    shards_of: Callable[[int, int], list[Shard]],
+    force: bool,
 ) -> list[Shard]:
-    with open_source(source, edition) as (members, is_archive):
+    with open_source(source, edition) as (members, files, is_archive):
         counts = {name: _count_records(members[name], edition) for name in edition.batches}
         _check_whole_batches(members, counts, edition)
         starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
         shards = shards_of(starts[edition.test], counts[edition.test])
         # Shards of an earlier run that had more of them would be trained on twice.
-        stale = rf"cifar{edition.number}_(train|test)_(image|label)(_\d+)?\.bin|{CLASSES_PATTERN}"
+        prefix = f"cifar{edition.number}"
+        pattern = rf"{prefix}_(train|test)_(image|label)(_\d+)?\.bin"
+        new = Replacement(
+            out=out,
+            prefix=prefix,
+            pattern=pattern,
+            force=force,
+            data_set=edition.title,
+            files=files,
+            shards=shards,
+            classes=edition.classes,
+        )
         # Waiting for the disk takes longer than the rest of a conversion from a folder. That one
         # writes each file from start to end, so unless it replaces something, a power cut can only
         # leave files short, which the readers refuse.
-        sync = is_archive or _holds(out, stale)
-        with (
-            staged(out, stale=stale, sync=sync) as folder,
-            writer(folder, shards, flush=sync) as write,
-        ):
-            classes = edition.classes
+        sync = is_archive or _holds_output(out)
+        with new.staged(sync=sync) as folder, writer(folder, shards, flush=sync) as write:
             for name, member in members.items():
                 if name in counts:
                     write(starts[name], _read(member, counts[name], edition))
                 else:
-                    classes = _class_names(member, edition)
-            write_classes(folder, classes)
+                    new.classes = _class_names(member, edition)
     return shards
 
 
-def _holds(folder: Path, pattern: str) -> bool:
-    return folder.is_dir() and any(re.fullmatch(pattern, name) for name in os.listdir(folder))
+def _holds_output(folder: Path) -> bool:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return any(name == CLASSES_FILE or NAME.fullmatch(name) for name in names)
 
 
 def _count_records(member: Member, edition: Edition) -> int:
@@ -137,7 +150,7 @@ def _read(member: Member, records: int, edition: Edition) -> Iterator[Records]:
 def _class_names(member: Member, edition: Edition) -> Sequence[str]:
     refuse_stand_in(member.where, member.start)
     with member.open() as file:
-        names = parse_classes(file.read(CHUNK_BYTES))
+        names = parse_classes(file.read(CHUNK_BYTES), member.where)
     if len(names) != len(edition.classes):
         raise DataError(
             f"{member.where} has {len(names):,} names, and {edition.title} has "

@@ -67,6 +67,8 @@ CIFAR100 = Edition(
 class Source(NamedTuple):
     members: dict[str, Member]
     """By name, in the order in which they are quickest to read."""
+    files: list[Path]
+    """The batches, or their archive."""
     is_archive: bool
 
 
@@ -78,13 +80,13 @@ def open_source(source: Path, edition: Edition) -> Iterator[Source]:
     if found.is_dir():
         members = {name: plain_member(found / name) for name in wanted if (found / name).is_file()}
         _check_complete(members, edition, lambda name: f"{found / name}")
-        yield Source(members, False)
+        yield Source(members, [found / name for name in edition.batches], False)
         return
     with open_archive(found, wanted) as (members, names):
         if not members.keys() & edition.batches:
             raise _not_there(found, edition, names)
         _check_complete(members, edition, lambda name: f"{name} in {found}")
-        yield Source(members, True)
+        yield Source(members, [found], True)
 
 
 def _find(source: Path, edition: Edition) -> Path:

@@ -22,13 +22,17 @@ _COUNT = click.IntRange(min=1)
 _seed = click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Sets the shuffle."
 )
+_force = click.option(
+    "--force", is_flag=True, help="Replace another data set, or the only copy of some data."
+)
 
 
 @click.command()
 @click.argument("src", type=_SOURCE)
 @click.argument("out", type=_FOLDER)
 @click.argument("shards", nargs=-1, type=_COUNT, metavar="[TRAIN_SHARDS TEST_SHARDS]")
-def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...]) -> None:
+@_force
+def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...], force: bool) -> None:
     """Convert CIFAR-10's binary edition to shards in OUT, by default one of each split.
 
     SRC is cifar-10-binary.tar.gz, the folder that it unpacks to, or a folder that holds either.
@@ -38,13 +42,14 @@ def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...]) -> None:
     if len(shards) not in (0, 2):
         raise click.UsageError("Give both TRAIN_SHARDS and TEST_SHARDS, or neither.")
     with _errors_as_messages(out):
-        _list(out, _cifar.convert_cifar10(src, out, *(shards or (1, 1))))
+        _list(out, _cifar.convert_cifar10(src, out, *(shards or (1, 1)), force=force))
 
 
 @click.command()
 @click.argument("src", type=_SOURCE)
 @click.argument("out", type=_FOLDER)
-def convert_cifar100(src: Path, out: Path) -> None:
+@_force
+def convert_cifar100(src: Path, out: Path, force: bool) -> None:
     """Convert CIFAR-100's binary edition to images and fine labels in OUT.
 
     SRC is cifar-100-binary.tar.gz, the folder that it unpacks to, or a folder that holds either.
@@ -52,13 +57,14 @@ def convert_cifar100(src: Path, out: Path) -> None:
     from . import _cifar
 
     with _errors_as_messages(out):
-        _list(out, _cifar.convert_cifar100(src, out))
+        _list(out, _cifar.convert_cifar100(src, out, force=force))
 
 
 @click.command()
 @click.argument("src", type=_SOURCE)
 @click.argument("out", type=_FOLDER)
-def convert_mnist(src: Path, out: Path) -> None:
+@_force
+def convert_mnist(src: Path, out: Path, force: bool) -> None:
     """Convert MNIST, Fashion-MNIST, KMNIST or EMNIST to images and labels in OUT.
 
     SRC is the folder of the four IDX files, gzipped or not. Where it holds several data sets, name
@@ -67,7 +73,7 @@ def convert_mnist(src: Path, out: Path) -> None:
     from . import _mnist
 
     with _errors_as_messages(out):
-        _list(out, _mnist.convert_mnist(src, out))
+        _list(out, _mnist.convert_mnist(src, out, force=force))
 
 
 @click.command()
@@ -80,6 +86,7 @@ def convert_mnist(src: Path, out: Path) -> None:
 @click.argument("shards", type=_COUNT)
 @click.option("-d", "delete", is_flag=True, help="Delete the pictures once the output is on disk.")
 @_seed
+@_force
 def convert_jpeg(
     src: Path,
     listing: Path,
@@ -90,11 +97,13 @@ def convert_jpeg(
     shards: int,
     delete: bool,
     seed: int,
+    force: bool,
 ) -> None:
     """Convert listed pictures to shuffled RGB shards in OUT, stretched to HEIGHT and WIDTH.
 
-    A line of LIST is a path below SRC and a label, such as `cats/1.jpg 0`. To train on OUT, convert
-    one list with the PREFIX train, and one with test or val.
+    A line of LIST is a path below SRC and a label, such as `cats/1.jpg 0`. A list with a header is
+    read by its columns. To train on OUT, convert one list with the PREFIX train, and one with test
+    or val.
     """
     from . import _jpeg
 
@@ -108,6 +117,7 @@ def convert_jpeg(
             shards=shards,
             seed=seed,
             delete=delete,
+            force=force,
         )
         _list(out, written)
 
@@ -137,8 +147,14 @@ def _rgb_shape(context: click.Context, option: click.Parameter, size: str) -> tu
     help="The share of each class that goes to the test set.  [default: 0.2]",
 )
 @_seed
+@_force
 def convert_folders(
-    src: Path, out: Path, shape: tuple[int, int, int], test_fraction: float | None, seed: int
+    src: Path,
+    out: Path,
+    shape: tuple[int, int, int],
+    test_fraction: float | None,
+    seed: int,
+    force: bool,
 ) -> None:
     """Convert a folder of pictures for each class to a training set and a test set in OUT.
 
@@ -147,10 +163,10 @@ def convert_folders(
     from . import _folders
 
     with _errors_as_messages(out):
-        _list(
-            out,
-            _folders.convert_folders(src, out, shape=shape, test_fraction=test_fraction, seed=seed),
+        written = _folders.convert_folders(
+            src, out, shape=shape, test_fraction=test_fraction, seed=seed, force=force
         )
+        _list(out, written)
 
 
 @click.command()
@@ -191,12 +207,16 @@ def inspect(path: Path, out: Path | None) -> None:
 @click.argument("name", type=click.Choice(["cifar10", "cifar100", "mnist", "fashion-mnist"]))
 @click.argument("folder", metavar="DIR", type=_FOLDER)
 @click.option("--mirror", metavar="URL", help="Another server's folder with the same files.")
-def download(name: str, folder: Path, mirror: str | None) -> None:
-    """Fetch a data set's published files into DIR, and verify their checksums."""
+@_force
+def download(name: str, folder: Path, mirror: str | None, force: bool) -> None:
+    """Fetch a data set's published files into DIR, and verify their checksums.
+
+    A broken connection is retried, and a file goes on from where it stopped, in a later run too.
+    """
     from . import _download
 
     with _errors_as_messages(folder):
-        for path, fetched in _download.download(name, folder, mirror=mirror):
+        for path, fetched in _download.download(name, folder, mirror=mirror, force=force):
             _echo(f"{path}: {'fetched' if fetched else 'already there'}, checksum right")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from ._staging import refuse_half_replaced
 HEADER = struct.Struct("<4Q")
 LABEL_BYTES = 4
 LONGEST_SIDE = 4096
+NAME = re.compile(r"(?P<split>.+)_(?P<word>image|data|label)(?P<end>(_(?P<shard>\d+))?\.bin)", re.S)
 
 
 class Header(NamedTuple):
@@ -45,6 +47,20 @@ def labels_header(path: Path) -> Header:
         raise DataError(f"{path} is not a labels file: its header gives the shape {tuple(header)}.")
     _check_size(path, header, LABEL_BYTES, "labels")
     return header
+
+
+def is_labels_name(path: Path) -> bool:
+    match = NAME.fullmatch(path.name)
+    return match is not None and match["word"] == "label"
+
+
+def partners(path: Path) -> list[Path]:
+    """The labels file beside an images file, or the images files beside a labels file."""
+    if not (match := NAME.fullmatch(path.name)):
+        return []
+    words = ("image", "data") if match["word"] == "label" else ("label",)
+    paths = (path.with_name(f"{match['split']}_{word}{match['end']}") for word in words)
+    return list(filter(Path.exists, paths))
 
 
 def check_shape(shape: tuple[int, int, int], problem: str) -> None:

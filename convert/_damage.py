@@ -1,6 +1,7 @@
 """What stands in a file's place when a download or a checkout went wrong."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 START_BYTES = 512
@@ -12,6 +13,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 class DataError(ValueError):
     """A data file is missing, cut short or not what it should be."""
+
+
+class DamagedPictureError(DataError):
+    """A picture that can't be shown, as opposed to a sound one that is past a limit."""
 
 
 def refuse_stand_in(name: Path | str, start: bytes) -> None:
@@ -28,6 +33,23 @@ def refuse_stand_in(name: Path | str, start: bytes) -> None:
             f"{name} is a Git LFS pointer, not the data that it points to.\n"
             "Run `git lfs pull` in its repository."
         )
+
+
+def tolerate_damage(errors: Collection[DamagedPictureError], pictures: int) -> list[str]:
+    """Gives a note for each damaged picture to leave out, unless there are too many for that.
+
+    Published data sets have the odd one. More mean that a download or a copy went wrong.
+    """
+    causes = sorted(str(error).rpartition("\n")[0] or str(error) for error in errors)
+    if len(causes) == pictures or (len(causes) > 1 and 100 * len(causes) > pictures):
+        listed = "".join(f"  {cause}\n" for cause in causes)
+        mends = sorted({str(error).rpartition("\n")[2] for error in errors if "\n" in str(error)})
+        raise DataError(
+            f"Too many pictures are damaged to leave them out, {len(causes):,} of {pictures:,}:\n"
+            + listed
+            + "\n".join(mends)
+        )
+    return [f"Left out a damaged picture: {cause}" for cause in causes]
 
 
 def checked_start(path: Path) -> bytes:

@@ -13,17 +13,17 @@ import shutil
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ._damage import DataError
-from ._output import Shard, write_headers, write_rows
+from ._damage import DamagedPictureError, DataError, tolerate_damage
+from ._output import Shape, Shard, write_headers, write_rows
 from ._pictures import read_picture
-from ._terminal import progress
+from ._terminal import note, progress
 
 _LARGEST_BATCH, _BATCH_BYTES = 64, 4 << 20
 _BATCHES_AHEAD = 8
@@ -38,6 +38,11 @@ class Labelled(NamedTuple):
     label: int
 
 
+Layout = tuple[list[Shard], list[Labelled]]
+"""Shards, and the pictures that fill them in order."""
+_Damage = dict[str, DamagedPictureError]
+
+
 class _Batch(NamedTuple):
     folder: Path
     shard: Shard
@@ -50,7 +55,36 @@ def shuffled(items: Sequence[_Item], rng: random.Random) -> list[_Item]:
     return sorted(items, key=lambda _: rng.random())
 
 
-def write_pictures(folder: Path, shards: Sequence[Shard], pictures: Sequence[Labelled]) -> None:
+def write_pictures(folder: Path, lay_out: Callable[[Collection[str]], Layout]) -> Layout:
+    """Writes the layout that leaves out the damaged pictures, whose paths `lay_out` is given.
+
+    Only decoding finds them, and each changes the shuffle and the shards' sizes. So after a pass
+    that finds any, a second writes the bytes that the data would give without them.
+    """
+    damage: _Damage = {}
+    notes: list[str] = []
+    shards, pictures = lay_out(damage)
+    total = len({path for path, _ in pictures})
+    while found := _write(folder, shards, pictures):
+        damage |= found
+        notes = tolerate_damage(damage.values(), total)
+        for path in folder.iterdir():
+            path.unlink()
+        shards, pictures = lay_out(damage)
+    for text in notes:
+        note(text)
+    return shards, pictures
+
+
+def decoded(pictures: Sequence[Labelled], shape: Shape) -> Iterator[tuple[bytes, int]]:
+    """Each picture's pixels, as a shard of that shape would hold them, and its label."""
+    with progress(len(pictures)) as advance:
+        for path, label in pictures:
+            yield read_picture(path, shape).tobytes(), label
+            advance(1)
+
+
+def _write(folder: Path, shards: Sequence[Shard], pictures: Sequence[Labelled]) -> _Damage:
     shape = shards[0].header.shape
     needed, free = len(pictures) * math.prod(shape), shutil.disk_usage(folder).free
     if needed > free:
@@ -62,12 +96,19 @@ def write_pictures(folder: Path, shards: Sequence[Shard], pictures: Sequence[Lab
     size = min(_LARGEST_BATCH, _BATCH_BYTES // math.prod(shape), len(pictures) // (8 * cores))
     batches = _batches(folder, shards, pictures, max(size, 1))
     write_headers(folder, shards)
+    damage: _Damage = {}
     with progress(len(pictures)) as advance:
+
+        def collect(result: tuple[int, _Damage]) -> None:
+            advance(result[0])
+            damage.update(result[1])
+
         if cores > 1:
-            _convert_in_workers(batches, cores, advance)
+            _convert_in_workers(batches, cores, collect)
         else:
             for batch in batches:
-                advance(_convert(batch))
+                collect(_convert(batch))
+    return damage
 
 
 def _batches(
@@ -80,30 +121,36 @@ def _batches(
             yield _Batch(folder, shard, row, list(islice(rest, count)))
 
 
-def _convert(batch: _Batch) -> int:
-    shape = batch.shard.header.shape
-    pixels = b"".join(read_picture(path, shape).tobytes() for path, _ in batch.pictures)
+def _convert(batch: _Batch) -> tuple[int, _Damage]:
+    images, damage = [], {}
+    for path, _ in batch.pictures:
+        try:
+            images.append(read_picture(path, batch.shard.header.shape).tobytes())
+        except DamagedPictureError as error:
+            # The error's own traceback would keep the picture's pixels alive.
+            damage[path] = DamagedPictureError(str(error))
     labels = [label for _, label in batch.pictures]
-    write_rows(batch.folder, batch.shard, batch.row, (pixels, labels), flush=True)
-    return len(labels)
+    if not damage:
+        write_rows(batch.folder, batch.shard, batch.row, (b"".join(images), labels), flush=True)
+    return len(labels), damage
 
 
 def _convert_in_workers(
-    batches: Iterator[_Batch], cores: int, advance: Callable[[int], None]
+    batches: Iterator[_Batch], cores: int, collect: Callable[[tuple[int, _Damage]], None]
 ) -> None:
-    """Results are taken in order, so the first bad picture is always the one named."""
+    """Results are taken in order, so the first picture that is refused is always the one named."""
     # A forked worker would hold the lock by which a later run tells that this one is alive.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(cores, context, initializer=_follow_parent)
-    ahead: deque[Future[int]] = deque()
+    ahead: deque[Future[tuple[int, _Damage]]] = deque()
     try:
         for batch in batches:
             with _interrupts_held():
                 ahead.append(pool.submit(_convert, batch))
             if len(ahead) > _BATCHES_AHEAD * cores:
-                advance(ahead.popleft().result())
+                collect(ahead.popleft().result())
         while ahead:
-            advance(ahead.popleft().result())
+            collect(ahead.popleft().result())
     except BrokenExecutor:
         raise DataError(
             "A process that decoded pictures was killed, probably for lack of memory.\n"
@@ -116,7 +163,8 @@ def _convert_in_workers(
 def _worth_workers(pictures: Sequence[Labelled]) -> bool:
     return (
         len(pictures) >= _WORTH_WORKERS_FILES
-        or sum(os.path.getsize(path) for path, _ in pictures) >= _WORTH_WORKERS_BYTES
+        or sum(os.path.getsize(path) for path, _ in pictures if os.path.isfile(path))
+        >= _WORTH_WORKERS_BYTES
     )
 
 

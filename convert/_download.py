@@ -1,22 +1,18 @@
 """Fetches a data set's published files. A file gets its name only once its checksum is right."""
 
 import hashlib
-import http.client
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ._damage import START_BYTES, DataError, refuse_stand_in
+from ._damage import START_BYTES, DataError
+from ._gzip import is_gzip, unzip_errors, unzipped
 from ._output import CHUNK_BYTES
-from ._staging import staged
-from ._terminal import progress
+from ._staging import resumed
+from ._transfer import fetch
 
-_TIMEOUT_SECONDS = 30.0
-# The largest file has 170,052,171 bytes.
-_MOST_BYTES = 200_000_000
-_ELSEWHERE = "Try again, or name another server with --mirror."
+_MEND = "Name another folder, or add --force to replace it."
 
 
 class Published(NamedTuple):
@@ -61,7 +57,9 @@ DATA_SETS = {
 }
 
 
-def download(name: str, folder: Path, *, mirror: str | None) -> Iterator[tuple[Path, bool]]:
+def download(
+    name: str, folder: Path, *, mirror: str | None, force: bool = False
+) -> Iterator[tuple[Path, bool]]:
     """Yields each file once it is right, and whether it had to be fetched."""
     published = DATA_SETS[name]
     address = published.address if mirror is None else mirror.rstrip("/")
@@ -71,59 +69,48 @@ def download(name: str, folder: Path, *, mirror: str | None) -> Iterator[tuple[P
             "http://, of the folder that holds the files."
         )
     found = {file: _checksum(folder / file, published.algorithm) for file in published.checksums}
+    if not force:
+        _refuse_other_data(name, folder, found)
+    for file, expected in published.checksums.items():
+        if found[file] != expected:
+            # With the checksum in its name, a part of MNIST is not resumed as Fashion-MNIST.
+            with resumed(folder / file, f".{file}.{expected[:8]}.part") as part:
+                fetch(
+                    f"{address}/{file}", part, partial(_fault, part, published.algorithm, expected)
+                )
+        yield folder / file, found[file] != expected
+
+
+def _refuse_other_data(name: str, folder: Path, found: Mapping[str, str]) -> None:
     for other, theirs in DATA_SETS.items():
         if other != name and (taken := sorted(found.items() & theirs.checksums.items())):
             raise DataError(
                 f"{folder / taken[0][0]} belongs to {other}, whose files have the same names as "
-                f"those of {name}.\nName another folder."
+                f"those of {name}.\n{_MEND}"
             )
-    for file, expected in published.checksums.items():
-        if found[file] != expected:
-            with staged(folder) as staging:
-                url = f"{address}/{file}"
-                _save(url, staging / file)
-                _verify(url, staging / file, published.algorithm, expected)
-        yield folder / file, found[file] != expected
+    for file, expected in DATA_SETS[name].checksums.items():
+        if found[file] not in ("", expected) and _holds_data(folder / file):
+            raise DataError(
+                f"{folder / file} holds data, and is not {name}'s published file.\n{_MEND}"
+            )
 
 
-def _save(url: str, path: Path) -> None:
-    with path.open("wb") as file:
-        for chunk in _chunks(url):
-            file.write(chunk)
-            if file.tell() > _MOST_BYTES:
-                raise DataError(f"{url} is far larger than the published file.\n{_ELSEWHERE}")
-
-
-def _chunks(url: str) -> Iterator[bytes]:
+def _holds_data(path: Path) -> bool:
+    """As opposed to what a failed download leaves. Browsers unzip a file and keep its name."""
     try:
-        with (
-            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
-            progress(response.length, "B") as advance,
-        ):
-            while chunk := response.read1(CHUNK_BYTES):
-                advance(len(chunk))
-                yield chunk
-            if response.length:
-                raise DataError(f"{url} was cut short by {response.length:,} bytes.\n{_ELSEWHERE}")
+        with unzip_errors(path), unzipped(path) as file:
+            start = file.read(START_BYTES)
+            while file.read(CHUNK_BYTES):
+                pass
+        return is_gzip(path) or start.startswith(b"\0\0\x08") or start[257:262] == b"ustar"
     except DataError:
-        raise
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise DataError(f"{url} was answered with {error}.\n{_ELSEWHERE}") from None
-    except (OSError, http.client.HTTPException, ValueError) as error:
-        reason = getattr(error, "reason", error)
-        raise DataError(f"{url} can't be fetched: {reason}.\n{_ELSEWHERE}") from None
+        return False
 
 
-def _verify(url: str, path: Path, algorithm: str, expected: str) -> None:
+def _fault(path: Path, algorithm: str, expected: str) -> str | None:
     if (found := _checksum(path, algorithm)) == expected:
-        return
-    with path.open("rb") as file:
-        refuse_stand_in(url, file.read(START_BYTES))
-    raise DataError(
-        f"{url} has the checksum {found}, and the published {algorithm.upper()} is {expected}.\n"
-        f"It is damaged, or is another file. {_ELSEWHERE}"
-    )
+        return None
+    return f"its checksum is {found}, and the published {algorithm.upper()} is {expected}"
 
 
 def _checksum(path: Path, algorithm: str) -> str:

@@ -3,17 +3,17 @@
 import os
 import random
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ._classes import MOST_CLASSES, write_classes
+from ._classes import MOST_CLASSES
 from ._container import check_shape
 from ._damage import DataError
-from ._decoding import Labelled, shuffled, write_pictures
+from ._decoding import Labelled, Layout, shuffled, write_pictures
 from ._output import Shape, Shard, whole
 from ._pictures import is_picture
+from ._replacing import Replacement
 from ._search import entries
-from ._staging import staged
 from ._terminal import note
 
 _TEST_FRACTION = 0.2
@@ -26,12 +26,18 @@ _Classes = dict[str, list[str]]
 
 
 def convert_folders(
-    source: Path, out: Path, *, shape: Shape, test_fraction: float | None, seed: int
+    source: Path,
+    out: Path,
+    *,
+    shape: Shape,
+    test_fraction: float | None,
+    seed: int,
+    force: bool = False,
 ) -> list[Shard]:
     check_shape(shape, "--size can't be used")
     if test_fraction is not None and not 0 <= test_fraction < 1:
         raise DataError(f"--test-fraction is {test_fraction}.\nGive 0 or more, and less than 1.")
-    rng, output = random.Random(seed), out.resolve()
+    output = out.resolve()
     if ready := _ready_splits(source, output):
         if test_fraction is not None:
             raise DataError(
@@ -45,16 +51,34 @@ def convert_folders(
                 "Give both splits the same folder names."
             )
     else:
-        fraction = _TEST_FRACTION if test_fraction is None else test_fraction
-        train, test = _split(_classes(source, output), fraction, rng)
-
+        train, test = _classes(source, output), {}
+    fraction = _TEST_FRACTION if test_fraction is None else test_fraction
     labels = {name: label for label, name in enumerate(train)}
-    splits = {"train": _labelled(train, labels, rng), "test": _labelled(test, labels, rng)}
-    shards = [whole(f"images_{name}", len(pictures), shape) for name, pictures in splits.items()]
-    with staged(out) as folder:
-        write_pictures(folder, shards, splits["train"] + splits["test"])
-        write_classes(folder, list(labels))
-    return shards
+
+    def lay_out(damaged: Collection[str]) -> Layout:
+        rng = random.Random(seed)
+        splits = _without(train, damaged), _without(test, damaged)
+        if not ready:
+            splits = _split(splits[0], fraction, rng)
+        trained, tested = (_labelled(classes, labels, rng) for classes in splits)
+        shards = [
+            whole("images_train", len(trained), shape),
+            whole("images_test", len(tested), shape),
+        ]
+        return shards, trained + tested
+
+    new = Replacement(
+        out=out,
+        prefix="images",
+        pattern=r"images_(train|test)_(image|label)\.bin",
+        force=force,
+        data_set=str(source.resolve()),
+        pictures=lay_out(())[1],
+        classes=list(labels),
+    )
+    with new.staged() as folder:
+        new.shards, new.pictures = write_pictures(folder, lay_out)
+    return list(new.shards)
 
 
 def _ready_splits(source: Path, out: Path) -> tuple[Path, Path] | None:
@@ -134,6 +158,11 @@ def _sorted(folder: Path) -> list[Path]:
 def _name(path: Path) -> str:
     """The same in every locale, and whichever way the file system spells accents."""
     return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
+
+
+def _without(classes: _Classes, paths: Collection[str]) -> _Classes:
+    """A class that loses its only picture stays, so that the others keep their labels."""
+    return {name: [path for path in own if path not in paths] for name, own in classes.items()}
 
 
 def _split(classes: _Classes, fraction: float, rng: random.Random) -> tuple[_Classes, _Classes]:

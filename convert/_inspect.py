@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._classes import CLASSES_FILE, MOST_CLASSES, parse_classes
-from ._container import describe
+from ._classes import CLASSES_FILE, MOST_CLASSES, read_classes
+from ._container import NAME, describe, partners
 from ._damage import DataError
 from ._readers import read_images, read_labels
 from ._search import entries
 from ._staging import refuse_half_replaced
 
-_NAME = re.compile(r"(?P<split>.+)_(?P<word>image|data|label)(?P<end>(_(?P<shard>\d+))?\.bin)")
 _CONVERT_AGAIN = "Convert the data again."
 
 
@@ -78,10 +77,8 @@ def read_contents(path: Path) -> Contents:
     folder = path if path.is_dir() else path.parent
     refuse_half_replaced(folder)
     groups = _groups(folder) if path.is_dir() else {path.stem: [_pair(path)]}
-    names = folder / CLASSES_FILE
     # With several data sets in a folder, the names are those of only one.
-    named = names.is_file() and len(_data_sets(folder)) <= 1
-    classes = parse_classes(names.read_bytes())[:MOST_CLASSES] if named else []
+    classes = read_classes(folder) if len(_data_sets(folder)) <= 1 else []
     splits = [_split(name, pairs, len(classes)) for name, pairs in groups.items()]
     return Contents(splits, classes)
 
@@ -91,7 +88,7 @@ _Pair = tuple[Path | None, Path | None]
 
 
 def _matches(folder: Path) -> list[re.Match[str]]:
-    return [match for path in entries(folder) if (match := _NAME.fullmatch(path.name))]
+    return [match for path in entries(folder) if (match := NAME.fullmatch(path.name))]
 
 
 def _data_sets(folder: Path) -> set[str]:
@@ -121,18 +118,14 @@ def _groups(folder: Path) -> dict[str, list[_Pair]]:
 
 
 def _pair(path: Path) -> _Pair:
-    if not (match := _NAME.fullmatch(path.name)):
+    if not (match := NAME.fullmatch(path.name)):
         try:
             read_labels(path)
         except DataError:
             return path, None
         return None, path
-
-    def beside(*words: str) -> Path | None:
-        paths = (path.with_name(f"{match['split']}_{word}{match['end']}") for word in words)
-        return next(filter(Path.exists, paths), None)
-
-    return (beside("image", "data"), path) if match["word"] == "label" else (path, beside("label"))
+    partner = next(iter(partners(path)), None)
+    return (partner, path) if match["word"] == "label" else (path, partner)
 
 
 def _split(name: str, pairs: Sequence[_Pair], classes: int) -> Split:

@@ -3,16 +3,15 @@
 import os
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ._classes import CLASSES_PATTERN, set_classes_aside
 from ._container import check_shape
 from ._damage import DataError
-from ._decoding import Labelled, shuffled, write_pictures
+from ._decoding import Labelled, Layout, shuffled, write_pictures
 from ._lists import read_list
 from ._output import Shape, Shard, cut
-from ._staging import staged
+from ._replacing import Replacement
 
 
 def convert_jpeg(
@@ -25,31 +24,38 @@ def convert_jpeg(
     shards: int,
     seed: int,
     delete: bool,
+    force: bool = False,
 ) -> list[Shard]:
     check_shape(shape, "HEIGHT and WIDTH can't be used")
-    _check_prefix(prefix, out)
-    pictures = shuffled(read_list(listing, source), random.Random(seed))
-    written = cut(prefix, "data", len(pictures), shape, shards)
-    stale = rf"{re.escape(prefix)}_(data|label)_\d+\.bin"
-    foreign = not _holds_only_lists(out)
-    with staged(out, stale=f"{stale}|{CLASSES_PATTERN}" if foreign else stale) as folder:
-        write_pictures(folder, written, pictures)
-        if foreign:
-            set_classes_aside(out, folder)
+    _check_prefix(prefix)
+    listed = read_list(listing, source)
+
+    def lay_out(damaged: Collection[str]) -> Layout:
+        sound = [picture for picture in listed if picture.path not in damaged]
+        return cut(prefix, "data", len(sound), shape, shards), shuffled(sound, random.Random(seed))
+
+    new = Replacement(
+        out=out,
+        prefix=f"{prefix}_data",
+        pattern=rf"{re.escape(prefix)}_(data|label)_\d+\.bin",
+        force=force,
+        data_set=str(source.resolve()),
+        pictures=listed,
+        deletes_sources=delete,
+    )
+    with new.staged() as folder:
+        new.shards, new.pictures = write_pictures(folder, lay_out)
+        new.leaves_classes = _holds_only_lists(out)
     if delete:
-        _delete(pictures)
-    return written
+        _delete(new.pictures)
+    return list(new.shards)
 
 
-def _check_prefix(prefix: str, out: Path) -> None:
+def _check_prefix(prefix: str) -> None:
     if not re.fullmatch(r"[^./][^/]*", prefix) or len(os.fsencode(prefix)) > 200:
         raise DataError(
             f"The prefix {prefix!r} can't start a file's name.\nGive one such as train, of up to "
             "200 bytes, without a slash or a leading dot."
-        )
-    if (other := out / f"{prefix}_image_0.bin").exists():
-        raise DataError(
-            f"The prefix {prefix} would replace the labels of {other}.\nGive another prefix."
         )
 
 

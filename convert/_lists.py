@@ -1,13 +1,16 @@
-"""A list of pictures: a relative path and a label a line."""
+"""A list of pictures: a relative path and a label a line, or a table with a header."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
 from ._classes import MOST_CLASSES
+from ._columns import names_label, read_columns, split_header
 from ._damage import DataError, checked_start
 from ._decoding import Labelled
 from ._pictures import has_picture_suffix
@@ -15,6 +18,7 @@ from ._search import is_litter
 from ._terminal import note
 
 _LONGEST_LINE = 8192
+_MOST_HEADING_LINES = 10
 _SEPARATORS = " \t,;"
 _LINE = re.compile(rf"(?P<name>.*)[{_SEPARATORS}](?P<label>[^{_SEPARATORS}]+)")
 _SPELLINGS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
@@ -24,16 +28,13 @@ _FORM = "A line is a path and a whole number, such as `cats/1.jpg 0`."
 def read_list(listing: Path, source: Path) -> list[Labelled]:
     """The pictures that are listed, all of which are there."""
     pictures, litter, root = [], 0, os.path.abspath(source)
-    for index, (number, line) in enumerate(_lines(listing)):
+    for number, name, label in _records(listing, source):
         where = f"{listing}, line {number:,}"
-        match = _LINE.fullmatch(line)
-        name, label = map(_unquoted, match.groups() if match else (line, ""))
-        if index == 0 and _is_header(name, label, line, source):
-            continue
         # A spreadsheet or pandas may write a whole number as 3.0.
         label = re.sub(r"\.0+$", "", label)
         if not re.fullmatch("[0-9]+", label):
-            raise DataError(f"{where}: {line[:200]!r} doesn't end in a label.\n{_FORM}")
+            found = f"the label {label[:200]!r}" if label else "no label"
+            raise DataError(f"{where}: {name[:200]!r} has {found}.\n{_FORM}")
         if len(label) > 20 or int(label) >= MOST_CLASSES:
             raise DataError(
                 f"{where}: the label {label[:20]} is outside 0 to {MOST_CLASSES - 1:,}.\n"
@@ -57,6 +58,51 @@ def read_list(listing: Path, source: Path) -> list[Labelled]:
     return pictures
 
 
+def _records(listing: Path, source: Path) -> Iterator[tuple[int, str, str]]:
+    """Each record's line number, path and label, as written."""
+    lines = _lines(listing)
+    start = list(islice(lines, _MOST_HEADING_LINES + 1))
+    heading = _heading([line for _, line in start[:_MOST_HEADING_LINES]], source)
+    rows = start[heading:]
+    if heading and rows:
+        header = start[heading - 1]
+        delimiter, names = split_header(header[1])
+        # People put a header such as `file name, class` above lines that aren't split as it is.
+        is_table = delimiter != " " and len(names) > 2
+        if is_table or not _locate(_split(rows[0][1])[0], source):
+            locate = partial(_locate, source=source)
+            yield from read_columns(listing, header, chain(rows, lines), locate)
+            return
+    for number, line in chain(rows, lines):
+        yield number, *_split(line)
+
+
+def _heading(lines: list[str], source: Path) -> int:
+    """How many lines are no records: a header, and any title above it."""
+    for index, line in enumerate(lines):
+        if _names_picture(line, source):
+            break
+        _, names = split_header(line)
+        following = lines[index + 1 : index + 2]
+        if any(map(names_label, names)) and all(_names_picture(own, source) for own in following):
+            return index + 1
+    if not lines or _names_picture(lines[0], source):
+        return 0
+    return 0 if re.fullmatch(r"[-+]?[0-9.]+", _split(lines[0])[1]) else 1
+
+
+def _names_picture(line: str, source: Path) -> bool:
+    """Such a line is a record, even with a bad label, and must not be dropped."""
+    fields = [_split(line)[0], *re.split(f'["{_SEPARATORS}]', line)]
+    return any(has_picture_suffix(field) or _locate(field, source) for field in fields)
+
+
+def _split(line: str) -> tuple[str, str]:
+    line = line.strip().strip(_SEPARATORS)
+    match = _LINE.fullmatch(line)
+    return (_unquoted(match["name"]), _unquoted(match["label"])) if match else (line, "")
+
+
 def _lines(listing: Path) -> Iterator[tuple[int, str]]:
     if listing.is_file() and listing.stat().st_size:
         checked_start(listing)
@@ -72,7 +118,8 @@ def _lines(listing: Path) -> Iterator[tuple[int, str]]:
                     f"{_FORM}"
                 )
             # Lists that were joined with cat have a BOM where each began.
-            if line := line.lstrip("\ufeff").strip().rstrip(_SEPARATORS):
+            line = line.lstrip("\ufeff").rstrip(" \n")
+            if line.strip().strip(_SEPARATORS):
                 yield number, line
 
 
@@ -80,15 +127,6 @@ def _unquoted(field: str) -> str:
     field = field.strip().rstrip(_SEPARATORS)
     quoted = len(field) > 1 and field[0] == field[-1] == '"'
     return field[1:-1].replace('""', '"') if quoted else field
-
-
-def _is_header(name: str, label: str, line: str, source: Path) -> bool:
-    """A first line that names a picture is a record with a bad label, and must not be dropped."""
-    return not (
-        re.fullmatch(r"[-+]?[0-9.]+", label)
-        or any(map(has_picture_suffix, re.split(f'["{_SEPARATORS}]', line)))
-        or _locate(name, source)
-    )
 
 
 def _lists_litter(name: str) -> bool:

@@ -11,11 +11,13 @@ from ._container import HEADER, LONGEST_SIDE, describe, images_header, parse_hea
 from ._damage import DataError
 from ._output import CHUNK_BYTES
 from ._readers import MEAN
-from ._sheet import check_png_name, to_picture, write_png
+from ._sheet import check_png, to_picture, write_png
 from ._staging import write_file
 from ._terminal import progress
 
 _MOST_VALUES = 4 * LONGEST_SIDE**2
+# One level in one of the most images that a file can hold.
+_LEAST_MEAN = 2.0**-32
 
 
 def compute_image_mean(
@@ -40,7 +42,9 @@ def compute_image_mean(
         )
     _refuse_to_replace_data(out)
     if picture:
-        check_png_name(picture)
+        # An earlier mean's picture has that mean's size, in grey or in colour.
+        values = out.stat().st_size // MEAN.itemsize if out.is_file() else 0
+        check_png(picture, lambda w, h: (h, w) == shape[1:] or values in (h * w, 3 * h * w))
         if picture.resolve() == out.resolve():
             raise DataError(f"{out} is named for both the mean and its picture.\nGive two names.")
 
@@ -62,12 +66,22 @@ def compute_image_mean(
 
 
 def _refuse_to_replace_data(out: Path) -> None:
-    """When OUT is forgotten after a list of shards, the last shard stands in its place."""
+    """When OUT is forgotten after a list of files, the last of them stands in its place."""
     if not out.is_file():
         return
     with out.open("rb") as file:
-        if parse_header(file.read(HEADER.size)):
-            raise DataError(
-                f"{out} holds images or labels, and the mean would replace it.\n"
-                "End the command with the name of the file to write."
-            )
+        start = file.read(CHUNK_BYTES)
+    if parse_header(start) or not _could_be_mean(start):
+        what = "holds images or labels" if parse_header(start) else "is not an earlier mean"
+        raise DataError(
+            f"{out} {what}, and the mean would replace it.\n"
+            "End the command with another name for the file to write."
+        )
+
+
+def _could_be_mean(content: bytes) -> bool:
+    """A mean has no header, but other bytes seldom pass for floats in its range."""
+    if len(content) % MEAN.itemsize:
+        return False
+    values = np.frombuffer(content, MEAN)
+    return bool(((values == 0) | ((values >= _LEAST_MEAN) & (values <= 255))).all())

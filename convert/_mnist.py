@@ -14,8 +14,8 @@ from . import _classes
 from ._damage import DataError
 from ._idx import IdxFile
 from ._output import CHUNK_BYTES, Records, Shard, whole, write_shards
+from ._replacing import Replacement
 from ._search import entries, levels
-from ._staging import staged
 
 _NAME = re.compile(
     r"(?P<set>.*?)[-_.]?(?P<split>train|t10k|test)[-_.](?P<kind>images|labels)"
@@ -58,7 +58,7 @@ class _Set(NamedTuple):
         return self.files[split, kind]
 
 
-def convert_mnist(source: Path, out: Path) -> list[Shard]:
+def convert_mnist(source: Path, out: Path, *, force: bool = False) -> list[Shard]:
     found = _find(source)
     with ExitStack() as files:
         splits = []
@@ -79,13 +79,13 @@ def convert_mnist(source: Path, out: Path) -> list[Shard]:
                 f"{found.file('train', 'images')} and {found.file('test', 'images')} have images "
                 "of different sizes.\nThey aren't one data set: fetch both again."
             )
-        with staged(out, stale=_classes.CLASSES_PATTERN) as folder:
+        # These data sets share their files' names, so only the content tells them apart.
+        pattern = r"mnist_(train|test)_(image|label)\.bin"
+        new = Replacement(out=out, prefix="mnist", pattern=pattern, force=force, shards=shards)
+        with new.staged() as folder:
             for shard, chunks in splits:
                 write_shards(folder, [shard], chunks)
-            if names := _class_names(found, folder / train.labels_name):
-                _classes.write_classes(folder, names)
-            else:
-                _classes.set_classes_aside(out, folder)
+            new.classes = _class_names(found, folder / train.labels_name)
     return shards
 
 

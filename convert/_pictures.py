@@ -4,24 +4,27 @@ import os
 import re
 import threading
 import warnings
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ._container import check_shape
-from ._damage import DataError, checked_start
+from ._damage import DamagedPictureError, DataError, checked_start
 
 MOST_PIXELS = 120_000_000
 LONGEST_SOURCE_SIDE = 65_535
 
 # Pillow knows many more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-# The last few aren't read. They are here so that such photographs are refused, not passed over.
+# These aren't read. They are here so that such photographs are refused, not passed over.
+_UNREAD_SUFFIXES = re.compile(r"\.(avif|hei[cf]|jxl)$", re.I)
 _SUFFIXES = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp|avif|hei[cf]|jxl)$", re.I
+    rf"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp)$|{_UNREAD_SUFFIXES.pattern}", re.I
 )
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,6 +39,15 @@ _LIMITS = (
     f"The limits are {MOST_PIXELS:,} pixels and {LONGEST_SOURCE_SIDE:,} a side: scale it down, or "
     "leave it out."
 )
+
+
+class Outline(NamedTuple):
+    """A picture's size as a viewer shows it."""
+
+    width: int
+    height: int
+    orientation: int
+    """EXIF's. From 5 to 8, the stored rows are shown as columns."""
 
 
 class _NoWarnings:
@@ -76,6 +88,25 @@ def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> N
     return pixels.reshape(height, width, channels).transpose(2, 0, 1).copy()
 
 
+def check_picture(path: Path) -> Outline:
+    """Raises what `read_picture` would, for a fraction of its work on a JPEG."""
+    with _opened(path) as picture:
+        size = picture.size
+        # All of a JPEG's stream is still read, at an eighth of the size.
+        drafted = picture.draft(None, (1, 1))
+        picture.load()
+        _opaque(_eight_bits(picture, path)).convert("RGB")
+        # A PNG may have its EXIF after the pixels, and Pillow turns a TIFF as it loads it.
+        return _outline(size if drafted else picture.size, _orientation(picture))
+
+
+def outline_in_header(path: Path) -> Outline | None:
+    """That of a damaged picture, if enough of it is left."""
+    with suppress(DataError), _opened(path) as picture:
+        return _outline(picture.size, _orientation(picture))
+    return None
+
+
 def has_picture_suffix(name: str) -> bool:
     return bool(_SUFFIXES.search(name))
 
@@ -95,39 +126,56 @@ def is_picture(path: Path) -> bool:
 
 
 def _decode(path: Path, mode: str) -> Image.Image:
-    checked_start(path)
+    with _opened(path) as picture:
+        picture.load()
+        turn = _UPRIGHT.get(_orientation(picture))
+        upright = picture if turn is None else picture.transpose(turn)
+        opaque = _opaque(_eight_bits(upright, path))
+        return opaque if opaque.mode == mode else opaque.convert(mode)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Gives a picture that is within the limits, and names it in any error of the block."""
+    try:
+        checked_start(path)
+    except DataError as error:
+        raise DamagedPictureError(str(error)) from None
     with _NO_WARNINGS, path.open("rb") as file:
         try:
-            picture: Image.Image = Image.open(file, formats=_FORMATS)
+            picture = Image.open(file, formats=_FORMATS)
             width, height = picture.size
             if width * height > MOST_PIXELS or max(width, height) > LONGEST_SOURCE_SIDE:
                 raise DataError(f"{path} is {width:,} pixels wide and {height:,} high.\n{_LIMITS}")
-            picture.load()
-            picture = _opaque(_eight_bits(_upright(picture), path))
-            return picture if picture.mode == mode else picture.convert(mode)
+            yield picture
         except (DataError, MemoryError):
             raise
         except Image.DecompressionBombError:
             raise DataError(f"{path} has too many pixels.\n{_LIMITS}") from None
         except UnidentifiedImageError:
-            raise DataError(
+            kind = DataError if _UNREAD_SUFFIXES.search(path.name) else DamagedPictureError
+            raise kind(
                 f"{path} is damaged, or is none of {', '.join(_FORMATS)}.\n"
                 "Save it as one of those, or leave it out."
             ) from None
         # Damage surfaces as whatever the format's parser trips over.
         except Exception as error:
-            raise DataError(
+            raise DamagedPictureError(
                 f"{path} can't be decoded: {error}.\n"
                 "It was probably cut short or damaged: fetch it again, or leave it out."
             ) from None
 
 
-def _upright(picture: Image.Image) -> Image.Image:
-    turn = None
+def _orientation(picture: Image.Image) -> int:
     # Cameras and editors write broken EXIF beside good pixels, and viewers ignore it.
     with suppress(Exception):
-        turn = _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    return picture if turn is None else picture.transpose(turn)
+        return range(9).index(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _outline(stored: tuple[int, int], orientation: int) -> Outline:
+    width, height = reversed(stored) if orientation > 4 else stored
+    return Outline(width, height, orientation)
 
 
 def _eight_bits(picture: Image.Image, path: Path) -> Image.Image:

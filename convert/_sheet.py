@@ -2,6 +2,7 @@
 
 import io
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,30 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ._damage import DataError
 from ._inspect import Contents, Split
+from ._pictures import outline_in_header
 from ._staging import write_file
 
-_TILE, _GAP, _HEADING, _MARGIN = 64, 2, 24, 150
+_TILE, _GAP, _HEADING, _FOOT, _MARGIN, _BARE_MARGIN = 64, 2, 24, 8, 150, 16
 _COLUMNS, _MOST_ROWS, _MOST_SPLITS, _UNLABELLED_ROWS = 8, 100, 4, 8
 _STEP = _TILE + _GAP
 _BLOCK = _COLUMNS * _STEP + 16
 
 
-def check_png_name(path: Path) -> None:
-    """Also keeps a slip on the command line from putting a picture in place of data."""
+def check_png(path: Path, is_earlier: Callable[[int, int], bool]) -> None:
+    """Keeps a slip on the command line from putting a picture in place of data or a photograph.
+
+    `is_earlier` tells by its width and height whether a PNG is the command's earlier output.
+    """
     if path.suffix.lower() != ".png":
         raise DataError(f"{path} would be written as a PNG.\nGive a name that ends in .png.")
+    if not path.is_file() or not path.stat().st_size:
+        return
+    outline = outline_in_header(path)
+    if not outline or not is_earlier(outline.width, outline.height):
+        raise DataError(
+            f"{path} is not this command's earlier picture, and would be replaced.\n"
+            "Move it away, or give the picture another name."
+        )
 
 
 def to_picture(image: NDArray[np.uint8]) -> Image.Image:
@@ -37,15 +50,15 @@ def write_png(path: Path, picture: Image.Image) -> None:
 
 def write_sheet(contents: Contents, path: Path) -> bool:
     """Draws the splits side by side, and tells whether there was an image to draw."""
-    check_png_name(path)
+    check_png(path, _is_sheet)
     splits = [split for split in contents.splits if split.paths and split.records][:_MOST_SPLITS]
     if not splits:
         return False
     labelled = splits[0].labels is not None
     unlabelled_rows = min(_UNLABELLED_ROWS, -(-splits[0].records // _COLUMNS))
     rows = contents.present()[:_MOST_ROWS] if labelled else list(range(unlabelled_rows))
-    margin = _MARGIN if labelled else 16
-    size = margin + len(splits) * _BLOCK, _HEADING + len(rows) * _STEP + 8
+    margin = _MARGIN if labelled else _BARE_MARGIN
+    size = margin + len(splits) * _BLOCK, _HEADING + len(rows) * _STEP + _FOOT
     sheet = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for block, split in enumerate(splits):
@@ -65,6 +78,10 @@ def write_sheet(contents: Contents, path: Path) -> bool:
             f"{path} can't be written: {error.strerror}.\nName another place with --out."
         ) from None
     return True
+
+
+def _is_sheet(width: int, height: int) -> bool:
+    return width % _BLOCK in (_MARGIN, _BARE_MARGIN) and height % _STEP == _HEADING + _FOOT
 
 
 def _examples(split: Split, row: int) -> list[int]:

@@ -8,8 +8,7 @@ it. It keeps the earlier files, so the next command to write there can put them 
 import errno
 import fcntl
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -21,19 +20,23 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def staged(folder: Path, *, stale: str = "", sync: bool = True) -> Iterator[Path]:
+def staged(
+    folder: Path, *, sync: bool = True, prepare: Callable[[Path], Collection[str]] = lambda _: ()
+) -> Iterator[Path]:
     """Gives a folder to write in, whose files move to `folder` if the block ends well.
 
-    Earlier files whose names match the pattern `stale` go at the same time. With `sync`, the new
-    files are on the disk before any earlier one is touched, and in place there when the block ends.
+    `prepare` has the last word, while no other command can change `folder`. It may raise or add
+    files, and names the earlier files that go at the same time. With `sync`, the new files are on
+    the disk before any earlier one is touched, and in place there when the block ends.
     """
     try:
         with _made(folder, sync), _workplace(folder) as work:
             yield work / "new"
-            if sync:
-                _sync(*(work / "new").iterdir())
             with _locked(folder):
                 _put_back(folder)
+                stale = prepare(work / "new")
+                if sync:
+                    _sync(*(work / "new").iterdir())
                 _replace(folder, work, stale, sync)
     except OSError as error:
         if error.errno not in _NO_ROOM:
@@ -47,6 +50,26 @@ def staged(folder: Path, *, stale: str = "", sync: bool = True) -> Iterator[Path
 def write_file(path: Path, content: bytes) -> None:
     with staged(path.parent) as folder:
         (folder / path.name).write_bytes(content)
+
+
+@contextmanager
+def resumed(path: Path, part_name: str) -> Iterator[Path]:
+    """Gives a file to complete, which becomes `path` if the block ends well, and else is kept."""
+    part = path.with_name(part_name)
+    with _made(path.parent, True), part.open("ab") as held:
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"Another command is fetching {path}.\nWait for it.") from None
+        try:
+            yield part
+        except BaseException:
+            if not part.stat().st_size:
+                part.unlink()
+            raise
+        _sync(part)
+        part.replace(path)
+        _sync(path.parent)
 
 
 def refuse_half_replaced(folder: Path) -> None:
@@ -92,9 +115,9 @@ def _workplace(folder: Path) -> Iterator[Path]:
         yield work
 
 
-def _replace(folder: Path, work: Path, stale: str, sync: bool) -> None:
+def _replace(folder: Path, work: Path, stale: Collection[str], sync: bool) -> None:
     new = set(os.listdir(work / "new"))
-    old = {name for name in os.listdir(folder) if name in new or re.fullmatch(stale, name)}
+    old = new.union(stale).intersection(os.listdir(folder))
     for name in old:
         if (folder / name).is_dir():
             raise DataError(f"{folder / name} is a folder, where a file belongs.\nMove it away.")

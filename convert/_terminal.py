@@ -13,9 +13,11 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def progress(total: int | None, unit: str = " images") -> Iterator[Callable[[int], None]]:
+def progress(
+    total: int | None, unit: str = " images", done: int = 0
+) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts work done. Short work is over before tqdm would be imported."""
-    due, done, bar = time.monotonic() + _QUIET_SECONDS, 0, None
+    due, bar = time.monotonic() + _QUIET_SECONDS, None
 
     def advance(count: int) -> None:
         nonlocal done, bar

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoehorn.convert import DataError, read_images, read_labels
+from shoehorn.convert._classes import MOST_CLASSES, read_classes
 
 _IMAGES_NAME = re.compile(
     r"(?:(?P<set>[^.].*)_)?(?P<split>train|test|val)_(?P<kind>image|data)(?:_(?P<shard>\d+))?\.bin"
 )
-_MOST_CLASSES = 100_000
 _IMAGES_IN_FINGERPRINT = 256
 _CONVERT_AGAIN = "Convert the data again."
 
@@ -115,10 +115,8 @@ def open_folder(folder: Path) -> DataSet:
                 f"{images[first].shape[1:]}.\n{_CONVERT_AGAIN}"
             )
 
-    names = _class_names(folder / "classes.txt")
-    labels = {
-        path: _labels(path, len(images[path]), len(names) or _MOST_CLASSES) for path in images
-    }
+    names = read_classes(folder)
+    labels = {path: _labels(path, len(images[path]), len(names) or MOST_CLASSES) for path in images}
     train, test = (
         Split([images[path] for path in split], np.concatenate([labels[path] for path in split]))
         for split in paths.values()
@@ -159,8 +157,3 @@ def _labels(images: Path, count: int, classes: int) -> NDArray[np.int32]:
             "Check classes.txt, or convert the data again."
         )
     return labels
-
-
-def _class_names(path: Path) -> list[str]:
-    text = path.read_text("utf-8-sig", "replace") if path.exists() else ""
-    return [name.strip() for name in text.strip().splitlines()]

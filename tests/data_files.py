@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from shoehorn.convert import _commands
+from shoehorn.convert._record import RECORD_FILE
 
 WEB_PAGE = b"\n<!DOCTYPE html>\n<html><body><h1>403 Forbidden</h1></body></html>\n"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n" % (b"0" * 64)
@@ -23,7 +24,8 @@ def run(name, *arguments):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """Without the record, which has the sources' paths."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != RECORD_FILE}
 
 
 def converted(name, source, out, *arguments):

@@ -102,6 +102,7 @@ def test_what_came_in_place_of_the_data_is_named(tmp_path, place, cause):
         ("convert_cifar100", FILES_100 | {"test.bin": b"\x14\1" + bytes(3072)}, ["coarse label"]),
         ("convert_cifar100", FILES_100 | {"test.bin": bytes(4000)}, ["test.bin ends inside"]),
         ("convert_cifar100", FILES_100 | {"fine_label_names.txt": b"apple"}, ["names.txt has 1"]),
+        ("convert_cifar100", FILES_100 | {"fine_label_names.txt": b"\xe9\n" * 100}, ["not UTF-8"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )

@@ -2,7 +2,17 @@ import unicodedata
 
 import numpy as np
 import pytest
-from data_files import STAND_INS, assert_refused, converted, encoded, run, write, write_all
+from data_files import (
+    STAND_INS,
+    assert_refused,
+    contents,
+    converted,
+    encoded,
+    noise,
+    run,
+    write,
+    write_all,
+)
 
 from shoehorn.convert import read_images, read_labels
 
@@ -69,6 +79,25 @@ def test_a_folder_as_a_mac_or_windows_leaves_it_gives_the_same_bytes(tmp_path):
     assert "notes.txt" in run("convert_folders", source, tmp_path / "b", *SIZE).stderr
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [encoded(noise(32, 32, 3), "JPEG")[:-200], *STAND_INS.values()],
+    ids=["cut", *STAND_INS],
+)
+def test_a_damaged_picture_is_left_out_as_if_it_were_not_there(tmp_path, damage):
+    clean = converted("convert_folders", write_all(tmp_path / "in", FILES), tmp_path / "a", *SIZE)
+    path = write(tmp_path / "in/fox/b.jpg", damage)
+    result = run("convert_folders", tmp_path / "in", tmp_path / "b", *SIZE)
+    assert (result.exit_code, result.stderr.count(str(path))) == (0, 1)
+    assert contents(tmp_path / "b") == clean
+
+
+def test_a_class_whose_only_picture_is_damaged_keeps_its_label(tmp_path):
+    source = write_all(tmp_path / "in", {"a/1.png": b"", "b/1.png": flat(1), "b/2.png": flat(1)})
+    assert converted("convert_folders", source, tmp_path / "out", *SIZE)["classes.txt"] == b"a\nb\n"
+    assert split(tmp_path / "out", "train") == split(tmp_path / "out", "test") == ([1], [1])
+
+
 @pytest.mark.parametrize("name", ["test", "Val"])
 def test_a_source_that_is_split_already_keeps_its_split(tmp_path, name):
     source, out = tmp_path / "in", tmp_path / "out"
@@ -87,7 +116,8 @@ def test_a_source_that_is_split_already_keeps_its_split(tmp_path, name):
         ({"a.png": flat(0)}, [], "0 folders"),
         ({"train/a/1.png": flat(0), "test/1.png": flat(0)}, [], "no test or val folder"),
         (FILES | {"owl/.DS_Store": b"\0"}, [], "owl has no pictures"),
-        (FILES | {"fox/9.jpg": STAND_INS["Git LFS"]}, [], "9.jpg is a Git LFS"),
+        (FILES | {f"fox/{n}.jpg": STAND_INS["Git LFS"] for n in "89"}, [], "git lfs pull"),
+        (FILES | {"fox/9.pgm": b"P5 70000 1 255 "}, [], "70,000 pixels wide"),
         (FILES | {"fox/9.HEIC": b"\0\0\0\x18ftypheic"}, [], "9.HEIC"),
         (FILES | {"e\u0301lan/1.png": flat(0)}, [], "two spellings"),
         (FILES | {"a\nb/1.png": flat(0)}, [], "line of classes.txt"),

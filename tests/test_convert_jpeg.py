@@ -1,3 +1,5 @@
+import csv
+import io
 import os
 import unicodedata
 from pathlib import Path
@@ -65,7 +67,8 @@ def test_the_bytes_do_not_depend_on_the_number_of_cores(convert, source, tmp_pat
     assert convert(CLEAN * 20, out="two", shards=3).exit_code == 0
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
     write(source / "g.jpg", b"")
-    assert_refused(convert(CLEAN * 20, out="two"), "g.jpg is empty")
+    write(source / "h.jpg", b"P5")
+    assert_refused(convert(CLEAN * 20, out="two"), "g.jpg is empty", "h.jpg", "2 of 7")
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
@@ -89,12 +92,64 @@ def test_a_list_as_people_save_it(source, tmp_path, start, header, line, end, la
     ]
 
 
-@given(st.binary(max_size=30) | st.text('a.jpg 0-\t\n"/\0', max_size=30).map(str.encode))
-def test_any_list_is_read_or_refused_by_name(source, tmp_path, content):
+EXTRA_COLUMNS = {
+    "": str,
+    "Unnamed: 0": str,
+    "id": lambda row: row + 100,
+    "width": lambda row: 8,
+    "label_name": lambda row: "cat",
+    "mask": lambda row: "h.jpg",
+    "note": lambda row: 'a "b", c;\nd.jpg 1' * (row % 2),
+}
+
+
+@settings(max_examples=80)
+@given(
+    path=st.sampled_from(["filename", "Image Path"]),
+    label=st.sampled_from(["label", "Class ID", "target"]),
+    extras=st.lists(st.sampled_from(list(EXTRA_COLUMNS)), unique=True, max_size=3),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from(["", "\ufeff", "My labels\r\n\r\n"]),
+    rng=st.randoms(),
+)
+def test_a_table_is_read_by_its_columns(
+    source, tmp_path, path, label, extras, delimiter, quoting, title, rng
+):
+    columns = {path: NAMES.__getitem__, label: str} | {name: EXTRA_COLUMNS[name] for name in extras}
+    order, text = rng.sample(list(columns), len(columns)), io.StringIO()
+    rows = [[columns[name](row) for name in order] for row in range(len(NAMES))]
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([order, *rows])
+    found = _lists.read_list(write(tmp_path / "list", (title + text.getvalue()).encode()), source)
+    assert found == [(str(source / name), label) for label, name in enumerate(NAMES)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "label path\n3 my cat 2.JPEG\n",
+        "path label fold\nmy cat 2.JPEG 3 1\n",
+        "Klasse;Datei\n3;my cat 2.JPEG\n",
+        ",photo,diagnosis\n0,my cat 2.JPEG,3\n",
+        "file,class,class_id\nmy cat 2.JPEG,cat,3\n",
+        "file,category_id,label\nmy cat 2.JPEG,17,3\n",
+        "file,label,2024\nmy cat 2.JPEG,3,1\n",
+    ],
+)
+def test_other_headers(source, tmp_path, text):
+    found = _lists.read_list(write(tmp_path / "list", text.encode()), source)
+    assert found == [(str(source / "my cat 2.JPEG"), 3)]
+
+
+@given(
+    st.sampled_from([b"a.jpg 0\n", b"label,x,file\n", b"label\n"]),
+    st.binary(max_size=30) | st.text('a.jpg 0-\t\n",/\0', max_size=30).map(str.encode),
+)
+def test_any_list_is_read_or_refused_by_name(source, tmp_path, start, content):
     try:
-        outcome = _lists.read_list(write(tmp_path / "list", b"a.jpg 0\n" + content), source)
+        outcome = _lists.read_list(write(tmp_path / "list", start + content), source)
     except DataError as error:
-        outcome = f"{tmp_path / 'list'}, line" in str(error)
+        outcome = f"{tmp_path / 'list'}" in str(error)
     assert outcome
 
 
@@ -118,6 +173,17 @@ BAD_LISTS = [
     ("../list.txt 0\n", "outside"),
     ("x" * 9000, "8,192"),
     (CLEAN.encode("utf-16"), "UTF-8"),
+    ("file,width,height\na.jpg,8,9\n", "has the labels: 'width', 'height'"),
+    ("file,species,fold\na.jpg,cat,1\n", "has the labels: 'species', 'fold'"),
+    ("id,file\n0,a.jpg\n", "has the labels"),
+    (",file\n0,a.jpg\n", "has the labels"),
+    ("file,class,target\na.jpg,0,1\n", "has the labels: 'class', 'target'"),
+    ("left,right,label\na.jpg,g.jpg,0\n", "has the pictures: 'left', 'right'"),
+    ("file,label,fold\na.jpg,cat,1\n", "line 2: 'a.jpg' has the label 'cat'"),
+    ("file,fold,label\na.jpg,1,\n", "line 2: 'a.jpg' has no label"),
+    ("label,file\n0,gone\n1,a.jpg\n", "line 2: 'gone' is missing"),
+    ("file,note,label\na.jpg,x,0\ng.jpg,one, 2,0\n", "line 3, has 4 fields"),
+    ('file,label,note\na.jpg,0,"x\ng.jpg,1,y\n', "line 2, has a stray quote"),
     (STAND_INS["HTML"], "HTML"),
     (STAND_INS["Git LFS"], "Git LFS"),
 ]
@@ -189,6 +255,28 @@ def test_d_deletes_the_listed_pictures_once_the_output_is_on_disk(
     assert left == {unlisted.name, ".DS_Store", "._a.jpg", "Thumbs.db"}
 
 
+def test_a_damaged_picture_is_left_out_and_d_keeps_it(convert, source, tmp_path):
+    convert(CLEAN.replace("g.jpg 5\n", ""), out="clean", shards=3)
+    os.truncate(source / "g.jpg", 640)
+    result = convert(CLEAN + "g.jpg 1\n", "-d", shards=3)
+    assert (result.exit_code, result.stderr.count("g.jpg")) == (0, 1)
+    assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+    assert [name for name in NAMES if (source / name).exists()] == ["g.jpg"]
+
+
+@pytest.mark.parametrize(("count", "kept"), [(200, 198), (199, None), (2, None)])
+def test_two_damaged_pictures_are_left_out_of_200_or_more(convert, source, tmp_path, count, kept):
+    write_all(source, {f"{n}.pgm": b"P5 1 1 255 x"[: 12 - (n < 2)] for n in range(count)})
+    result = convert("".join(f"{n}.pgm {n}\n" for n in range(count)))
+    assert str(source / "0.pgm") in result.stderr
+    assert str(source / "1.pgm") in result.stderr
+    if kept:
+        assert sorted(read_labels(tmp_path / "out/train_label_0.bin")) == list(range(2, count))
+    else:
+        assert_refused(result, f"2 of {count}")
+        assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("failure", ["picture", "disk"])
 def test_d_deletes_nothing_after_a_failure(convert, source, tmp_path, monkeypatch, failure):
     def fsync(descriptor):
@@ -197,6 +285,7 @@ def test_d_deletes_nothing_after_a_failure(convert, source, tmp_path, monkeypatc
     if failure == "disk":
         monkeypatch.setattr(os, "fsync", fsync)
     else:
+        os.truncate(source / "g.jpg", 640)
         os.truncate(source / "h.jpg", 640)
     assert_refused(convert(CLEAN, "-d"), "Input/output" if failure == "disk" else "h.jpg")
     assert all((source / name).exists() for name in NAMES)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from shoehorn.convert import DataError, read_picture
+from shoehorn.convert._pictures import check_picture
 
 RGB, GREY = noise(6, 8, 3), noise(6, 8)
 GREY_AS_RGB = np.dstack([GREY] * 3)
@@ -148,3 +149,23 @@ def test_any_damage_gives_pixels_or_names_the_file(tmp_path, content, place, pat
     except DataError as error:
         outcome = str(path) in str(error)
     assert outcome
+
+
+@given(
+    content=st.sampled_from(
+        [encoded(noise(40, 48, 3), kind) for kind in ("JPEG", "PNG", "BMP", "TIFF", "WEBP")]
+        + [encoded(noise(40, 48, 3), "JPEG", progressive=True)] * 2
+    ),
+    place=st.floats(0, 1),
+    patch=st.none() | st.binary(max_size=3),
+)
+def test_the_quick_check_passes_just_what_can_be_read(tmp_path, content, place, patch):
+    at = int(place * len(content))
+    rest = b"" if patch is None else patch + content[at + len(patch) :]
+    path, errors = write(tmp_path / "a.jpg", content[:at] + rest), []
+    for read in (check_picture, lambda path: read_picture(path, (3, 2, 2))):
+        try:
+            read(path)
+        except DataError as error:
+            errors.append(type(error))
+    assert errors in ([], errors[:1] * 2)

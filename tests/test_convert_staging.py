@@ -68,7 +68,8 @@ def test_a_kill_between_any_two_renames_mixes_nothing_and_loses_nothing(
 ):
     out = tmp_path / "out"
     states = states_during(lambda: convert_cifar10(source, out, 1, 2), out, tmp_path, monkeypatch)
-    assert len(states) == 2 * len(old) + 2
+    # The record changes places too.
+    assert len(states) == 2 * (len(old) + 1) + 2
     assert_refused(run("inspect", states[5]), "was stopped", "Run it again")
     again = shutil.copytree(states[-3], tmp_path / "again")
     assert converted("convert_cifar10", source, again, 1, 2) == contents(out)
@@ -93,7 +94,7 @@ def test_a_kill_during_the_recovery_is_recovered_from(old, source, tmp_path, mon
 def test_a_failure_at_any_rename_leaves_the_earlier_output(
     old, source, tmp_path, monkeypatch, error
 ):
-    for failing in range(2 * len(old) - 1):
+    for failing in range(2 * len(old) + 1):
         renames = itertools.count()
 
         def fail(renames=renames, failing=failing):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from data_files import encoded, noise, write
 from PIL import Image
 from test_checkpoint import checkpoint_of
 from test_voc import make, thing, xml
@@ -151,6 +152,23 @@ def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeyp
     state = detector.initial_state(0)
     losses, _ = jax.jit(detector.losses)(*state[:2], *next(feed.shuffled(range(1))))
     assert sum(map(float, losses.values())) == pytest.approx(summary["losses"][0], rel=1e-3)
+
+
+def test_a_cut_jpeg_is_left_out_before_training_and_testing(train, run, data, tmp_path):
+    other = shutil.copytree(data, tmp_path / "other")
+    for split in ("train", "test"):
+        make(other, {f"{split}/cut.xml": xml(thing("only here"))})
+        write(other / split / "cut.jpg", encoded(noise(96, 128, 3), "JPEG")[:3000])
+    options = "--data", other, "--steps", 14, "--image-size", 32, "--policy", "none"
+    result = shoehorn("detect", "train", "zf", *options, "--out", tmp_path / "run")
+    assert (result.exit_code, result.stderr.count("cut.jpg")) == (0, 2), result.stderr
+    summary = summary_of(tmp_path / "run")
+    assert (len(summary["losses"]), summary["classes"]) == (14, list(COLOURS))
+    split, examples = _usual(Folder(other), load(run).settings)
+    assert (split, [own.image.stem for own in examples]) == ("test", ["13", "14", "15", "16", "17"])
+    result = shoehorn("detect", "demo", run, other / "test/cut.jpg", "--out", tmp_path / "drawn")
+    assert "cut.jpg can't be decoded" in result.stderr
+    assert not (tmp_path / "drawn").exists()
 
 
 def test_demo_draws_on_copies(run, data, tmp_path):

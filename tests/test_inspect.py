@@ -1,6 +1,16 @@
 import numpy as np
 import pytest
-from data_files import STAND_INS, assert_refused, container, contents, run, write, write_all
+from data_files import (
+    STAND_INS,
+    assert_refused,
+    container,
+    contents,
+    encoded,
+    noise,
+    run,
+    write,
+    write_all,
+)
 from PIL import Image
 
 from shoehorn.convert import _sheet
@@ -60,6 +70,12 @@ def test_either_file_of_a_pair(tmp_path, name):
     assert tiles(tmp_path / "new/sheet.png", 2) == [[50, 255, 255, 255], [150, 150, 255, 255]]
 
 
+def test_a_sheet_replaces_that_of_other_data(tmp_path):
+    for labels in ([0], [1, 2]):
+        words(run("inspect", write_all(tmp_path, pair("train", labels))))
+    assert tiles(tmp_path / "contact_sheet.png", 2) == [[50, 255, 255, 255], [100, 255, 255, 255]]
+
+
 def test_a_file_on_its_own(tmp_path):
     images, labels = pair("x", [2, 1]).values()
     assert "without labels" in words(run("inspect", write(tmp_path / "images", images)))[0]
@@ -85,6 +101,8 @@ def test_a_name_cannot_steer_the_terminal(tmp_path):
         ({"pets_test_label_0.bin": container([1, -1])}, "has the label -1"),
         ({"pets_test_image_0.bin": FILES["pets_test_image_0.bin"][:-1]}, "cut short"),
         ({"pets_test_image_0.bin": STAND_INS["Git LFS"]}, "pets_test_image_0.bin is a Git LFS"),
+        ({"classes.txt": "a\nb\nc\n".encode("utf-16")}, "classes.txt is not UTF-8"),
+        ({"contact_sheet.png": encoded(noise(9, 9))}, "contact_sheet.png is not this command's"),
         ({"pets_train_label_2.bin": container([1])}, "no images file"),
         (pair("pets_train", [0], "_3"), "lacks shard 2"),
         (pair("pets_train", [0], "_2", channels=1), "pets_train_image_2.bin has 1x4x4"),

@@ -59,10 +59,21 @@ def test_a_folder_whose_files_do_not_go_together(cifar_sample, tmp_path, name, d
         open_folder(tmp_path)
 
 
-def test_class_names_as_windows_saves_them(cifar_sample, tmp_path):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-32"])
+def test_class_names_that_are_not_utf8_are_refused(cifar_sample, tmp_path, encoding):
+    convert_cifar10(cifar_sample, tmp_path, 1, 1)
+    (tmp_path / "classes.txt").write_text(
+        "bébé\n" * 10 if encoding == "cp1252" else "a\n" * 10, encoding
+    )
+    with pytest.raises(DataError, match=r"classes\.txt is not UTF-8"):
+        open_folder(tmp_path)
+
+
+@pytest.mark.parametrize("end", ["\n", " \n\n", "\r\n"])
+def test_class_names_as_windows_saves_them(cifar_sample, tmp_path, end):
     convert_cifar10(cifar_sample, tmp_path, 1, 1)
     names = open_folder(tmp_path).classes
-    (tmp_path / "classes.txt").write_text("\n".join(names) + "\n\n", "utf-8-sig", newline="\r\n")
+    (tmp_path / "classes.txt").write_text(end.join(names) + "\n\n", "utf-8-sig", newline="\r\n")
     assert open_folder(tmp_path).classes == names
 
 

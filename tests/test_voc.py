@@ -16,8 +16,8 @@ from shoehorn.convert import DataError, read_picture
 from shoehorn.nets._detect import _annotation, _folder
 from shoehorn.nets._detect._annotation import read_annotation
 from shoehorn.nets._detect._folder import Folder
-from shoehorn.nets._detect._splits import usual_test_split, usual_train_split
-from shoehorn.nets._detect._voc import read_split
+from shoehorn.nets._detect._splits import holding_out, usual_test_split, usual_train_split
+from shoehorn.nets._detect._voc import fingerprint, read_listed, read_split
 
 
 def box(*corners):
@@ -121,24 +121,55 @@ def test_boxes_as_they_are_written(tmp_path, capsys):
         thing("point", (5, 5, 5, 5)),
         thing("past", (-7, 0, 99, 99)),
         thing("outside", (50, 1, 60, 9)),
+        thing("first column", (1, 3, 1, 9)),
+        thing("last row", (3, 30, 9, 45)),
+        thing("nowhere", (0, 0, 0, 0)),
     ]
     size = "<size><width>0</width><height></height></size>"
     (example,) = read_split(
         Folder(make(tmp_path, {"a.xml": xml(size, *objects), "a.png": None})), "all"
     )
     assert (example.width, example.height) == (40, 30)
-    assert example.names == ("plain", "red fox", "swapped", "past")
+    assert example.names == (
+        "plain",
+        "red fox",
+        "swapped",
+        "point",
+        "past",
+        "first column",
+        "last row",
+    )
     assert example.boxes.tolist() == [
         [1, 2, 10, 12],
         [0.5, 1.5, 10, 12.25],
         [1, 2, 10, 12],
+        [4, 4, 5, 5],
         [0, 0, 40, 30],
+        [0, 2, 1, 9],
+        [2, 29, 9, 30],
     ]
-    assert example.difficult.tolist() == [False, True, False, False]
+    assert example.difficult.tolist() == [False, True] + [False] * 5
     assert capsys.readouterr().err.splitlines() == [
         f"Warning: Skipped object {n} in {tmp_path}/a.xml: its box has no area on the image."
-        for n in (4, 6)
+        for n in (6, 9)
     ]
+    # A checkpoint of version 1 has this one for these boxes, and must resume.
+    assert fingerprint([example]) == 2596818349
+
+
+def test_a_damaged_image_is_left_out_and_moves_no_other_between_the_splits(tmp_path, capsys):
+    make(tmp_path, ",".join(f"{n}.xml,{n}.jpg" for n in range(8)))
+    whole = read_listed(Folder(tmp_path), "all")
+    os.truncate(tmp_path / "3.jpg", (tmp_path / "3.jpg").stat().st_size - 12)
+    assert pairs(tmp_path) == [(f"{n}.xml", f"{n}.jpg") for n in range(8) if n != 3]
+    assert f"Left out a damaged picture: {tmp_path}/3.jpg" in capsys.readouterr().err
+    listed = read_listed(Folder(tmp_path), "all")
+    assert fingerprint(listed) == fingerprint(whole)
+    for ours, theirs in zip(holding_out(listed, 0.5), holding_out(whole, 0.5), strict=True):
+        assert [own.image for own in ours] == [o.image for o in theirs if o.image.stem != "3"]
+    make(tmp_path, {"5.jpg": ""})
+    with pytest.raises(DataError, match=r"(?s)2 of 8.*3\.jpg can't be decoded.*5\.jpg is empty"):
+        pairs(tmp_path)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -304,5 +335,5 @@ def test_bccd(capsys):
     assert (len(train), len(test)) == (292, 72)
     assert {(own.width, own.height) for own in train + test} == {(640, 480)}
     names = Counter(name for own in train + test for name in own.names)
-    assert names == {"RBC": 4153, "WBC": 372, "Platelets": 361}
-    assert capsys.readouterr().err.count("no area") == 2
+    assert names == {"RBC": 4155, "WBC": 372, "Platelets": 361}
+    assert capsys.readouterr().err == ""

@@ -15,7 +15,7 @@ from .._checkpoint import Checkpoint
 from .._memory import Memory
 from ._feed import Feed
 from ._finder import Finder, detector_of
-from ._headers import read_headers
+from ._outlines import read_outlines
 from ._precision import Found
 from ._voc import Example
 
@@ -30,10 +30,11 @@ def demo(
 ) -> list[dict[str, Any]]:
     """For each picture: where its copy went, and what was drawn on it."""
     settings, results = checkpoint.settings, []
-    examples = [
-        Example(path, header.width, header.height)
-        for path, header in zip(paths, read_headers(paths), strict=True)
-    ]
+    examples = []
+    for path, (outline, damage) in zip(paths, read_outlines(paths), strict=True):
+        if damage:
+            raise damage
+        examples.append(Example(path, outline.width, outline.height))
     finder = Finder(detector_of(settings), Feed(examples, settings), memory)
     out.mkdir(parents=True, exist_ok=True)
     for example, target, found in zip(

@@ -13,7 +13,7 @@ from ._finder import Finder, detector_of
 from ._folder import ALL, Folder
 from ._precision import scores
 from ._splits import holding_out, usual_test_split
-from ._voc import Example, fingerprint, read_split, warn
+from ._voc import Example, fingerprint, read_listed, read_split, undamaged, warn
 
 
 def evaluate(
@@ -52,8 +52,8 @@ def _usual(folder: Folder, settings: Settings) -> tuple[str | None, list[Example
     tested, trained = settings.detection.test_split, settings.detection.train_split
     if split := tested if tested in folder.splits else usual_test_split(folder, trained):
         return split, read_split(folder, split)
-    examples = read_split(folder, split := trained if trained in folder.splits else ALL)
+    examples = read_listed(folder, split := trained if trained in folder.splits else ALL)
     if settings.validation and fingerprint(examples) == settings.fingerprint:
         return None, holding_out(examples, settings.validation)[1]
     split = usual_test_split(folder) or ALL
-    return split, examples if split == trained else read_split(folder, split)
+    return split, undamaged(examples) if split == trained else read_split(folder, split)

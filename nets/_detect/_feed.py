@@ -71,7 +71,8 @@ class Feed:
         if flipped:
             boxes[:count, [0, 2]] = picture.extent[0] - boxes[:count, [2, 0]]
         labels: Tree = np.zeros(self.most_objects, np.int32)
-        own = [self._labels[name] for name in example.names]
+        # A run that resumes may meet a class that it left out, with a picture that was damaged.
+        own = [self._labels.get(name, DIFFICULT) for name in example.names]
         labels[:count] = np.where(example.difficult, DIFFICULT, own)
         return picture, Objects(boxes, labels)
 

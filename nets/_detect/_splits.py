@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._data import held_out
 from ._folder import ALL, Folder
-from ._voc import Example
+from ._voc import Example, undamaged
 
 _TRAINING = "train", "training"
 _VALIDATION = "val", "valid", "validation"
@@ -27,9 +27,9 @@ def usual_train_split(folder: Folder, test_split: str | None) -> str | None:
 
 
 def holding_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and that share to test on."""
+    """Of a split as it is listed: those to train on, and that share to test on."""
     test, train = ([examples[n] for n in places] for places in held_out(len(examples), share))
-    return train, test
+    return undamaged(train), undamaged(test)
 
 
 def _first(folder: Folder, names: Sequence[str]) -> str | None:

@@ -13,7 +13,7 @@ from ._evaluate import check_scorable
 from ._folder import ALL, Folder
 from ._pretrained import lasting_name
 from ._splits import holding_out, usual_test_split, usual_train_split
-from ._voc import Example, fingerprint, read_split, warn
+from ._voc import Example, fingerprint, read_listed, read_split, undamaged, warn
 
 USUAL_EPOCHS, USUAL_SIZE = 12, 600
 MOST_CLASSES = 2_000
@@ -68,8 +68,8 @@ def _fresh(options: Options, folder: Folder) -> tuple[Checkpoint, Data]:
         train_split=trained,
         test_split=None if validation else tested,
     )
-    examples = read_split(folder, trained)
-    classes = _classes(examples, folder)
+    examples = read_listed(folder, trained)
+    classes = _classes(undamaged(examples), folder)
     data = _with_test(examples, folder, detection, validation)
     check_scorable(data.test, classes, folder)
     if validation and not options.validation:
@@ -100,7 +100,7 @@ def _resumed(options: Options, saved: Checkpoint, folder: Folder) -> tuple[Check
     given = {name: getattr(options, name) for name in stored}
     given["pretrained"] = options.pretrained and lasting_name(options.pretrained)
     _start.check_unchanged(options, stored, given)
-    examples = read_split(folder, detection.train_split)
+    examples = read_listed(folder, detection.train_split)
     if fingerprint(examples) != settings.fingerprint:
         raise _start.differs(
             options, f"other data than {options.data} holds (from {settings.data})"
@@ -127,7 +127,7 @@ def _with_test(
         test = read_split(folder, detection.test_split)
         if shared := {own.image for own in examples} & {own.image for own in test}:
             warn(f"{len(shared):,} test images are training images too, such as {min(shared)}.")
-        return Data(examples, test)
+        return Data(undamaged(examples), test)
     data = Data(*holding_out(examples, validation))
     if not data.train:
         raise DataError(
