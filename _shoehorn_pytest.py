@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if ALONE in os.environ:
-        from shoehorn.profiler.record._limits import run_alone
+        from shoehorn.profiler.record._alone import run_alone
 
         run_alone(early_config, os.environ.pop(ALONE))
 

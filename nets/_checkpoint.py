@@ -103,6 +103,14 @@ def copy_to_host(state: Tree) -> Arrays:
     return {name: np.array(leaf, order="C") for path, leaf in leaves if (name := _name(path))}
 
 
+def check_place(run: Path) -> None:
+    if (run / FILE).is_symlink():
+        raise DataError(
+            f"{run / FILE} is a link, which Shoehorn didn't make, so it won't be replaced.\n"
+            "Put a copy of the checkpoint in its place, or name another --out."
+        )
+
+
 def save(run: Path, checkpoint: Checkpoint) -> None:
     arrays = {**checkpoint.arrays, "losses": np.array(checkpoint.losses, np.float32)}
     if checkpoint.mean is not None:
@@ -110,8 +118,9 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
     settings = {key: own for key, own in asdict(checkpoint.settings).items() if own is not None}
     about = json.dumps(settings | {"seconds": checkpoint.seconds})
     metadata = {"format": str(FORMAT), "run": about, "crc32": _checksum(about, arrays)}
-    (scratch := run / UNFINISHED).mkdir(exist_ok=True)
+    scratch = run / UNFINISHED
     try:
+        scratch.mkdir(exist_ok=True)
         save_file(arrays, scratch / FILE, metadata)
         # The library leaves a file that only its owner can read.
         (scratch / FILE).chmod(scratch.stat().st_mode & 0o666)
@@ -124,7 +133,7 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
             "An earlier checkpoint is still whole. Make room, and add --resume."
         ) from None
     finally:
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def load(run: Path) -> Checkpoint:

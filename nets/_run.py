@@ -23,6 +23,7 @@ from ._memory import Memory
 from ._start import Options
 from ._state import State
 from ._team import ALONE, Team
+from ._text import run_text
 
 Step = Callable[..., tuple[Any, Any]]
 Test = Callable[[Checkpoint], dict[str, Any]]
@@ -69,9 +70,16 @@ def run(
     with nullcontext() if team.process_id else _claiming(folder):
         checkpoint, job = start()
         # The others would wait for a process that took the run to be finished.
-        if team.processes > 1 or not _is_finished(folder, checkpoint):
-            _Run(options, checkpoint, job, team).finish(memory)
-        return _summary(folder)
+        is_trained = len(checkpoint.losses) == checkpoint.settings.steps
+        if team.processes == 1 and is_trained and (summary := _summary(folder, checkpoint, team)):
+            return summary
+        _Run(options, checkpoint, job, team).finish(memory)
+        if not (summary := _summary(folder, checkpoint, team)):
+            raise DataError(
+                f"The run is trained and saved, but {folder} has no whole summary and report.\n"
+                "Mend what the warning names, and add --resume."
+            )
+        return summary
 
 
 class _Run:
@@ -90,6 +98,8 @@ class _Run:
                 saved.restore(job.abstract_state) if saved.arrays else job.initial_state(), memory
             )
 
+        if is_first:
+            _checkpoint.check_place(self._out)
         # Both steps are planned before a refusal could cost any training.
         step, test = job.plan(memory)
         self._team.check_same(self._checkpoint)
@@ -139,17 +149,27 @@ class _Run:
         _checkpoint.save(self._out, self._checkpoint)
 
 
-def _summary(run: Path) -> dict[str, Any]:
-    return json.loads((run / "summary.json").read_bytes())
-
-
-def _is_finished(run: Path, checkpoint: Checkpoint) -> bool:
-    steps = checkpoint.settings.steps
-    if len(checkpoint.losses) < steps or not (run / "report.html").exists():
-        return False
-    summary = _summary(run) if (run / "summary.json").exists() else {}
-    score = "mean_average_precision" if checkpoint.settings.detection else "confusion_matrix"
-    return score in summary and len(summary["losses"]) == steps
+def _summary(run: Path, checkpoint: Checkpoint, team: Team) -> dict[str, Any] | None:
+    """That of the finished run. One that is missing, damaged or of an earlier stretch is None."""
+    settings = checkpoint.settings
+    score = "mean_average_precision" if settings.detection else "confusion_matrix"
+    try:
+        summary = json.loads((run / "summary.json").read_bytes())
+        # It is sound enough if it has all that the command prints.
+        run_text(summary, run, has_budget=True)
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ):
+        return None
+    is_tested = score in summary or team.process_id
+    is_whole = len(summary["losses"]) == settings.steps and (run / "report.html").exists()
+    return summary if is_tested and is_whole else None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Where a run starts from: its options, or the checkpoint that it resumes."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from ._networks import NETWORKS
 
 SYNTHETIC = "synthetic"
 _MOST_STEPS = 2**31 - 1
-_SIGNS_OF_RUN = _checkpoint.FILE, "summary.json", "report.html", "recording"
+_NAMES_IN_RUN = _checkpoint.FILE, "summary.json", "report.html", "recording"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +54,15 @@ def to_resume(options: Options, command: str) -> Checkpoint | None:
         given = {name: getattr(options, name) for name in ("network", "seed", "validation")}
         check_unchanged(options, stored, {**given, **options.recipe})
         return saved
-    if any((out / name).exists() for name in _SIGNS_OF_RUN):
-        without = ", without a checkpoint to resume" if options.resume else ""
-        mend = "add --resume to go on with it" if can_resume else "delete it"
-        raise DataError(f"{out} already holds a run{without}.\nName another --out, or {mend}.")
+    if can_resume:
+        raise DataError(
+            f"{out} already holds a run.\nName another --out, or add --resume to go on with it."
+        )
+    if found := [name for name in _NAMES_IN_RUN if os.path.lexists(out / name)]:
+        raise DataError(
+            f"{out} already holds a run without a checkpoint to resume, or files of your own: "
+            f"{', '.join(found)}.\nName another --out, or move them away."
+        )
     return None
 
 

@@ -1,9 +1,15 @@
 """Asks a run's recording about the lines of a test, which end in comments such as `# wide`."""
 
+import json
 import linecache
+import resource
 import time
+from contextlib import contextmanager
 from unittest import mock
 
+from click.testing import CliRunner
+
+from shoehorn.profiler._commands import main
 from shoehorn.profiler.pool._links import FileLink
 from shoehorn.profiler.report._analysis import Analysis
 from shoehorn.profiler.report._format import line_of
@@ -13,6 +19,31 @@ MIB = 1 << 20
 
 def opened(run):
     return Analysis.of(run / "recording")
+
+
+def shoehorn(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert isinstance(result.exception, SystemExit | None), result.exc_info
+    return result
+
+
+def summary_of(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def files_of(run):
+    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def full_disk(free_bytes):
+    """A limit on the size of files stands for it."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (free_bytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def slow_copies():

@@ -1,5 +1,6 @@
 """The pytest plugin, in test runs of their own."""
 
+import json
 import subprocess
 import sys
 import textwrap
@@ -64,11 +65,60 @@ def test_a_test_that_peaks_higher_fails_with_its_lines(run_pytest):
     assert "its own failure" in printed
 
 
-@pytest.mark.parametrize("options", [["--junitxml", "out.xml"], ["-n", "1"]])
-def test_it_works_where_importing_the_tests_starts_jax(run_pytest, options):
-    printed = run_pytest(MARKED.format(start="EARLY = jnp.ones(2)", more=""), *options)
+PLUGIN = """
+import os
+
+def pytest_addoption(parser):
+    parser.addoption("--results")
+
+def pytest_configure(config):
+    global results
+    results = open(os.devnull if hasattr(config, "workerinput") else config.option.results, "w")
+
+def pytest_runtest_logreport(report):
+    if report.when == "call":
+        print(report.head_line, file=results, flush=True)
+
+def pytest_unconfigure():
+    results.close()
+"""
+
+LOGGING = """
+    import logging
+
+    @pytest.fixture(autouse=True)
+    def logged(request, tmp_path):
+        logging.warning(request.node.name)
+        (tmp_path / "kept").touch()
+"""
+
+
+@pytest.mark.parametrize("options", [["--debug=debug.log"], ["-n", "1"]])
+def test_a_test_in_its_own_process_leaves_the_runs_files_alone(
+    run_pytest, tmp_path, monkeypatch, options
+):
+    (tmp_path / "conftest.py").write_text(PLUGIN)
+    (tmp_path / "pytest.ini").write_text(
+        "[pytest]\nlog_file = log\nlog_file_format = %(message)s\naddopts = --results=results"
+    )
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--basetemp=temp --junitxml=out.xml")
+    # Importing the tests starts JAX.
+    tests = MARKED.format(start="EARLY = jnp.ones(2)", more=LOGGING)
+    printed = run_pytest(tests, *options, "--", "test_model.py")
     assert "1 failed, 2 passed" in printed
     assert "test_model.py:19" in printed
+
+    names = ["test_unmarked", "test_within", "test_over"]
+    assert (tmp_path / "log").read_text().split() == names
+    assert (tmp_path / "results").read_text().split() == names
+    assert 'tests="3"' in (tmp_path / "out.xml").read_text()
+    assert len({path.resolve() for path in tmp_path.glob("temp/**/kept")}) == 3
+    failed = json.loads((tmp_path / ".pytest_cache/v/cache/lastfailed").read_text())
+    assert list(failed) == ["test_model.py::test_over"]
+    if "-n" not in options:
+        debug = (tmp_path / "debug.log").read_text()
+        assert "\0" not in debug
+        assert "<Function test_unmarked>" in debug
 
 
 def test_a_run_without_the_mark_is_left_alone(run_pytest):

@@ -3,28 +3,22 @@
 import json
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
 import pytest
-from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recordings import opened
+from recordings import opened, shoehorn
 from steps import mlp_arguments, mlp_step
 
 from shoehorn.profiler import profile
-from shoehorn.profiler._commands import main
 from shoehorn.profiler.pool import Tier
 from shoehorn.profiler.record import _recorder
 from shoehorn.profiler.report._format import EVENT
 
 
 def report(run, *options):
-    result = CliRunner().invoke(main, ["report", str(run), *map(str, options)])
-    assert isinstance(result.exception, SystemExit | None), result.exception
-    return result
+    return shoehorn("report", run, *options)
 
 
 def churn(run, seed, count, monkeypatch):
@@ -146,34 +140,3 @@ def test_the_trace_has_every_level_and_ends_every_block(whole, tmp_path):
     starts, ends = ({e["id2"]["local"]: e["ts"] for e in events if e["ph"] == p} for p in "be")
     assert starts.keys() == ends.keys()
     assert all(starts[key] <= ends[key] for key in starts)
-
-
-def test_two_recordings_may_name_one_folder(tmp_path):
-    def second():
-        with profile(tmp_path):
-            jax.numpy.ones(8)
-
-    with profile(tmp_path) as recording:
-        recording.note(losses=np.ones(2))
-        ThreadPoolExecutor(1).submit(second).result()
-    assert json.loads((tmp_path / "summary.json").read_text())["losses"] == [1, 1]
-    assert opened(tmp_path).peak.live_bytes == recording.peak_bytes
-
-
-def test_a_full_disk_stops_the_recording_and_not_the_program(python, tmp_path):
-    program = f"""
-        import resource, warnings
-        from shoehorn.profiler import profile
-        from shoehorn.profiler.pool import Tier
-        from shoehorn.profiler.record import _recorder
-
-        _recorder.SEGMENT_EVENTS, size = 256, resource.RLIMIT_FSIZE
-        with warnings.catch_warnings(record=True) as seen, profile({str(tmp_path)!r}):
-            Tier.host().allocate(1)
-            resource.setrlimit(size, (4096, resource.RLIM_INFINITY))
-            blocks = [Tier.host().allocate(1) for _ in range(1000)]
-            resource.setrlimit(size, (resource.RLIM_INFINITY,) * 2)
-        print(len(blocks), *(warning.message for warning in seen))
-    """
-    assert python(program).startswith(f"1000 The recording in {tmp_path}/recording stops early")
-    assert 100 < len(opened(tmp_path).blocks.born) < 256

@@ -1,9 +1,13 @@
 import json
 import re
+from dataclasses import dataclass
+from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from recordings import shoehorn, summary_of
 from steps import mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
@@ -56,3 +60,70 @@ def test_users_text_stays_text(tmp_path):
     assert "&lt;script&gt;" in page
     assert page.count("<script") == 3
     assert "<h1>&lt;b&gt;</h1>" in page
+
+
+@dataclass
+class Settings:
+    data: Path
+
+
+class Unprintable:
+    def __str__(self):
+        raise RuntimeError
+
+
+def test_any_note_is_kept_as_well_as_json_can(tmp_path):
+    deleted, cycle, deep = jnp.ones(2), [1], []
+    deleted.delete()
+    cycle.append(cycle)
+    for _ in range(5000):
+        deep = [deep]
+    notes = {
+        "path": (Path("a/b"), "a/b"),
+        "dtypes": ([np.dtype("f4"), np.int8, jnp.bfloat16], ["float32", "int8", "bfloat16"]),
+        "sets": ([{10, 9}, frozenset("ba")], [[9, 10], ["a", "b"]]),
+        "scalars": ([np.bool_(1), np.int8(2), np.longdouble(3), jnp.float16(4)], [True, 2, 3, 4]),
+        "narrow": ([jnp.full(1, 1.5, jnp.bfloat16), jnp.bfloat16.dtype.type(2)], [[1.5], 2]),
+        "complex": ([jnp.array([1 + 2j]), np.clongdouble(1j)], [["(1+2j)"], "1j"]),
+        "infinite": (np.array([np.inf, 1]), [None, 1]),
+        "keys": ({np.int8(1): 0, "1": 1, (2, 3): 2}, {"1": 0, "1_": 1, "[2, 3]": 2}),
+        "settings": (Settings(Path("a")), {"data": "a"}),
+        "cycle": (cycle, [1, "..."]),
+        "network": ("\ud800", "\ud800"),
+        "self": (Unprintable(), "<Unprintable that can't be read>"),
+    }
+    with profile(tmp_path) as recording:
+        recording.note(**{name: given for name, (given, _) in notes.items()})
+        recording.note(deleted=deleted, deep=deep, long=10**5000, key=jax.random.key(0))
+    summary = summary_of(tmp_path)
+    assert {name: summary[name] for name in notes} == {n: kept for n, (_, kept) in notes.items()}
+    assert all(isinstance(summary[name], str) for name in ("deleted", "long", "key"))
+    assert '["..."]' in json.dumps(summary["deep"])
+    assert shoehorn("report", tmp_path).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"losses": 0.5, "confusion_matrix": [1, 2]},
+        {"losses": {"train": [1]}, "confusion_matrix": [["a"]], "step_seconds": 10**400},
+        {"classes": 10, "test_accuracy": "high"},
+    ],
+)
+def test_a_note_that_cannot_be_drawn_stays_in_the_summary(tmp_path, notes):
+    with profile(tmp_path) as recording:
+        recording.note(**notes)
+    assert summary_of(tmp_path).items() >= notes.items()
+    (named,) = re.findall(r"left out here: (.*)\.", (tmp_path / "report.html").read_text())
+    assert set(named.split(", ")) == notes.keys()
+
+
+def test_a_note_under_one_of_our_names_is_kept_beside_ours(tmp_path):
+    theirs = {"format": "png", "device": "mine", "peak_bytes": None, "budget_bytes": "3GiB"}
+    with profile(tmp_path) as recording:
+        recording.note(**theirs, noted_format="other", jit_bytes=np.int32(5))
+    summary = summary_of(tmp_path)
+    assert (summary["format"], summary["peak_bytes"]) == (1, recording.peak_bytes)
+    assert (summary["budget_bytes"], summary["jit_bytes"]) == (None, 5)
+    assert (summary["noted_format"], summary["noted_format_"]) == ("other", "png")
+    assert (summary["noted_device"], summary["noted_budget_bytes"]) == ("mine", "3GiB")

@@ -10,7 +10,9 @@ import time
 from pathlib import Path
 
 import pytest
-from recordings import MIB, bytes_at, opened
+from recordings import MIB, bytes_at, files_of, full_disk, opened, shoehorn
+
+from shoehorn.profiler import profile
 
 SHOEHORN = Path(sys.executable).with_name("shoehorn")
 
@@ -158,7 +160,7 @@ def test_a_script_sets_jax_up_forks_and_spawns_as_it_would(command, script, tmp_
 
 
 @pytest.mark.parametrize("victim", ["script", "shoehorn"])
-def test_a_killed_run_leaves_its_recording(started, command, tmp_path, victim):
+def test_a_killed_run_leaves_its_recording(started, command, script, tmp_path, victim):
     process, pid = started(
         """
         import os, time, jax.numpy as jnp
@@ -167,10 +169,9 @@ def test_a_killed_run_leaves_its_recording(started, command, tmp_path, victim):
         time.sleep(100)
         """
     )
-    assert (
-        "still recording"
-        in command("shoehorn", "run", "--force", "--out", "run", "model.py").stderr
-    )
+    second = command("shoehorn", "run", "--out", "run", script("", "other.py"))
+    assert "This run is in run/concurrent-run-1" in second.stderr
+    assert "other.py" in (tmp_path / "run/concurrent-run-1/report.html").read_text()
     os.kill(pid if victim == "script" else process.pid, signal.SIGKILL)
     # The pipes close only once the script is gone too.
     process.communicate(timeout=60)
@@ -178,6 +179,31 @@ def test_a_killed_run_leaves_its_recording(started, command, tmp_path, victim):
     assert (tmp_path / "run" / "report.html").exists() == (victim == "script")
     assert "model.py:2" in command("shoehorn", "report", "run").stdout
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["peak_bytes"] >= 4 * MIB
+
+
+@pytest.mark.parametrize("victim", ["getpid", "getppid"])
+def test_a_killed_run_leaves_the_earlier_one(command, script, tmp_path, victim):
+    run, forced = tmp_path / "run", ("shoehorn", "run", "--force", "--out", "run")
+    with profile(run):
+        pass
+    before = files_of(run)
+    command(*forced, script(f"import os, time; os.kill(os.{victim}(), 9); time.sleep(100)"))
+    assert files_of(run).items() > before.items()
+    assert f"is in {run}/pending-run-1" in shoehorn("report", run).stdout
+    ending = "was killed" if victim == "getpid" else "is cut short"
+    assert ending in shoehorn("report", run / "pending-run-1").stdout
+    assert command(*forced, script("", "other.py")).returncode == 0
+    assert sorted(os.listdir(run)) == ["recording", "report.html", "summary.json"]
+    assert "other.py" in (run / "report.html").read_text()
+
+
+def test_a_script_runs_on_a_full_disk_and_keeps_its_status(command, script, tmp_path):
+    name = script("print('ran'); raise SystemExit(3)")
+    with full_disk(0):
+        done = command("shoehorn", "run", "--out", "run", name)
+    assert (done.returncode, done.stdout) == (3, "ran\n")
+    assert "File too large" in done.stderr
+    assert os.listdir(tmp_path / "run") == []
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])

@@ -12,15 +12,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mutations import mutated
 from PIL import Image
+from recordings import files_of, full_disk, shoehorn, summary_of
 
 from shoehorn.convert import read_images, read_labels
 from shoehorn.convert._cifar import convert_cifar10
 from shoehorn.nets._checkpoint import FILE, load
 from shoehorn.nets._evaluate import Classifier
 from shoehorn.nets._scores import scores
-from shoehorn.profiler._commands import main
+from shoehorn.profiler import fit
 
 # 1,000 images make an epoch of 15 steps.
 RECIPE = "--batch-size 64 --solver adamw --schedule cosine --warmup 0.2 --crop 2 --flip --seed 5"
@@ -28,20 +31,6 @@ STEPS = 36
 ON_CPU = jax.default_backend() == "cpu"
 # A GPU's convolutions add in no fixed order, and Adam amplifies that.
 ROUNDING = 0 if ON_CPU else 0.05
-
-
-def shoehorn(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exception is None or isinstance(result.exception, SystemExit), result.exc_info
-    return result
-
-
-def summary_of(run):
-    return json.loads((run / "summary.json").read_text())
-
-
-def files_of(run):
-    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +160,72 @@ def test_a_run_without_a_checkpoint_stays_as_it_is(train, run):
     assert "without a checkpoint" in shoehorn(*train, "--out", run, "--resume").stderr
     assert f"has no {FILE}" in shoehorn("eval", run).stderr
     assert files_of(run) == before
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+@pytest.mark.parametrize("name", ["summary.json", "report.html", "recording", FILE])
+def test_a_link_to_nowhere_is_not_replaced(train, tmp_path, name, resume):
+    (tmp_path / name).symlink_to("elsewhere")
+    assert f"files of your own: {name}" in shoehorn(*train, "--out", tmp_path, *resume).stderr
+    assert (os.listdir(tmp_path), os.readlink(tmp_path / name)) == ([name], "elsewhere")
+
+
+@pytest.fixture
+def unplanned(monkeypatch):
+    """Steps that change nothing, in place of planning and compiling."""
+
+    def plan(job, memory):
+        step = fit(lambda loss: loss + 1)
+        return (lambda state, *batch: (state, step(0.0))), lambda _: {"confusion_matrix": [[7]]}
+
+    monkeypatch.setattr("shoehorn.nets._train.Classification.plan", plan)
+
+
+@pytest.mark.parametrize("name", ["summary.json", "report.html", FILE])
+def test_resuming_replaces_no_file_of_the_users(train, run, unplanned, name):
+    if name == FILE:
+        (run / FILE).symlink_to((run / FILE).rename(run / "best"))
+    else:
+        (run / name).write_text('{"mine": 1}')
+    before = files_of(run)
+    result = shoehorn(*train, "--out", run, "--resume", "--steps", STEPS + 1)
+    assert (result.exit_code, files_of(run)) == (1, before)
+    assert str(run / name) in result.stderr
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*pending-run")
+@pytest.mark.parametrize("short_of", ["the checkpoint", "the recording"])
+def test_a_full_disk_leaves_the_summary_until_a_whole_one_follows(
+    train, run, unplanned, monkeypatch, short_of
+):
+    size, before = (run / FILE).stat().st_size, summary_of(run)
+    events = 256 if short_of == "the checkpoint" else size
+    resume = *train, "--out", run, "--resume", "--steps", STEPS + 1
+    with monkeypatch.context() as patch, full_disk(size + (-99 if events == 256 else 99)):
+        patch.setattr("shoehorn.profiler.record._recorder.SEGMENT_EVENTS", events)
+        result = shoehorn(*resume)
+    assert (result.exit_code, summary_of(run)) == (1, before)
+    assert "add --resume" in result.stderr
+    assert len(load(run).losses) == STEPS + (short_of == "the recording")
+    assert shoehorn(*resume).exit_code == 0
+    assert summary_of(run)["losses"] == [*before["losses"], 1]
+    assert sorted(os.listdir(run)) == [FILE, "recording", "report.html", "summary.json"]
+
+
+@settings(max_examples=12)
+@given(st.randoms(use_true_random=True))
+def test_resuming_a_damaged_summary_keeps_it_or_makes_it_again(
+    train, unbroken, tmp_path_factory, unplanned, rng
+):
+    run = shutil.copytree(unbroken, tmp_path_factory.mktemp("damaged") / "run")
+    summary = summary_of(run)
+    name = rng.choice(["losses", "step_seconds", "jit_bytes", "test_accuracy", "recomputed_ops"])
+    (run / "summary.json").write_text(text := mutated(summary, rng, within=name))
+    result = shoehorn(*train, "--out", run, "--resume")
+    if (run / "summary.json").read_text() != text:
+        assert (result.exit_code, summary_of(run)["losses"]) == (0, list(load(run).losses))
+    else:
+        assert f"at step {STEPS}" in result.stdout or "summary.json wasn't" in result.stderr
 
 
 def test_two_runs_never_share_a_folder(train, tmp_path, monkeypatch):

@@ -2,16 +2,19 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from .._sizes import parse_size
-from ..report._files import has_run, note, start_recording
+from ..report._files import note
 from . import _script
 from ._child import exit_as, run_child
+from ._new_run import NewRun
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -31,12 +34,16 @@ def run(limit: str | None, out: Path, force: bool, command: tuple[str, ...]) -> 
     """Run an unchanged script on the pool, and report where its memory went."""
     limit_bytes = None if limit is None else parse_size(limit, "limit")
     package = _package_of(command)
-    if has_run(out) and not force:
-        raise ValueError(f"{out} already holds a run.\nName another --out, or add --force.")
-    with start_recording(out.absolute()) as folder:
-        note(folder, command=command)
-        status = run_child([sys.executable, *command], _environment(folder, limit_bytes, package))
-        _report(out, folder, status)
+    with NewRun(out, may_replace=force) as new:
+        if new.recording:
+            with suppress(OSError):
+                note(new.recording, command=command)
+        environment = _environment(new.recording, limit_bytes, package)
+        status = run_child([sys.executable, *command], environment)
+        new.finish({"status": status}, {}, was_killed=status == -signal.SIGKILL)
+    # The script's status stands, even if standard error is a file on a full disk.
+    with suppress(OSError):
+        _tell(new)
     exit_as(status)
 
 
@@ -54,26 +61,21 @@ def _package_of(command: Sequence[str]) -> str | None:
     return None
 
 
-def _environment(folder: Path, limit: int | None, package: str | None) -> dict[str, str]:
+def _environment(folder: Path | None, limit: int | None, package: str | None) -> dict[str, str]:
     path, startup = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))
-    settings = {"folder": str(folder), "limit": limit, "package": package, "python_path": path}
+    place = folder and str(folder.absolute())
+    settings = {"folder": place, "limit": limit, "package": package, "python_path": path}
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [startup, path])),
         _script.SETTINGS: json.dumps(settings),
     }
 
 
-def _report(out: Path, folder: Path, status: int) -> None:
+def _tell(new: NewRun) -> None:
     # Not before: NumPy starts threads, which would take the signals that are the child's.
-    from ..report._analysis import Analysis
-    from ..report._folder import write_run
     from ..report._text import closing_text
 
-    # The script's status stands, whatever becomes of the report.
-    try:
-        note(folder, status=status)
-        analysis = Analysis.of(folder)
-        write_run(out, analysis, {})
-        click.echo(f"\n{closing_text(analysis, out)}", err=True)
-    except (OSError, ValueError) as error:
-        click.echo(f"Shoehorn couldn't write the report in {out}: {error}", err=True)
+    if new.analysis and new.is_written:
+        click.echo(f"\n{closing_text(new.analysis, new.folder)}", err=True)
+    for warning in new.warnings:
+        click.echo(warning, err=True)

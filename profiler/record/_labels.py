@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,28 @@ from ..report._format import NOWHERE, Frame, Label, Program, Site, Stack
 
 
 class LabelFile:
-    """Never raises once it is open, since it is written from inside the user's calls."""
+    """Never raises, since it is written from inside the user's calls."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.error = path, 0
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self.error, self._descriptor = 0, -1
+        with self._keeping_error():
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def write(self, lines: bytes) -> None:
-        try:
+        with self._keeping_error():
             while lines and not self.error:
                 lines = lines[os.write(self._descriptor, lines) :]
-        except OSError as error:
-            self.error = error.errno or 1
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        with self._keeping_error():
+            os.close(self._descriptor)
+
+    @contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error.errno or 1
 
 
 class Labels:
@@ -39,13 +47,13 @@ class Labels:
         }
         self._numbers["site"][NOWHERE] = 0
         self._unwritten: list[bytes] = []
+        # For a recording that starts later. The file of an earlier one may be cut short.
+        self._definitions: list[bytes] = []
 
     def add_file(self, path: Path) -> LabelFile:
         with self._lock:
             file = LabelFile(path)
-            for other in self.files[:1]:
-                lines = other.path.read_bytes().splitlines(keepends=True)[1:]
-                file.write(b"".join(line for line in lines if not line.startswith(b'["note"')))
+            file.write(b"".join(self._definitions))
             self.files.append(file)
         return file
 
@@ -76,7 +84,8 @@ class Labels:
     def _define(self, kind: str, value: Hashable, *fields: Any) -> int:
         numbers = self._numbers[kind]
         number = len(numbers)
-        self._unwritten.append(record(kind, number, *fields))
+        self._definitions.append(record(kind, number, *fields))
+        self._unwritten.append(self._definitions[-1])
         numbers[value] = number
         return number
 

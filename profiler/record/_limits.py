@@ -5,28 +5,24 @@ imported. If importing them has started JAX, each marked test runs in a process 
 """
 
 import gc
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from _shoehorn_pytest import ALONE, MARK
+from _shoehorn_pytest import MARK
 
 from .. import _jax
 from .._sizes import format_size, parse_size
 from ..pool._pool import install_when_jax_starts, is_installed
 from ..report._analysis import Analysis
-from ..report._files import start_recording
 from ..report._text import LINES, moment_text
-from ._recorder import recorder
+from ._alone import reports_from_alone
+from ._new_run import start_recording
+from ._recorder import Recorder, recorder
 
 
 class Limits:
@@ -34,7 +30,8 @@ class Limits:
         self._is_too_late = _jax.backends_have_started() and not is_installed()
         if not _jax.backends_have_started():
             install_when_jax_starts()
-        self._folder, self._recording = Path(), ExitStack()
+        self._folder, self._files, self._recording = Path(), ExitStack(), ExitStack()
+        self._recorder: Recorder
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
@@ -43,7 +40,7 @@ class Limits:
         if not (self._is_too_late and item.get_closest_marker(MARK)):
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for report in _reports_from_alone(item):
+        for report in reports_from_alone(item):
             item.ihook.pytest_runtest_logreport(report=report)
         # The test before this one left up the fixtures that the two might have shared.
         item.session._setupstate.teardown_exact(nextitem)
@@ -54,9 +51,10 @@ class Limits:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         """From here on, so that the fixtures' arrays have their lines."""
         if item.get_closest_marker(MARK):
-            run = Path(self._recording.enter_context(tempfile.TemporaryDirectory()))
-            self._folder = self._recording.enter_context(start_recording(run))
-            self._recording.enter_context(recorder(self._folder))
+            run = Path(self._files.enter_context(tempfile.TemporaryDirectory()))
+            self._folder = start_recording(run)
+            self._files.push(self._recording)
+            self._recorder = self._recording.enter_context(recorder(self._folder))
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -68,6 +66,10 @@ class Limits:
         gc.collect()
         start = time.monotonic_ns()
         yield
+        self._recording.close()
+        if stopped := self._recorder.stopped:
+            cause = f"its recording in {self._folder} stops early: {stopped}"
+            pytest.fail(f"The test's peak is unknown, since {cause}.", pytrace=False)
         analysis = Analysis.of(self._folder)
         if (peak := analysis.peak_since(start)) and peak.live_bytes > limit:
             over = f"{format_size(peak.live_bytes)}, over its {MARK} of {format_size(limit)}"
@@ -77,11 +79,11 @@ class Limits:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self) -> Generator[None]:
-        self._recording.close()
+        self._files.close()
         return (yield)
 
     def pytest_unconfigure(self) -> None:
-        self._recording.close()
+        self._files.close()
 
 
 def _limit_of(mark: pytest.Mark) -> int:
@@ -95,60 +97,3 @@ def _limit_of(mark: pytest.Mark) -> int:
         except (ValueError, TypeError) as error:
             message = str(error)
     pytest.fail(message, pytrace=False)
-
-
-def _reports_from_alone(item: pytest.Item) -> list[pytest.TestReport]:
-    config = item.config
-    with tempfile.NamedTemporaryFile("r") as file:
-        wanted = json.dumps([str(item.path), item.nodeid, file.name])
-        done = subprocess.run(
-            [sys.executable, "-m", "pytest", *map(str, config.invocation_params.args)],
-            cwd=config.invocation_params.dir,
-            env=os.environ | {ALONE: wanted},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-        saved = [json.loads(line) for line in file]
-    reports = [config.hook.pytest_report_from_serializable(config=config, data=d) for d in saved]
-    for report in reports:
-        # JSON has no tuples, which pytest expects of a location and of the reason for a skip.
-        report.location, report.nodeid = item.location, item.nodeid
-        report.longrepr = (
-            tuple(report.longrepr) if isinstance(report.longrepr, list) else report.longrepr
-        )
-    if not any(report.when == "teardown" for report in reports):
-        text = f"The test's own process ended with status {done.returncode}:\n{done.stdout}"
-        reports.append(pytest.TestReport(item.nodeid, item.location, {}, "failed", text, "call"))
-    return reports
-
-
-def run_alone(config: pytest.Config, wanted: str) -> None:
-    install_when_jax_starts()
-    config.pluginmanager.register(_Alone(config, *json.loads(wanted)))
-
-
-class _Alone:
-    """Has the same options as the run that started it, and leaves that run's files alone."""
-
-    def __init__(self, config: pytest.Config, path: str, test: str, reports: str) -> None:
-        self._config, self._path, self._test, self._reports = config, path, test, Path(reports)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        config.args = [self._path]
-        unset = ("numprocesses", "xmlpath", "basetemp", "lf", "stepwise", "usepdb", "cacheclear")
-        vars(config.option).update(dict.fromkeys(unset), dist="no", tx=[], pyargs=False)
-        config.pluginmanager.set_blocked("lfplugin")
-        return (yield)
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items[:] = [item for item in items if item.nodeid == self._test][:1]
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        with self._reports.open("a") as file:
-            print(json.dumps(data, default=repr), file=file)

@@ -1,7 +1,7 @@
 """`profile`: what the pool really held during a block of code."""
 
 import os
-import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,10 +9,9 @@ from typing import Any
 
 from ..pool._arena import Watch
 from ..pool._pool import arenas
-from ..report._analysis import Analysis
-from ..report._files import BusyError, ending_of, note, start_recording
-from ..report._folder import write_run
+from ..report._files import ending_of
 from ..report._text import refusal_text
+from ._new_run import NewRun
 from ._recorder import note_device, recorder
 
 
@@ -28,8 +27,8 @@ class Recording:
         self._read()
         return self._peak_bytes
 
-    def note(self, **values: Any) -> None:
-        """Adds JSON values to `summary.json`. The report draws `losses` and `confusion_matrix`."""
+    def note(self, /, **values: Any) -> None:
+        """Adds values to `summary.json`. The report draws `losses` and `confusion_matrix`."""
         self._notes |= values
 
     def _read(self, *, close: bool = False) -> None:
@@ -55,30 +54,34 @@ def profile(folder: str | os.PathLike[str] | None = None) -> Iterator[Recording]
 
 @contextmanager
 def _reporting(run: Path, recording: Recording) -> Iterator[None]:
-    process, failure = os.getpid(), None
-    with ExitStack() as stack:
+    process, failure, own = os.getpid(), None, None
+    with NewRun(run) as new, ExitStack() as recorded:
+        if new.recording:
+            own = recorded.enter_context(recorder(new.recording))
+            note_device(own.labels)
         try:
-            folder = stack.enter_context(start_recording(run))
-        except BusyError:
-            # The processes of one job may well name one folder. The first keeps its recording.
-            folder = stack.enter_context(
-                start_recording(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            )
-        with ExitStack() as recorded:
-            labels = recorded.enter_context(recorder(folder))
-            note_device(labels)
-            try:
-                yield
-            except BaseException as error:
-                failure = error
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            recording._read(close=True)
+            recorded.close()
+            if os.getpid() == process:
+                stopped = {"stopped": own.stopped} if own and own.stopped else {}
+                new.finish(ending_of(failure) | stopped, recording._notes, recording.peak_bytes)
+                _tell(new, failure)
+            del failure
+
+
+def _tell(new: NewRun, failure: BaseException | None) -> None:
+    if failure is not None and new.analysis and new.analysis.ran_out_of_memory:
+        failure.add_note(f"\n{refusal_text(new.analysis)}")
+    if new.warnings:
+        try:
+            warnings.warn("\n".join(new.warnings), stacklevel=1)
+        # Where warnings are errors, this one mustn't take the place of the block's own.
+        except UserWarning as warning:
+            if failure is None:
                 raise
-            finally:
-                recording._read(close=True)
-                recorded.close()
-                if os.getpid() == process:
-                    note(folder, **ending_of(failure))
-                    analysis = Analysis.of(folder)
-                    write_run(run, analysis, recording._notes, peak_bytes=recording.peak_bytes)
-                    if failure and analysis.ran_out_of_memory:
-                        failure.add_note(f"\n{refusal_text(analysis)}")
-                    del failure
+            failure.add_note(str(warning))

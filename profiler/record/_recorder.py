@@ -3,9 +3,9 @@
 import ctypes
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from .. import _jax
@@ -31,6 +31,13 @@ _lock = threading.Lock()
 _shared: _Shared | None = None
 
 
+@dataclass
+class Recorder:
+    labels: Labels
+    stopped: str | None = None
+    """Once it is closed: why the recording stops early, if it does."""
+
+
 def active_calls() -> Calls | None:
     return shared.calls if (shared := _shared) else None
 
@@ -42,30 +49,31 @@ def planning() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def recorder(folder: Path) -> Iterator[Labels]:
+def recorder(folder: Path) -> Iterator[Recorder]:
+    """A file that can't be written stops the recording, and not the program."""
     global _shared
     process = os.getpid()
     with _lock:
         tape = native.shoehorn_open_tape(os.fsencode(folder), SEGMENT_EVENTS)
-        if not tape:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(folder))
+        error = 0 if tape else ctypes.get_errno()
         shared = _shared = _shared or _Shared()
         file = shared.labels.add_file(folder / LABELS)
+    own = Recorder(shared.labels)
     try:
         native.shoehorn_sample()
-        yield shared.labels
+        yield own
     finally:
         if os.getpid() == process:
             with _lock:
                 native.shoehorn_sample()
-                error = native.shoehorn_close_tape(tape) or file.error
+                if tape:
+                    error = native.shoehorn_close_tape(tape)
                 shared.labels.remove_file(file)
                 if not shared.labels.files:
                     _shared = None
                     shared.undo.close()
-            if error:
-                reason = os.strerror(error)
-                warnings.warn(f"The recording in {folder} stops early: {reason}.", stacklevel=1)
+            if error := error or file.error:
+                own.stopped = os.strerror(error)
 
 
 def note_device(labels: Labels) -> None:

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -65,13 +65,13 @@ class _AfterImport:
         return spec
 
 
-def _record(process: int, folder: str, limit: int | None, package: str | None) -> None:
+def _record(process: int, folder: str | None, limit: int | None, package: str | None) -> None:
     if os.getpid() != process:
         return
     import jax
 
     from ..pool._pool import install_when_jax_starts
-    from ..report._files import ending_of
+    from ..report._files import ending_of, note
     from ._recorder import note_device, recorder
     from ._sources import own_packages
 
@@ -79,8 +79,21 @@ def _record(process: int, folder: str, limit: int | None, package: str | None) -
     for name, value in _JAX_OPTIONS.items():
         if name.upper() not in os.environ:
             jax.config.update(name, value)
+    if folder is None:
+        # The disk is full. The limit holds all the same.
+        install_when_jax_starts(limit)
+        return
     stack = ExitStack()
-    labels = stack.enter_context(recorder(Path(folder)))
-    stack.callback(lambda: labels.note(**ending_of(getattr(sys, "last_value", None))))
-    atexit.register(stack.close)
-    install_when_jax_starts(limit, then=lambda: note_device(labels))
+    own = stack.enter_context(recorder(Path(folder)))
+
+    def close() -> None:
+        if os.getpid() != process:
+            return
+        own.labels.note(**ending_of(getattr(sys, "last_value", None)))
+        stack.close()
+        if own.stopped:
+            with suppress(OSError):
+                note(Path(folder), stopped=own.stopped)
+
+    atexit.register(close)
+    install_when_jax_starts(limit, then=lambda: note_device(own.labels))

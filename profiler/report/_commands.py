@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 
 from .._sizes import format_size
-from ._analysis import Analysis
 from ._diff import diff_text
-from ._files import PAGE
-from ._folder import open_run, write_page, write_run
-from ._perfetto import write_trace
+from ._files import PAGE, SUMMARY, pending_runs
+from ._folder import open_recording, open_run, write_page, write_run
+from ._ownership import check, is_page
+from ._perfetto import check_trace, write_trace
+from ._summary import malformed
 from ._text import LINES, report_text
 
 _RUN = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -30,6 +31,9 @@ _lines = click.option(
 def report(run: Path, lines: int, trace: Path | None) -> None:
     """Print a run's peak and the lines that hold it, and write its report.html."""
     analysis, summary = open_run(run)
+    check(run / PAGE, is_page)
+    if trace:
+        check_trace(trace)
     if analysis:
         click.echo(report_text(analysis, lines))
     elif summary:
@@ -38,12 +42,18 @@ def report(run: Path, lines: int, trace: Path | None) -> None:
         )
     if summary:
         write_page(run, analysis, summary)
+        for name in malformed(summary):
+            click.echo(
+                f"{run / SUMMARY}: the page leaves out {name}, which is malformed.", err=True
+            )
     elif analysis:
         write_run(run, analysis, {})
     click.echo(f"\nReport: {run / PAGE}")
     if trace:
-        write_trace(_recorded(run, analysis), trace)
+        write_trace(analysis or open_recording(run), trace)
         click.echo(f"Trace:  {trace}")
+    for pending in pending_runs(run):
+        click.echo(f"Another run, which was cut short or is still going, is in {pending}")
 
 
 @click.command()
@@ -52,11 +62,4 @@ def report(run: Path, lines: int, trace: Path | None) -> None:
 @_lines
 def diff(run_a: Path, run_b: Path, lines: int) -> None:
     """Show what grew and shrank from the peak of one run to that of another, by line."""
-    before, after = (_recorded(run, open_run(run)[0]) for run in (run_a, run_b))
-    click.echo(diff_text(before, after, lines))
-
-
-def _recorded(run: Path, analysis: Analysis | None) -> Analysis:
-    if not analysis:
-        raise ValueError(f"{run} has a summary, but no recording.\nRecord that run again.")
-    return analysis
+    click.echo(diff_text(open_recording(run_a), open_recording(run_b), lines))

@@ -1,47 +1,29 @@
-"""The files of a run's folder, and who may write them."""
+"""The names in a run's folder, and the notes in its recording."""
 
-import fcntl
+import errno
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 HEADING, FORMAT = "shoehorn recording", 1
 SUMMARY, PAGE, RECORDING = "summary.json", "report.html", "recording"
 LABELS, SEGMENTS = "labels.jsonl", "events-*.bin"
+PENDING, CONCURRENT = "pending-run-", "concurrent-run-"
+"""With a number, the folder of a run that hasn't taken the place that it named, or never will."""
 
-
-class BusyError(ValueError):
-    pass
+FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def has_run(run: Path) -> bool:
-    return (run / SUMMARY).exists() or (run / RECORDING / LABELS).exists()
+    return any(path.exists() for path in (run / SUMMARY, run / PAGE, run / RECORDING / LABELS))
 
 
-@contextmanager
-def start_recording(run: Path) -> Iterator[Path]:
-    """In place of the run that is there. Gives the recording's folder, and keeps others out."""
-    folder = run / RECORDING
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LABELS).open("ab", buffering=0) as labels:
-        try:
-            fcntl.flock(labels, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BusyError(f"A run is still recording in {run}.\nName another folder.") from None
-        for stale in (run / SUMMARY, run / PAGE, *folder.glob(SEGMENTS)):
-            stale.unlink(missing_ok=True)
-        labels.truncate(0)
-        labels.write(record(HEADING, FORMAT))
-        process = os.getpid()
-        try:
-            yield folder
-        finally:
-            # A fork shares the lock, and may outlive us.
-            if os.getpid() == process:
-                fcntl.flock(labels, fcntl.LOCK_UN)
+def pending_runs(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in run.glob(f"{PENDING}*") if path.name[len(PENDING) :].isdecimal()]
+    found = [path for path in found if not path.is_symlink() and has_run(path)]
+    return sorted(found, key=lambda path: int(path.name[len(PENDING) :]))
 
 
 def record(kind: str, *fields: Any) -> bytes:
@@ -58,16 +40,14 @@ def note(folder: Path, **facts: Any) -> None:
 def ending_of(error: BaseException | None) -> dict[str, Any]:
     if error is None:
         return {"error": None}
-    is_about_room = isinstance(error, MemoryError) or any(
-        words in str(error).lower() for words in ("resource_exhausted", "out of memory")
-    )
-    return {"error": type(error).__name__, "out_of_memory": is_about_room}
-
-
-def replace(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".unfinished-{os.getpid()}-{path.name}")
+    # By the text, since libraries wrap these failures in errors of their own.
     try:
-        unfinished.write_text(text, encoding="utf-8", errors="replace")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+        text = str(error).lower()
+    except Exception:
+        text = ""
+    is_about_memory = "resource_exhausted" in text or "out of memory" in text
+    return {
+        "error": type(error).__name__,
+        "out_of_memory": isinstance(error, MemoryError) or is_about_memory,
+        "full_disk": any(os.strerror(number).lower() in text for number in FULL_DISK),
+    }

@@ -1,6 +1,7 @@
 """The report: one file that needs no network. Python makes its tables, and `page/` its charts."""
 
 from collections.abc import Mapping
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -15,20 +16,15 @@ from ._page_data import pack
 from ._plans import plan_of
 from ._refusal import last_refusal
 from ._steps import Steps, find_growth, find_steps
+from ._summary import malformed
 from ._tables import by_line, by_role, by_scope, bytes_with_a_line
 
 _MOST_GROWING = 12
 
 
 def render(title: str, analysis: Analysis | None, summary: Mapping[str, Any]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "page"),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["size"] = format_size
-    environment.globals |= {"asset": _asset, "roles": ROLES}
+    left_out = malformed(summary)
+    summary = {name: value for name, value in summary.items() if name not in left_out}
     steps = find_steps(analysis) if analysis else None
     sections = _sections(analysis, steps) if analysis else {}
     refused = [refusal.tag] if (refusal := sections.get("refusal")) else []
@@ -39,9 +35,26 @@ def render(title: str, analysis: Analysis | None, summary: Mapping[str, Any]) ->
         "budget": summary.get("budget_bytes"),
         "growth": [growth.levels for growth in sections.get("growth", [])],
     }
-    return environment.get_template("report.html.jinja").render(
-        title=title, run=summary, data=pack(analysis, steps, refused, series), **sections
+    return _template().render(
+        title=title,
+        run=summary,
+        left_out=left_out,
+        data=pack(analysis, steps, refused, series),
+        **sections,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "page"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["size"] = format_size
+    environment.globals |= {"asset": _asset, "roles": ROLES}
+    return environment.get_template("report.html.jinja")
 
 
 def _asset(name: str) -> Markup:

@@ -12,6 +12,7 @@ import numpy as np
 from .._sizes import format_size
 from ._analysis import Analysis
 from ._format import ROLES, Kind
+from ._ownership import check, replace, start_of
 
 # Perfetto gives a row to each of the blocks that are live together.
 _MOST_BLOCKS = 20_000
@@ -21,12 +22,34 @@ _LEVELS = {Kind.RESERVED: "reserved", Kind.LIMIT: "limit", Kind.IN_USE: "outside
 _Event = dict[str, Any]
 
 
+def check_trace(path: Path) -> None:
+    """Raises if writing one there would replace a file of the user's."""
+    if not _is_empty(path):
+        check(path, _is_trace)
+
+
 def write_trace(analysis: Analysis, path: Path) -> None:
     events = chain(_calls(analysis), _waits_and_refusals(analysis), _tiers(analysis))
-    with path.open("w", encoding="ascii") as file:
-        file.write(f'{{"traceEvents": [\n{json.dumps(_process(_CALLS, "Calls"))}')
-        file.writelines(f",\n{json.dumps(event, separators=(',', ':'))}" for event in events)
-        file.write("\n]}\n")
+    lines = (f",\n{json.dumps(event, separators=(',', ':'))}" for event in events)
+    text = chain([_opening()], lines, ["\n]}\n"])
+    if _is_empty(path):
+        with path.open("w", encoding="ascii") as file:
+            file.writelines(text)
+    else:
+        replace(path, text, _is_trace)
+
+
+def _is_empty(path: Path) -> bool:
+    """As a pipe is, or a file that the shell has just made for us."""
+    return path.exists() and not path.stat().st_size
+
+
+def _is_trace(path: Path) -> bool:
+    return start_of(path, len(_opening())) == _opening().encode()
+
+
+def _opening() -> str:
+    return f'{{"traceEvents": [\n{json.dumps(_process(_CALLS, "Calls"))}'
 
 
 def _process(number: int, name: str) -> _Event:

@@ -43,9 +43,9 @@ def plan_of(analysis: Analysis, steps: Steps | None) -> RecordedPlan | None:
     waits, waited, timed = analysis.recorded.of_kind(Kind.WAIT), np.zeros(len(facts["rows"])), 0
     for site in np.unique(waits["site"]).tolist():
         sizes = waits["size"][waits["site"] == site]
-        if (row := facts_at(site).get("row")) is not None:
+        if (row := facts_at(site).get("row")) in range(len(waited)):
             waited[row] += sizes.sum() / 1e9
-        elif facts_at(site):
+        elif row is None and facts_at(site):
             timed += len(sizes)
     means = (waited / max(1, timed)).tolist()
     rows = [PlanRow._make([*row, mean]) for row, mean in zip(facts["rows"], means, strict=True)]

@@ -2,15 +2,49 @@
 
 import contextlib
 import json
+import signal
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._files import FORMAT, HEADING, LABELS, SEGMENTS, record
-from ._format import EVENT, NOWHERE, ROLES, Buffer, Frame, Kind, Label, Program, Request, Site
+from ._format import EVENT, NOWHERE, ROLES, Buffer, Fate, Frame, Kind, Label, Program, Request, Site
+from ._schema import is_amount, matches
+
+_INDEX, _SIZE = range(2**31), range(2**62)
+_NOTES = {
+    "command": [str],
+    "backend": str,
+    "device": str,
+    "error": {str, None},
+    "out_of_memory": bool,
+    "full_disk": bool,
+    "stopped": str,
+    "status": range(1 - signal.NSIG, 256),
+}
+_FIELDS = {
+    "frame": (_INDEX, str, range(-1, 2**31), str, str, bool),
+    "stack": [_INDEX],
+    "label": (_INDEX, str, str, str, _INDEX, str, set(get_args(Fate)), str),
+    "site": (_INDEX, _INDEX, _INDEX, str),
+}
+_REQUEST = _SIZE, [(_INDEX, _SIZE, _SIZE, _INDEX, _INDEX)], range(-1, 2**31)
+_FACTS = {
+    "call": None,
+    "preparation": None,
+    "stage": {"plan": int, "row": _INDEX},
+    "step": {
+        "plan": int,
+        "rows": [(str, is_amount, {is_amount, None}, str)],
+        "fates": lambda fates: isinstance(fates, dict) and all(map(is_amount, fates.values())),
+        **dict.fromkeys(
+            ("budget_bytes", "jit_bytes", "offloaded_bytes", "recomputed_ops"), is_amount
+        ),
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -57,7 +91,7 @@ def _read_labels(path: Path) -> "_Tables":
     _check_heading(path, heading.removesuffix(b"\r"))
     tables = _Tables()
     for line in lines:
-        with contextlib.suppress(ValueError, TypeError, LookupError):
+        with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
             tables.add(*json.loads(line))
     return tables
 
@@ -66,7 +100,7 @@ def _check_heading(path: Path, heading: bytes) -> None:
     if record(HEADING, FORMAT).startswith(heading):
         return
     start, _, version = heading.rstrip(b"]").partition(b",")
-    if record(HEADING).startswith(start) and version.isdigit():
+    if record(HEADING).startswith(start) and version.isdigit() and len(version) < 10:
         raise ValueError(
             f"{path} has format {int(version)}, and this Shoehorn reads format {FORMAT}.\n"
             "Upgrade Shoehorn."
@@ -83,24 +117,45 @@ class _Tables:
         self._labels: dict[int, Label] = {}
         self._programs: dict[int, Program] = {}
 
-    def add(self, *fields: Any) -> None:
-        labels = self._labels
-        match fields:
-            case "note", dict(facts):
-                self.notes |= facts
-            case "frame", number, str(path), int(line), str(function), str(text), bool(is_own):
-                self.frames[number] = Frame(path, line, function, text, is_own)
-            case "stack", number, *frames:
-                self._stacks[number] = tuple(self.frames[frame] for frame in frames)
-            case "label", number, str(op), str(shape), str(scope), stack, role, fate, str(name):
+    def add(self, kind: str, *fields: Any) -> None:
+        """Passes over a line that is malformed, and raises for one that refers to such a line."""
+        if kind == "note":
+            self._add_note(*fields)
+        elif kind == "program":
+            self._add_program(*fields)
+        elif matches(list(fields), _FIELDS[kind]):
+            number, *rest = fields
+            if kind == "frame":
+                self.frames[number] = Frame(*rest)
+            elif kind == "stack":
+                self._stacks[number] = tuple(self.frames[frame] for frame in rest)
+            elif kind == "label":
+                op, shape, scope, stack, role, fate, name = rest
                 known: Any = role if role in ROLES else "other"
-                labels[number] = Label(op, shape, scope, self._stacks[stack], known, fate, name)
-            case "program", number, str(name), other, requests, arguments, *rest:
-                asked = tuple(
-                    Request(size, tuple(Buffer(labels[n], *place) for n, *place in buffers), result)
-                    for size, buffers, result in requests
+                self._labels[number] = Label(
+                    op, shape, scope, self._stacks[stack], known, fate, name
                 )
-                given = tuple(labels[argument] for argument in arguments)
-                self._programs[number] = Program(name, labels[other], asked, given, *rest)
-            case "site", number, program, stack, str(scope):
+            else:
+                program, stack, scope = rest
                 self.sites[number] = Site(self._programs[program], self._stacks[stack], scope)
+
+    def _add_note(self, facts: Any) -> None:
+        for name, schema in _NOTES.items():
+            if matches(facts, {name: schema}):
+                self.notes[name] = facts[name]
+
+    def _add_program(self, *fields: Any) -> None:
+        number, name, other, requests, arguments, devices, purpose, facts = fields
+        schema = _INDEX, str, _INDEX, [_REQUEST], [_INDEX], _INDEX, str, _FACTS[purpose]
+        if not matches(list(fields), schema):
+            return
+        labels, asked = self._labels, []
+        for size, buffers, result in requests:
+            if result >= 0 and not buffers:
+                return
+            inside = tuple(Buffer(labels[label], *place) for label, *place in buffers)
+            asked.append(Request(size, inside, result))
+        given = tuple(labels[argument] for argument in arguments)
+        self._programs[number] = Program(
+            name, labels[other], tuple(asked), given, devices, purpose, facts
+        )

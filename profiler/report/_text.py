@@ -1,8 +1,9 @@
 """What the commands print."""
 
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .._sizes import format_size
 from ._analysis import Analysis, Holding, Moment
@@ -34,7 +35,12 @@ def closing_text(analysis: Analysis, run: Path) -> str:
 
 
 def ending_text(analysis: Analysis) -> str:
-    notes = analysis.notes
+    stopped = analysis.notes.get("stopped")
+    cut = f"The recording stops early: {printable(stopped)}." if stopped else ""
+    return f"{_how_it_ended(analysis.notes)} {cut}".strip()
+
+
+def _how_it_ended(notes: Mapping[str, Any]) -> str:
     status = notes.get("status", 0)
     if status == -signal.SIGKILL:
         return "The run was killed. The system does that too, when it runs out of RAM."
