@@ -66,6 +66,22 @@ def test_a_full_device_and_a_missing_one_say_so(python, fake_driver):
     assert printed.endswith("There is no GPU 2: CUDA sees 2, numbered from 0.\n0 56\n")
 
 
+def test_a_gpu_that_counts_the_page_cache_as_used_gives_what_it_has(python, fake_driver):
+    program = """
+        from shoehorn.profiler.pool import Tier
+        device = Tier.device()
+        # Half a GiB of its one is left to libraries.
+        print(device._arena.obtainable() >> 20)
+        kept = device.allocate("900MiB")
+        try:
+            Tier.device(1).allocate("200MiB")
+        except MemoryError:
+            print(device.stats().reserved_bytes >> 20, Tier.device(1).allocate("124MiB").size >> 20)
+    """
+    printed = python(program, LD_LIBRARY_PATH=fake_driver, FAKE_CUDA_IS_INTEGRATED="1")
+    assert printed.split() == ["512", "900", "124"]
+
+
 def test_without_a_gpu_it_says_what_is_needed(python):
     program = """
         from shoehorn.profiler.pool import Tier

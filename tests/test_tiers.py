@@ -216,7 +216,49 @@ def test_a_full_disk_is_an_exception_that_harms_nothing(tmp_path, setup):
     program = [tmp_path, sys.executable, "-c", textwrap.dedent(FILLS_THE_DISK), tmp_path]
     done = subprocess.run([*shell, f'{setup} && exec "$@"', *program], capture_output=True)
     assert done.stdout.startswith(b"MemoryError: There is no room for 8.00 MiB"), done.stderr
+    assert (b"under `ulimit -f`" in done.stdout) == ("ulimit" in setup)
     assert done.stdout.endswith(b"make room outside the pool.\nTrue\n")
+
+
+def test_under_a_data_limit_only_what_is_committed_counts(python):
+    program = f"""{OPENING}
+        import resource
+        used = int(open("/proc/self/statm").read().split()[5]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (256 << 20),) * 2)
+        host = Tier.host()
+        with host.allocate("200MiB") as block:
+            np.asarray(block)[::1 << 20] = 1
+            print(failure(lambda: host.allocate("100MiB")).splitlines()[0])
+        host.trim()
+        print(len(np.empty(200 << 20, np.uint8)) >> 20, host.allocate("220MiB").size >> 20)
+    """
+    refusal, sizes = python(program).splitlines()
+    assert "that the system can give under `ulimit -d`, 200.0 MiB is live" in refusal
+    assert sizes == "200 220"
+
+
+def test_an_address_limit_is_named(python):
+    program = f"""{OPENING}
+        import resource
+        used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+        resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20),) * 2)
+        print(failure(Tier.host))
+    """
+    assert python(program).endswith("Raise or lift `ulimit -v`.\n")
+
+
+def test_many_holes_make_few_mappings():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    host, before = Tier.host(), mappings()
+    blocks = [host.allocate(16 << 10) for _ in range(2000)]
+    del blocks[::2]
+    host.trim()
+    assert mappings() < before + 100
+    for block in blocks:
+        copy(block, b"kept")
+    assert contents(blocks[-1]).startswith(b"kept")
 
 
 def test_a_forked_child_has_its_own_host_and_cannot_harm_the_file(python, tmp_path):

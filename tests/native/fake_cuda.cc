@@ -15,7 +15,9 @@
 
 namespace {
 
-constexpr size_t kPage = size_t{2} << 20, kDeviceBytes = size_t{256} << 20;
+// An integrated GPU shares the host's memory, and reports what the page cache holds as used.
+const bool kIsIntegrated = getenv("FAKE_CUDA_IS_INTEGRATED");
+const size_t kPage = size_t{2} << 20, kDeviceBytes = size_t{kIsIntegrated ? 1024u : 256u} << 20;
 constexpr int kInvalid = 1, kOutOfMemory = 2, kNotReady = 600, kUnsupported = 801;
 
 struct Stream {
@@ -52,6 +54,8 @@ Stream& Live(Stream* stream) {
   return *stream;
 }
 
+size_t Unused() { return kDeviceBytes - kPage * state.on_device.size(); }
+
 void* At(size_t address) { return reinterpret_cast<void*>(address); }
 
 bool SpansRegistrations(size_t address, size_t size) {
@@ -71,14 +75,15 @@ bool SpansRegistrations(size_t address, size_t size) {
 CALL(cuInit, (unsigned), )
 CALL(cuGetErrorString, (int, const char** text), *text = "an error")
 CALL(cuDeviceGetCount, (int* count), *count = 2)
+CALL(cuDeviceGetAttribute, (int* value, int attribute, int),
+     *value = attribute == 18 && kIsIntegrated)
 CALL(cuDeviceTotalMem_v2, (size_t* bytes, int), *bytes = kDeviceBytes)
 CALL(cuDevicePrimaryCtxRetain, (void** context, int), *context = &state)
 CALL(cuCtxGetCurrent, (void** context), *context = contexts ? &state : nullptr)
 CALL(cuCtxGetDevice, (int* ordinal), *ordinal = 0)
 CALL(cuCtxPushCurrent_v2, (void*), ++contexts)
 CALL(cuCtxPopCurrent_v2, (void**), --contexts)
-CALL(cuMemGetInfo_v2, (size_t* free, size_t*),
-     *free = kDeviceBytes - kPage * state.on_device.size())
+CALL(cuMemGetInfo_v2, (size_t* free, size_t*), *free = Unused() / (kIsIntegrated ? 100 : 1))
 
 CALL(cuMemGetAllocationGranularity, (size_t* page, const void*, int), *page = kPage)
 CALL(cuMemAddressReserve, (size_t* start, size_t size, size_t, size_t, size_t),
@@ -86,10 +91,10 @@ CALL(cuMemAddressReserve, (size_t* start, size_t size, size_t, size_t, size_t),
      if (mapping == MAP_FAILED) return kOutOfMemory;
      *start = (size_t(mapping) + kPage - 1) / kPage * kPage)
 CALL(cuMemAddressFree, (size_t start, size_t size), munmap(At(start), size))
-CALL(cuMemCreate, (size_t* is_on_device, size_t, const int* properties, size_t),
+CALL(cuMemCreate, (size_t* is_on_device, size_t size, const int* properties, size_t),
      *is_on_device = properties[2] == 1;
      if (!*is_on_device && getenv("FAKE_CUDA_PINS_BY_REGISTERING")) return kUnsupported;
-     if (*is_on_device && kPage * state.on_device.size() == kDeviceBytes) return kOutOfMemory)
+     if (*is_on_device && size > Unused()) return kOutOfMemory)
 CALL(cuMemRelease, (size_t), )
 CALL(cuMemMap, (size_t start, size_t, size_t, size_t is_on_device, size_t),
      if (is_on_device && !state.on_device.insert(start).second) abort())

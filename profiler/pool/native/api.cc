@@ -55,7 +55,7 @@ Tier* shoehorn_open_host() {
   if (host) return host;
   auto backing = std::make_unique<HostBacking>(getpagesize());
   if (!backing->addresses.size) {
-    Fail(ENOMEM, "The pool can't reserve its addresses. Raise or lift `ulimit -v`.");
+    Fail(ENOMEM, "The pool can't reserve its addresses. " + AddressAdvice());
     return host;
   }
   Tier *none = nullptr, *made = new Tier(std::move(backing));

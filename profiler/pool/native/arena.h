@@ -53,6 +53,7 @@ class Arena {
   // What the arena holds and what the system has left, whatever the limit. Slower than GetStats.
   size_t Obtainable() const;
   const std::string& name() const { return backing_->name; }
+  const char* Ulimit() const { return backing_->Ulimit(); }
   // The limit where none was set.
   size_t available() const { return RoundDown(backing_->available, backing_->page); }
   // In the child of a fork, if the memory is still the parent's. The arena then leaves it alone.

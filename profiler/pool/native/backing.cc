@@ -14,11 +14,30 @@
 namespace shoehorn {
 namespace {
 
-// Going past `ulimit -f` would raise a signal.
-size_t LongestFile() {
+constexpr size_t kLeastChunk = size_t{2} << 20;  // a huge page
+constexpr size_t kMostChunksInRam = 16384;       // a quarter of the usual `vm.max_map_count`
+
+size_t SoftLimit(int resource) {
   rlimit limit;
-  getrlimit(RLIMIT_FSIZE, &limit);
+  getrlimit(resource, &limit);
   return limit.rlim_cur;
+}
+
+// Going past `ulimit -f` would raise a signal.
+size_t LongestFile() { return SoftLimit(RLIMIT_FSIZE); }
+
+// The figure after a name, in one of the kernel's files that count kilobytes. 0 if it has none.
+size_t KernelBytes(const char* file, const char* name) {
+  std::ifstream words(file);
+  size_t kilobytes = 0;
+  for (std::string word; words >> word && word != name;) continue;
+  words >> kilobytes;
+  return kilobytes << 10;
+}
+
+void* MapInaccessible(Range range, int flags) {
+  return mmap(reinterpret_cast<void*>(range.start), range.size, PROT_NONE,
+              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
 }
 
 }  // namespace
@@ -32,27 +51,71 @@ int ReserveInFile(int descriptor, Range bytes) {
 
 size_t HostBytes() { return size_t(sysconf(_SC_PHYS_PAGES)) * getpagesize(); }
 
+size_t UnusedHostBytes() { return KernelBytes("/proc/meminfo", "MemAvailable:"); }
+
+std::string AddressAdvice() {
+  return SoftLimit(RLIMIT_AS) == RLIM_INFINITY
+             ? "The process has no range left that is four times as large as the memory."
+             : "Raise or lift `ulimit -v`.";
+}
+
 HostBacking::HostBacking(size_t page_bytes) {
   name = "host memory";
   page = page_bytes;
   available = HostBytes();
+  chunk_ = std::max(kLeastChunk, page);
+  while (available / chunk_ > kMostChunksInRam) chunk_ *= 2;
   // Under `ulimit -v`, fewer spare addresses will do.
   for (size_t size : {AddressesFor(available, page), RoundUp(4 * available, page)}) {
-    mapping_ = mmap(nullptr, size + page, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (mapping_ == MAP_FAILED) continue;
-    addresses = {RoundUp(size_t(mapping_), page), size};
+    size_t whole_chunks = size + 3 * chunk_;
+    void* start = MapInaccessible({0, whole_chunks}, 0);
+    if (start == MAP_FAILED) continue;
+    mapping_ = {size_t(start), whole_chunks};
+    addresses = {RoundUp(mapping_.start, chunk_), size};
     return;
   }
 }
 
 HostBacking::~HostBacking() {
-  if (addresses.size) munmap(mapping_, addresses.size + page);
+  if (addresses.size) munmap(reinterpret_cast<void*>(mapping_.start), mapping_.size);
+}
+
+// Vectorised kernels may read a little past the end of a buffer, so a page needs the next byte too.
+Range HostBacking::ChunksOnlyFor(Range pages) const {
+  auto is_needed = [&](size_t chunk) {
+    auto next = committed_.From(chunk - 1);
+    return next && next->start < chunk + chunk_;
+  };
+  size_t start = RoundDown(pages.start, chunk_), end = RoundUp(pages.end() + 1, chunk_);
+  if (is_needed(start)) start += chunk_;
+  if (is_needed(end - chunk_)) end -= chunk_;
+  return {start, end > start ? end - start : 0};
+}
+
+bool HostBacking::Commit(Range pages) {
+  Range chunks = ChunksOnlyFor(pages);
+  void* start = reinterpret_cast<void*>(chunks.start);
+  if (chunks.size && mprotect(start, chunks.size, PROT_READ | PROT_WRITE)) return false;
+  committed_.Add(pages);
+  return true;
 }
 
 void HostBacking::Decommit(Range pages) {
+  committed_.Erase(pages);
   madvise(reinterpret_cast<void*>(pages.start), pages.size, MADV_DONTNEED);
+  // After mprotect, strict overcommit would go on counting them.
+  if (Range chunks = ChunksOnlyFor(pages); chunks.size) MapInaccessible(chunks, MAP_FIXED);
 }
+
+size_t HostBacking::Spare() const {
+  size_t most = SoftLimit(RLIMIT_DATA);
+  if (most == RLIM_INFINITY) return available;
+  size_t left = most - std::min(most, KernelBytes("/proc/self/status", "VmData:"));
+  // Python and the compiler draw on the same limit, and don't survive its end.
+  return std::min(available, left - left / 8);
+}
+
+const char* HostBacking::Ulimit() const { return Spare() < available ? "ulimit -d" : nullptr; }
 
 size_t HostBacking::InUse() const {
   size_t mapped = 0, resident = 0;
@@ -91,6 +154,8 @@ size_t FileBacking::Spare() const {
   bool has_size = fstatfs(descriptor_, &disk) == 0 && disk.f_blocks;
   return std::min(has_size ? disk.f_bavail * disk.f_bsize : available, LongestFile());
 }
+
+const char* FileBacking::Ulimit() const { return Spare() == LongestFile() ? "ulimit -f" : nullptr; }
 
 // A child that outlived its parent would otherwise keep the file on the disk.
 bool FileBacking::Inherit() {

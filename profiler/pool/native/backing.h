@@ -24,6 +24,8 @@ class Backing {
   virtual void Decommit(Range pages) = 0;
   // What could still be committed, where others draw on the same memory.
   virtual size_t Spare() const { return available; }
+  // The `ulimit` that keeps `Spare` down, or null.
+  virtual const char* Ulimit() const { return nullptr; }
   // What the system says is taken, in the pool and beside it, or 0 if it can't tell.
   virtual size_t InUse() const { return 0; }
 
@@ -51,22 +53,37 @@ inline size_t AddressesFor(size_t available, size_t page) {
 }
 
 size_t HostBytes();
+// What the host could give without swapping, which includes its page cache, or 0 if it can't tell.
+size_t UnusedHostBytes();
+// The last words of an error about addresses that couldn't be reserved.
+std::string AddressAdvice();
 // Takes room on the disk without raising a signal. Returns 0 or an errno value.
 int ReserveInFile(int descriptor, Range bytes);
 
 // Pageable host memory.
+//
+// Writable addresses count against `ulimit -d` and strict overcommit even while they hold nothing.
+// So only the chunks around committed pages are writable. Page by page, that would take a system
+// call for each, and split the range into more mappings than `vm.max_map_count` allows.
 class HostBacking : public Backing {
  public:
   // Leaves `addresses` empty if they can't be reserved.
   explicit HostBacking(size_t page_bytes);
   ~HostBacking() override;
-  bool Commit(Range) override { return true; }
+  bool Commit(Range pages) override;
   void Decommit(Range pages) override;
+  size_t Spare() const override;
+  const char* Ulimit() const override;
   size_t InUse() const override;
   bool Inherit() override { return true; }
 
  private:
-  void* mapping_;
+  // The chunks that these pages need, and that no committed page does.
+  Range ChunksOnlyFor(Range pages) const;
+
+  size_t chunk_;
+  Range mapping_{};
+  RangeIndex committed_;
 };
 
 // A file without a name. Addresses are offsets into it, for pread and pwrite: a mapping would count
@@ -79,6 +96,7 @@ class FileBacking : public Backing {
   bool Commit(Range pages) override;
   void Decommit(Range pages) override;
   size_t Spare() const override;
+  const char* Ulimit() const override;
   bool Inherit() override;
 
   // Returns 0 or an errno value.

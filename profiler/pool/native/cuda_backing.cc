@@ -15,6 +15,7 @@ class MappedBacking : public CudaBacking {
     available = bytes;
     properties_.location = location;
     access_.push_back({location});
+    if (!is_on_host_) driver().DeviceGetAttribute(&is_integrated_, kIntegrated, location.id);
     int devices = 0;
     driver().DeviceGetCount(&devices);
     for (int peer = 0; peer < devices && !is_on_host_; ++peer) {
@@ -43,8 +44,9 @@ class MappedBacking : public CudaBacking {
 
   bool Commit(Range pages) override {
     InContext in(context_);
-    // Trying would take long, and take the device's last bytes from other processes meanwhile.
-    if (pages.size > Unused()) return false;
+    // The driver's figure may count a page cache that it would drop, so only an allocation can say
+    // no. Failing page by page would take long, and take the last bytes from other processes.
+    if (pages.size > ReportedFree() && !CanCreate(pages.size)) return false;
     size_t mapped = 0;
     while (mapped < pages.size && MapPage(pages.start + mapped)) mapped += page;
     if (mapped == pages.size &&
@@ -72,10 +74,22 @@ class MappedBacking : public CudaBacking {
   }
 
  private:
-  size_t Unused() const {
+  size_t ReportedFree() const {
     size_t unused = available, total;
     if (!is_on_host_) driver().MemGetInfo(&unused, &total);
     return unused;
+  }
+
+  // For plans and reports. Where the GPU shares the host's memory, the kernel has the true figure.
+  size_t Unused() const {
+    return std::min(available, std::max(ReportedFree(), is_integrated_ ? UnusedHostBytes() : 0));
+  }
+
+  bool CanCreate(size_t bytes) {
+    size_t allocation;
+    if (driver().MemCreate(&allocation, bytes, &properties_, 0)) return false;
+    driver().MemRelease(allocation);
+    return true;
   }
 
   bool MapPage(size_t address) {
@@ -89,6 +103,7 @@ class MappedBacking : public CudaBacking {
 
   AllocationProperties properties_;
   std::vector<Access> access_;
+  int is_integrated_ = 0;
 };
 
 // For drivers and containers in which the virtual memory calls can't pin.
@@ -102,9 +117,11 @@ class RegisteredBacking : public CudaBacking {
 
   bool Commit(Range pages) override {
     InContext in(context_);
+    if (!host_.Commit(pages)) return false;
     for (size_t pinned = 0; pinned < pages.size; pinned += page) {
       if (driver().MemHostRegister(pages.start + pinned, page, 0)) {
-        Decommit({pages.start, pinned});
+        Unregister({pages.start, pinned});
+        host_.Decommit(pages);
         return false;
       }
     }
@@ -113,9 +130,12 @@ class RegisteredBacking : public CudaBacking {
 
   void Decommit(Range pages) override {
     InContext in(context_);
-    for (size_t at = pages.start; at < pages.end(); at += page) driver().MemHostUnregister(at);
+    Unregister(pages);
     host_.Decommit(pages);
   }
+
+  size_t Spare() const override { return host_.Spare(); }
+  const char* Ulimit() const override { return host_.Ulimit(); }
 
   // The driver knows each page as an allocation of its own.
   size_t MostCopiedAt(size_t address) const override {
@@ -123,6 +143,10 @@ class RegisteredBacking : public CudaBacking {
   }
 
  private:
+  void Unregister(Range pages) {
+    for (size_t at = pages.start; at < pages.end(); at += page) driver().MemHostUnregister(at);
+  }
+
   HostBacking host_;
 };
 

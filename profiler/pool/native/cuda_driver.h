@@ -14,7 +14,7 @@ using Handle = void*;  // a context, a stream, an event or a memory pool
 constexpr Result kSuccess = 0, kOutOfMemory = 2, kNotFound = 500, kNotReady = 600;
 constexpr unsigned kNonBlocking = 1, kUntimed = 2;  // flags of a stream and of an event
 constexpr int kOnDevice = 1, kOnNumaNode = 3;       // types of a location
-constexpr int kNearestNumaNode = 134;               // an attribute of a device
+constexpr int kIntegrated = 18, kNearestNumaNode = 134;  // attributes of a device
 
 // These have the layouts of CUmemLocation, CUmemAllocationProp and CUmemAccessDesc.
 struct Location {

@@ -20,6 +20,7 @@ EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, ThreadTest is_users
   SetCeiling(own, workers, is_users);
 }
 EXPORT void shoehorn_details(Tier* tier, Stats* out) { *out = tier->GetStats(); }
+EXPORT size_t shoehorn_capacity(Tier* tier) { return tier->available(); }
 EXPORT size_t shoehorn_obtainable(Tier* tier) { return tier->Obtainable(); }
 
 EXPORT size_t shoehorn_lease(Tier* tier, size_t size, bool from_top) {

@@ -27,11 +27,14 @@ std::string ExplainRefusal(const Arena& arena, size_t size) {
   size_t hole = std::min(stats.largest_free, most - std::min(most, stats.held));
   bool at_limit = size > stats.largest_free && most == stats.limit && most < arena.available();
 
+  std::string bound = at_limit ? "the limit of " + FormatSize(most)
+                               : "the " + FormatSize(most) + " that the system can give";
+  if (const char* ulimit = at_limit ? nullptr : arena.Ulimit()) {
+    bound += std::string(" under `") + ulimit + "`";
+  }
   std::string text = "There is no room for " + FormatSize(size) + " (" + std::to_string(size) +
-                     " bytes) in " + arena.name() + ". Of " +
-                     (at_limit ? "the limit of " + FormatSize(most)
-                               : "the " + FormatSize(most) + " that the system can give") +
-                     ", " + FormatSize(stats.live) + " is live and " +
+                     " bytes) in " + arena.name() + ". Of " + bound + ", " +
+                     FormatSize(stats.live) + " is live and " +
                      FormatSize(most - std::min(most, stats.live)) +
                      " is free. The largest hole takes " + FormatSize(hole) + ".\n";
   std::string largest;
