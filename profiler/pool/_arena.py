@@ -100,6 +100,10 @@ class Arena:
             stats.live, stats.peak, stats.reserved, stats.largest_free, stats.allocations
         )
 
+    def capacity(self) -> int:
+        """The size of its memory, which is the limit where none is set."""
+        return native.shoehorn_capacity(self.handle)
+
     def obtainable(self) -> int:
         """What the arena holds and what the system has left, whatever the limit."""
         return native.shoehorn_obtainable(self.handle)

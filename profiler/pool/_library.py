@@ -63,6 +63,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_ceiling": (None, c_size_t, c_size_t, c_void_p),
     "trim": (None, c_void_p),
     "details": (None, c_void_p, POINTER(Stats)),
+    "capacity": (c_size_t, c_void_p),
     "obtainable": (c_size_t, c_void_p),
     "lease": (c_size_t, c_void_p, c_size_t, c_bool),
     "end_leases": (None, c_void_p),

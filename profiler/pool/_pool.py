@@ -12,7 +12,7 @@ import jax
 
 from .. import _jax
 from .._sizes import Size, format_size, parse_size
-from . import _seam
+from . import _seam, _settings
 from ._arena import Arena, PoolStats
 from ._library import UNLIMITED
 from ._links import CudaLink, FileLink, Link
@@ -22,13 +22,22 @@ class Pool:
     """The memory that XLA's buffers live in. `install` returns it."""
 
     def __init__(self) -> None:
+        fraction = None
+        # Before JAX starts, so that a refusal can be mended in the same process.
+        if _jax.cuda_plugins():
+            _settings.check_gpu_settings()
+            fraction = _settings.memory_fraction()
         host = _seam.start_jax()
         self._arenas: dict[jax.Device, Arena] = {}
         self._gpu_links: dict[jax.Device, Link] = {}
         for device in _jax.local_devices():
-            self._arenas[device], gpu = _seam.prove(device, host)
+            arena, gpu = _seam.prove(device, host)
+            self._arenas[device] = arena
             if gpu is not None:
                 self._gpu_links[device] = CudaLink(gpu)
+                # Its tier may have been given a limit already.
+                if fraction and arena.stats().limit == arena.capacity():
+                    arena.set_limit(int(fraction * arena.capacity()))
         self._file_link: Link | None = None
         self._host_limit = UNLIMITED
         self._spill_dir = Path(tempfile.gettempdir())
@@ -102,7 +111,7 @@ def install(
 
     Args:
         limit: The most that the pool holds on each device, holes included. Without it the pool
-            grows on demand.
+            grows on demand, on a GPU up to any `XLA_CLIENT_MEM_FRACTION`.
         host_limit: The most that `fit` offloads to: pinned memory below a GPU, or the file below
             the CPU.
         spill_dir: The folder for that file, in place of the system's temporary one.
