@@ -13,7 +13,9 @@ import ray
 
 from shoehorn.convert import DataError
 
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+# Under `uv run`, Ray would pack the working folder, data included, and upload it to every node.
+_UNDER_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0", _UNDER_UV: "0"}
 # Otherwise Ray swaps a loopback address for the one that reaches the internet.
 _ONE_MACHINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _SECONDS_TO_ANSWER = 5
@@ -22,10 +24,9 @@ _SECONDS_TO_ANSWER = 5
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     os.environ.update(_QUIET)
-    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address:
         _check_answers(address)
-        ray.init(address, **options)
+        _init(address)
     else:
         os.environ.update(_ONE_MACHINE)
         # Even without a dashboard or usage figures, that process asks the clouds' metadata servers.
@@ -34,19 +35,26 @@ def connected(address: str | None) -> Iterator[None]:
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         ):
             # No actor asks for a CPU, and Ray would start an idle process for each.
-            ray.init(
-                "local",
-                _node_ip_address="127.0.0.1",
-                include_dashboard=False,
-                num_cpus=0,
-                **options,
-            )
+            _init("local", _node_ip_address="127.0.0.1", include_dashboard=False, num_cpus=0)
     try:
         # Ray prints its own news of a lost process.
         with redirect_stdout(sys.stderr):
             yield
     finally:
         ray.shutdown()
+
+
+def _init(address: str, **options: Any) -> None:
+    """With no runtime environment. A hook in `RAY_RUNTIME_ENV_HOOK` could add the folder too."""
+    # Ray read the variable when it was imported.
+    with mock.patch(f"ray._private.ray_constants.{_UNDER_UV}", False):
+        ray.init(
+            address,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _skip_env_hook=True,
+            **options,
+        )
 
 
 def _check_answers(address: str) -> None:
