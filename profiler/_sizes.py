@@ -20,9 +20,11 @@ class Share:
     """A part of what `jax.jit` would need."""
 
     fraction: Fraction
+    least: int = 0
+    """In bytes, whatever the need."""
 
     def of(self, need: int) -> int:
-        return int(self.fraction * need)
+        return max(self.least, int(self.fraction * need))
 
 
 def parse_size(size: Size, what: str = "size") -> int:

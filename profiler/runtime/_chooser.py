@@ -27,6 +27,7 @@ from ._compiler import Compiler, Executable
 from ._meter import DeviceMeter
 from ._replays import choose_replays
 from ._room import Room, left_in_pool
+from ._share import RisingShare
 
 # XLA takes many minutes over a longer step, so it is compiled whole only if it may well fit.
 _MOST_OPS_COMPILED_IN_VAIN = 30_000
@@ -41,7 +42,7 @@ _SMALL_ROOM = 256 << 20
 
 @dataclass(frozen=True)
 class Wishes:
-    budget: int | Share | None
+    budget: int | RisingShare | None
     policy: Policy
     offload_state: bool
     always_streamed: frozenset[Value] = frozenset()
@@ -89,7 +90,10 @@ class Chooser:
         with self._within(wanted if isinstance(wanted, int) else None, arguments):
             hopeless_need = self._hopeless_need(wanted, arguments)
             need = hopeless_need or self.whole.argument_bytes + self.whole.working_bytes
-        facts = StepFacts(self._budget_bytes(wanted, need), need, 0, 0)
+        budget = self._budget_bytes(wanted, need)
+        if isinstance(wanted, Share):
+            budget = self._most_of_any_process(budget)
+        facts = StepFacts(budget, need, 0, 0)
         room = self._room(facts.budget_bytes, arguments)
 
         working = need - graph.argument_bytes if hopeless_need else self.whole.working_bytes

@@ -8,12 +8,14 @@ from typing import Any, Generic, TypeVar, overload
 import jax
 
 from .. import _jax
-from .._sizes import Size, parse_budget
+from .._sizes import Share, Size, parse_budget
 from ..plan._planner import Policy, check_policy
 from ..plan._summary import Plan
 from ..pool._pool import install, one_step_at_a_time
 from ._arguments import Arguments, traceable
 from ._chooser import Wishes
+from ._nnx import refusing_lost_updates
+from ._share import RisingShare
 from ._step import Step
 
 _Result = TypeVar("_Result")
@@ -33,10 +35,15 @@ class Fitted(Generic[_Result]):
         # Without the function's own attributes, which could shadow ours.
         functools.update_wrapper(self, function, updated=())
         check_policy(policy)
+        wanted = None if budget is None else parse_budget(budget)
         self._wishes = Wishes(
-            None if budget is None else parse_budget(budget), policy, offload_state
+            RisingShare(wanted) if isinstance(wanted, Share) else wanted, policy, offload_state
         )
-        self._jitted = jax.jit(function, **options)
+        # It checks the options now, and not at the first call.
+        jax.jit(function, **options)
+        self._function, self._options = function, options
+        self._as_written = "" if budget is None else f", {budget!r}"
+        self._as_written += "" if policy == "auto" else f", policy={policy!r}"
         self._static_numbers, self._static_names = _jax.static_arguments(
             function, options["static_argnums"], options["static_argnames"]
         )
@@ -84,7 +91,8 @@ class Fitted(Generic[_Result]):
         def trace() -> jax.stages.Traced:
             positional, named = jax.tree.unflatten(tree, map(traceable, leaves))
             positional = [args[n] if n in numbers else arg for n, arg in enumerate(positional)]
-            return self._jitted.trace(*positional, **kwargs | named)
+            checked = refusing_lost_updates(self._function, options=self._as_written)
+            return jax.jit(checked, **self._options).trace(*positional, **kwargs | named)
 
         try:
             statics = tuple((name, type(arg), arg) for name, arg in static)
@@ -170,7 +178,8 @@ def fit(
     Args:
         budget: Caps one call's arguments, results, intermediates and workspaces, and the holes
             between them, on each device. A size such as `"3GiB"`, or a share of what `jax.jit`
-            would need, such as `"50%"`. Without it, the pool's limit or else the device's size.
+            would need, such as `"50%"`. A share is of the largest need among the calls and plans
+            so far. Without a budget, the pool's limit or else the device's size.
         policy: What may be done to a value that there is no room for: `"recompute"`, `"offload"`,
             whichever is faster (`"auto"`), or nothing (`"none"`).
         offload_state: Lets donated state and NumPy arguments stay below the device, and count only

@@ -20,11 +20,11 @@ class Peers:
     """All of them must make the same calls in the same order. Values are what JSON can hold."""
 
     def __init__(self, processes: Iterable[int]) -> None:
-        self._processes = tuple(sorted(processes))
+        self.processes = tuple(sorted(processes))
 
     def __bool__(self) -> bool:
         """Whether there are any beside this process."""
-        return len(self._processes) > 1
+        return len(self.processes) > 1
 
     def gather(self, value: Any) -> list[Any]:
         """Each process's, in their order."""
@@ -32,19 +32,19 @@ class Peers:
             return [value]
         key = self._next_key()
         _write(f"{key}/{jax.process_index()}", value)
-        return [_read(f"{key}/{process}") for process in self._processes]
+        return [_read(f"{key}/{process}") for process in self.processes]
 
     def from_first(self, make: Callable[[], Any]) -> Any:
         """Only the first process calls the function."""
         key = self._next_key()
-        if jax.process_index() == self._processes[0]:
+        if jax.process_index() == self.processes[0]:
             _write(key, make())
         return _read(key)
 
     def _next_key(self) -> str:
-        _turns[self._processes] += 1
-        group = zlib.crc32(repr(self._processes).encode())
-        return f"shoehorn/{group}/{_turns[self._processes]}"
+        _turns[self.processes] += 1
+        group = zlib.crc32(repr(self.processes).encode())
+        return f"shoehorn/{group}/{_turns[self.processes]}"
 
 
 def _write(key: str, value: Any) -> None:

@@ -20,6 +20,7 @@ from ._compiler import Compiler, Executable
 from ._devices import Devices
 from ._executor import Executor
 from ._room import BudgetError
+from ._share import SHORT_CALL_FIRST, RisingShare
 
 # Where a curve has its points between the least budget and jax.jit's need.
 _CURVE_STEPS = (0.1, 0.25, 0.45, 0.7)
@@ -165,8 +166,10 @@ class Step:
         return self._ways[streamed]
 
     def _choose(self, way: _Way, arguments: Arguments, *, needs_room: bool = True) -> Choice:
-        chooser, choice, budget = way.chooser, way.choice, self._wishes.budget
-        if choice and self._devices.peers and needs_room:
+        chooser, choice, peers = way.chooser, way.choice, self._devices.peers
+        wanted = self._wishes.budget
+        budget = wanted.now(peers) if isinstance(wanted, RisingShare) else wanted
+        if choice and peers and needs_room:
             # A new plan would have to be agreed on, and the others don't know that it is needed.
             chooser.check_room_for(choice, arguments)
         if (
@@ -174,6 +177,13 @@ class Step:
             or not chooser.is_for_budget(choice, budget)
             or (needs_room and not chooser.has_room_for(choice, arguments))
         ):
-            choice = chooser.choose(budget, arguments)
+            try:
+                choice = chooser.choose(budget, arguments)
+            except BudgetError as refusal:
+                if isinstance(wanted, RisingShare):
+                    refusal.add_note(SHORT_CALL_FIRST)
+                raise
             way.choice, way.run, way.plan, way.programs = choice, None, None, None
+            if isinstance(wanted, RisingShare):
+                wanted.give(peers, choice.facts.budget_bytes)
         return choice
