@@ -22,7 +22,7 @@ from ..pool._pool import arena_of
 from ..report._format import COPIED_IN, Label, Program, Site
 from ._assignment import describe
 from ._labels import Labels
-from ._sources import stack_of
+from ._sources import stack_of, wrapper_frame
 from ._steps import StepPrograms
 
 _SECONDS_BETWEEN_SAMPLES = 0.25
@@ -80,6 +80,9 @@ class Calls:
         if number is None:
             stack = stack_of(_jax.places(where[0]))
             is_helper = not stack and threading.current_thread().name.startswith("shoehorn")
+            # The advice for a call that runs out of memory depends on it.
+            if stack and (wrapper := wrapper_frame()):
+                stack += (wrapper,)
             site = Site(program, stack, _jax.scope_text(where))
             number = self._sites[key] = 0 if is_helper else self._labels.number(site)
         return number

@@ -3,10 +3,12 @@
 import linecache
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path, PurePath
 
+from ..report._advice import WRAPPER_FILES
 from ..report._format import Frame, Stack, without_repeats
 
 Place = tuple[str, int, str]
@@ -29,6 +31,17 @@ def stack_of(places: Iterable[Place]) -> Stack:
     # A library's frames matter only below the user's last, where they say what it does there.
     last = max((number for number, frame in enumerate(frames) if frame.is_own), default=0)
     return without_repeats([f for number, f in enumerate(frames) if f.is_own or number >= last])
+
+
+def wrapper_frame() -> Frame | None:
+    """Of a library's own `jit` or the like, between the user's innermost line and this call."""
+    for frame, line in traceback.walk_stack(None):
+        path = frame.f_code.co_filename
+        if any(part in path for part in WRAPPER_FILES) and not _is_own(path):
+            return Frame(path, line, frame.f_code.co_qualname, "", False)
+        if _is_own(path):
+            break
+    return None
 
 
 @lru_cache(1 << 16)

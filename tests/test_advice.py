@@ -1,0 +1,150 @@
+"""The advice for a step that runs out of memory fits what compiles it, and following it works."""
+
+import gc
+import runpy
+import textwrap
+from functools import partial
+from unittest import mock
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from recordings import opened
+from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_host
+
+from shoehorn.profiler import fit, install, profile
+from shoehorn.profiler.pool._pool import arena_of
+from shoehorn.profiler.report._refusal import last_refusal
+from shoehorn.profiler.runtime._step import Step
+
+
+@pytest.fixture
+def advice_for(pool, tmp_path):
+    """Leaves the pool at a limit that the call runs into."""
+
+    def run(call, room=layers(10)):  # noqa: B008
+        gc.collect()
+        install(limit=arena_of().stats().held + room)
+        with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"), profile(tmp_path):
+            jax.block_until_ready(call())
+        gc.collect()
+        return "\n".join(last_refusal(opened(tmp_path)).advice)
+
+    return run
+
+
+def code_in(advice):
+    return textwrap.dedent(advice.partition("\n\n")[2])
+
+
+def test_nnx_jit_gets_a_form_that_trains(advice_for):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    @nnx.jit
+    def train_step(model, optimizer, x):
+        loss = nnx.value_and_grad(lambda net: mlp_loss([weight[...] for weight in net], x))
+        value, gradients = loss(model)
+        optimizer.update(model, gradients)
+        return value
+
+    weights, x = mlp_arguments()
+    expected = on_host(jax.jit(mlp_step)(weights, x))
+    model = nnx.List(map(nnx.Param, weights))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+    advice = advice_for(lambda: train_step(model, optimizer, x))
+    assert "in place of jax.jit" not in advice
+    exec(code_in(advice), scope := locals() | {"fit": fit, "batch": [x]})
+    assert_same((jax.tree.leaves(model), scope["result"]), expected)
+
+
+def test_filter_jit_gets_a_form_that_takes_and_returns_more_than_arrays(advice_for):
+    @eqx.filter_jit
+    def make_step(weights, x, activation):
+        return mlp_step(weights, x, activation), activation
+
+    weights, x = mlp_arguments()
+    expected = on_host(jax.jit(mlp_step)(weights, x))
+    advice = advice_for(lambda: make_step(weights, x, jnp.tanh))
+    exec(code_in(advice), scope := {"fit": fit, "eqx": eqx, "make_step": make_step})
+    results, activation = scope["fitted"](weights, x, jnp.tanh)
+    assert_same(results, expected)
+    assert activation is jnp.tanh
+
+
+def test_a_pmap_stays_inside_fit(advice_for):
+    step = jax.pmap(mlp_step, devices=jax.devices()[:1])
+    given = jax.tree.map(lambda array: np.array(array)[None], mlp_arguments())
+    expected = on_host(step(*given))
+    assert "fit(jax.pmap(...))" in advice_for(lambda: step(*given), layers(11))
+    assert_same(fit(step)(*given), expected)
+
+
+@pytest.mark.parametrize("loss", [mlp_loss, jax.jit(mlp_loss)], ids=["eager", "grad of jit"])
+def test_code_outside_jit_is_told_to_make_one_step(advice_for, loss):
+    given, step = mlp_arguments(), jax.grad(loss)
+    expected = on_host(jax.jit(step)(*given))
+    advice = advice_for(lambda: step(*given))
+    assert "with any grad or vmap inside it" in advice
+    assert "jax.jit(" not in advice
+    assert_same(fit(step)(*given), expected)
+
+
+@pytest.mark.parametrize("library", ["keras", "numpyro"])
+def test_a_librarys_own_jit_is_named_and_no_line_is_made_up(advice_for, tmp_path, library):
+    (folder := tmp_path / "site-packages" / library).mkdir(parents=True)
+    (folder / "trainer.py").write_text("def train(step, *given):\n    return step(*given)")
+    train = runpy.run_path(str(folder / "trainer.py"))["train"]
+    advice = advice_for(partial(train, jax.jit(mlp_step), *mlp_arguments()))
+    assert f"{library} makes the call itself. Lower the batch size" in advice
+    assert "jax.jit(" not in advice
+
+
+@pytest.mark.parametrize(
+    ("jit", "donating", "option"),
+    [
+        (jax.jit, partial(jax.jit, donate_argnums=0), "donate_argnums"),
+        (eqx.filter_jit, partial(eqx.filter_jit, donate="all"), 'donate="all"'),
+    ],
+)
+def test_donation_is_offered_in_the_wrappers_own_words(advice_for, jit, donating, option):
+    side = int((layers(4) // 4) ** 0.5)
+    weights, x = [jnp.full((side, side), 1 / side) for _ in range(4)], jnp.ones((1, side))
+    assert f"With {option}, it would" in advice_for(partial(jit(mlp_step), weights, x), layers(12))
+    assert np.isfinite(donating(mlp_step)(weights, x)[1])
+
+
+def test_state_that_leaves_no_room_can_be_streamed_as_advised(advice_for):
+    side = int((layers(2) // 4) ** 0.5)
+    weights, x = [jnp.full((side, side), 1 / side) for _ in range(8)], jnp.ones((1, side))
+    step = jax.jit(
+        lambda weights, x: (mlp_step(weights, x), jnp.tile(x, (4 * side, 1))), donate_argnums=0
+    )
+    expected, in_numpy = on_host((jax.jit(mlp_step)(weights, x), weights))
+    advice = advice_for(partial(step, weights, x), layers(4))
+    assert "given offload_state=True and the state's donate_argnums" in advice
+    del weights
+    gc.collect()
+    results, _ = fit(step.__wrapped__, offload_state=True, donate_argnums=0)(in_numpy, x)
+    assert_same(results, expected)
+
+
+def test_a_step_that_is_fitted_already_is_not_sent_to_fit(pool, tmp_path):
+    step, given = fit(mlp_step), mlp_arguments(2)
+    step(*given)
+    limit = arena_of().stats().held + layers(1)
+    original = Step._run
+
+    def once_another_thread_has_taken_the_room(*arguments):
+        install(limit=limit)
+        return original(*arguments)
+
+    with (
+        mock.patch.object(Step, "_run", once_another_thread_has_taken_the_room),
+        pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as raised,
+        profile(tmp_path),
+    ):
+        jax.block_until_ready(step(*given))
+    assert "This step is fitted already" in raised.value.__notes__[-1]
