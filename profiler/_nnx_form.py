@@ -28,3 +28,17 @@ def functional_form(
         f"    nnx_state, result = fitted(*nnx.split({together}){rest})\n"
         f"    nnx.update({together}, nnx_state)"
     )
+
+
+def typical_form(function: str, options: str = "") -> str:
+    """For a step whose arguments aren't known."""
+    objects = ["model", "optimizer"]
+    return functional_form(function, objects, ["*batch"], "model, optimizer, *batch", options)
+
+
+def fit_options(budget: object, policy: str, offload_state: bool, donates: bool) -> str:
+    """The user's own, as they apply to `pure_step`."""
+    text = "" if budget is None else f", {budget!r}"
+    text += "" if policy == "auto" else f", policy={policy!r}"
+    text += ", offload_state=True" if offload_state else ""
+    return text + (", donate_argnums=1" if donates else "")

@@ -117,18 +117,16 @@ def test_donation_is_offered_in_the_wrappers_own_words(advice_for, jit, donating
 
 
 def test_state_that_leaves_no_room_can_be_streamed_as_advised(advice_for):
-    side = int((layers(2) // 4) ** 0.5)
-    weights, x = [jnp.full((side, side), 1 / side) for _ in range(8)], jnp.ones((1, side))
-    step = jax.jit(
-        lambda weights, x: (mlp_step(weights, x), jnp.tile(x, (4 * side, 1))), donate_argnums=0
-    )
-    expected, in_numpy = on_host((jax.jit(mlp_step)(weights, x), weights))
-    advice = advice_for(partial(step, weights, x), layers(4))
+    def step(state):
+        return [array / 2 for array in state], jnp.arange(layers(5) // 4)
+
+    state = [jnp.ones(layers(1) // 4) for _ in range(8)]
+    in_numpy = on_host(state)
+    advice = advice_for(partial(jax.jit(step, donate_argnums=0), state), layers(4))
     assert "given offload_state=True and the state's donate_argnums" in advice
-    del weights
-    gc.collect()
-    results, _ = fit(step.__wrapped__, offload_state=True, donate_argnums=0)(in_numpy, x)
-    assert_same(results, expected)
+    del state
+    halves, _ = fit(step, offload_state=True, donate_argnums=0)(in_numpy)
+    assert_same(halves, [array / 2 for array in in_numpy])
 
 
 def test_a_step_that_is_fitted_already_is_not_sent_to_fit(pool, tmp_path):

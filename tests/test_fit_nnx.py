@@ -37,10 +37,11 @@ class Net(nnx.Module):
 
 class Trainer(nnx.Module):
     def __init__(self):
-        self.model = linear()
+        self.model, self.seen = linear(), jnp.zeros(())
         self.optimizer = nnx.Optimizer(self.model, optax.sgd(0.1), wrt=nnx.Param)
 
     def step(self, x):
+        self.seen += len(x)
         return train_step(self.model, self.optimizer, x)
 
 
@@ -75,7 +76,7 @@ def arrays(objects):
     ("step", "make", "keywords", "options"),
     [
         (train_step, lambda: with_optimizer(Net()), (), {}),
-        (nnx.jit(train_step), lambda: with_optimizer(linear()), (), {}),
+        (nnx.jit(train_step), lambda: with_optimizer(linear()), (), {"donate_argnums": (0, 1)}),
         (nested_step, nested, ("metrics", "x"), {"static_argnums": 1}),
         (Trainer.step, lambda: {"self": Trainer()}, (), {}),
     ],
@@ -146,6 +147,18 @@ def test_an_object_that_is_no_ordinary_argument_gets_the_form_too(call):
     with pytest.raises(Exception, match=r"(?s)closes over.*nnx\.update\(\(model, optimizer\)"):
         call(trainer)
     np.testing.assert_array_equal(trainer.model.kernel[...], X[:4])
+
+
+def test_an_object_that_is_no_pytree_gets_a_form_that_trains():
+    class Opaque(nnx.Linear, pytree=False):
+        pass
+
+    given = with_optimizer(Opaque(4, 4, rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match="Opaque is no pytree") as refusal:
+        fit(train_step)(**given, x=X)
+    code = textwrap.dedent(str(refusal.value).partition("\n\n")[2])
+    exec(code, scope := globals() | given | {"step": train_step, "batch": [X]})
+    assert (given["model"](X) ** 2).mean() < scope["result"]
 
 
 def apply(model, x):

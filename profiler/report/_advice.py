@@ -4,7 +4,7 @@ from itertools import pairwise
 from pathlib import PurePath
 from typing import Literal
 
-from .._nnx_form import functional_form
+from .._nnx_form import typical_form
 from ._format import Site
 
 Wrapper = Literal["jax.jit", "nnx.jit", "eqx.filter_jit", "jax.pmap", "library", "eager"]
@@ -57,11 +57,10 @@ def how_to_fit(site: Site) -> str:
         case "jax.pmap":
             return "Keep the pmap, and wrap it: shoehorn.profiler.fit(jax.pmap(...))."
         case "nnx.jit":
-            objects = ["model", "optimizer"]
-            form = functional_form(name, objects, ["*batch"], "model, optimizer, *batch")
             return (
                 "shoehorn.profiler.fit doesn't update NNX objects as nnx.jit does. Give it this "
-                f"form, with the step's own objects for model and optimizer:\n\n{form}"
+                "form, with the step's own objects for model and optimizer:\n\n"
+                + typical_form(name)
             )
         case "eqx.filter_jit":
             return (

@@ -8,13 +8,14 @@ from typing import Any, Generic, TypeVar, overload
 import jax
 
 from .. import _jax
+from .._nnx_form import fit_options
 from .._sizes import Share, Size, parse_budget
 from ..plan._planner import Policy, check_policy
 from ..plan._summary import Plan
 from ..pool._pool import install, one_step_at_a_time
 from ._arguments import Arguments, traceable
 from ._chooser import Wishes
-from ._nnx import refusing_lost_updates
+from ._nnx import refuse_opaque_objects, refusing_lost_updates
 from ._share import RisingShare
 from ._step import Step
 
@@ -42,8 +43,8 @@ class Fitted(Generic[_Result]):
         # It checks the options now, and not at the first call.
         jax.jit(function, **options)
         self._function, self._options = function, options
-        self._as_written = "" if budget is None else f", {budget!r}"
-        self._as_written += "" if policy == "auto" else f", policy={policy!r}"
+        donates = any(options[name] is not None for name in ("donate_argnums", "donate_argnames"))
+        self._nnx_options = fit_options(budget, policy, offload_state, donates)
         self._static_numbers, self._static_names = _jax.static_arguments(
             function, options["static_argnums"], options["static_argnames"]
         )
@@ -91,7 +92,7 @@ class Fitted(Generic[_Result]):
         def trace() -> jax.stages.Traced:
             positional, named = jax.tree.unflatten(tree, map(traceable, leaves))
             positional = [args[n] if n in numbers else arg for n, arg in enumerate(positional)]
-            checked = refusing_lost_updates(self._function, options=self._as_written)
+            checked = refusing_lost_updates(self._function, options=self._nnx_options)
             return jax.jit(checked, **self._options).trace(*positional, **kwargs | named)
 
         try:
@@ -110,6 +111,7 @@ class Fitted(Generic[_Result]):
                 self._latest[1] if self._latest and self._latest[0] == key else self._steps.get(key)
             )
         except TypeError:
+            refuse_opaque_objects(leaves, self._nnx_options)
             # An argument is neither an array nor hashable and static. JAX says which.
             trace()
             raise

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._nnx_form import functional_form
+from .._nnx_form import functional_form, typical_form
 from ._dataflow import forwarded_inputs, outputs_feeding_rest
 
 _MOST_NAMED = 3
@@ -43,9 +43,7 @@ def refusing_lost_updates(
             # Flax says so with several types of exception.
             if "different trace level" not in str(error):
                 raise
-            form = functional_form(
-                "step", ["model", "optimizer"], ["*batch"], "model, optimizer, *batch", options
-            )
+            form = typical_form("step", options)
             error.add_note(
                 "A step can't change NNX objects that it closes over, is bound to, or takes as "
                 "static arguments.\n"
@@ -66,6 +64,16 @@ def refusing_lost_updates(
     return checked
 
 
+def refuse_opaque_objects(leaves: Sequence[Any], options: str) -> None:
+    """An NNX class with `pytree=False` is an argument only for `nnx.jit`."""
+    for leaf in leaves if "flax.nnx" in sys.modules else ():
+        if _is_nnx(leaf):
+            raise TypeError(
+                f"The NNX class {type(leaf).__name__} is no pytree, so only nnx.jit takes it as it "
+                f"is.\nFit this form of the step:\n\n{typical_form('step', options)}"
+            ) from None
+
+
 class _Call:
     """Remembers the NNX objects among a step's arguments as they are before it runs."""
 
@@ -77,7 +85,8 @@ class _Call:
         self._arguments = dict(zip(self._positional, args, strict=True)) | kwargs
         self._objects = _objects_in(self._arguments)
         self._before = _arrays_of(self._objects)
-        self._leaves, self._tree = jax.tree.flatten(self._arguments)
+        self._leaves = jax.tree.leaves(self._arguments)
+        self._tree: Any = jax.tree.structure(self._arguments)
 
     def lost_updates(self, result: Any) -> list[str]:
         """Where the arrays lie that the step has replaced, and that its result lacks."""
