@@ -5,15 +5,16 @@ import os
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, wraps
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
 
 SUPPORTED = (
     "Shoehorn works on Linux with the stock wheels of JAX 0.10.2 and later: on the CPU, and on "
@@ -36,7 +37,8 @@ try:
     from jax._src import array as _jax_array
     from jax._src import core as _jax_core
     from jax._src import mesh as _jax_mesh
-    from jax._src.interpreters import pxla
+    from jax._src.interpreters import partial_eval, pxla
+    from jax._src.lax import lax as _jax_lax
     from jax._src.lib import _jax as _jaxlib
     from jax._src.lib import xla_client
     from jax.extend import core
@@ -65,6 +67,7 @@ _Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 _FLAGS_OFFSET, _HAS_VECTORCALL = 168, 1 << 11  # in a type of Python 3.11
 _WITH_SHARDINGS = {"jit", "shard_map", "sharding_constraint", "device_put"}
 _SHARDED_AXIS, _AXIS_NAME = re.compile(r"\{([^}]*)\}"), re.compile(r'"([^"]*)"')
+_WIDE_TYPES = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
 _DAY_IN_MILLISECONDS = 86_400_000
 _CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
 
@@ -176,7 +179,31 @@ def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
     """What is abstract already stays as it is, with its sharding."""
     if isinstance(aval, jax.ShapeDtypeStruct):
         return aval
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    with allowing_types([aval.dtype]):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def allowing_types(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
+    """A step may turn 64-bit mode on for a few lines, and its equations don't record that."""
+    return nullcontext() if _WIDE_TYPES.isdisjoint(dtypes) else jax.enable_x64(True)
+
+
+def types_of(avals: Iterable[Any]) -> list[Any]:
+    return [aval.dtype for aval in avals if hasattr(aval, "dtype")]
+
+
+def convert(dtype: Any, weak_type: bool, x: Any) -> jax.Array:
+    return _jax_lax._convert_element_type(x, dtype, weak_type)
+
+
+operand_types = _jax_lax.get_algorithm_compute_types
+"""Of a product's algorithm, and the types of its operands and its result."""
+
+
+def is_partitionable(equation: core.JaxprEqn) -> bool:
+    """What `jax_threefry_partitionable` was at the line that made it."""
+    with equation.ctx.manager:
+        return config.threefry_partitionable.value
 
 
 def traced_jaxpr(traced: jax.stages.Traced) -> Jaxpr:
@@ -236,17 +263,41 @@ def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str,
     return primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
 
 
+def retyped(
+    equation: core.JaxprEqn, avals: Sequence[Any], changes: dict[str, Any]
+) -> core.JaxprEqn:
+    """For other types of its operands and then its outputs. Nothing is traced or checked."""
+    variables: list[Any] = list(map(core.Var, avals))
+    count, parameters = len(equation.invars), equation.params | changes
+    return equation.replace(invars=variables[:count], outvars=variables[count:], params=parameters)
+
+
+def pruned(equation: core.JaxprEqn, used: list[bool]) -> tuple[core.JaxprEqn, list[int], list[int]]:
+    """A scan or a branch for these outputs, and the numbers of its operands and outputs."""
+    reads, smaller = partial_eval.dce_rules[equation.primitive](used, equation)
+    assert smaller
+    kept = set(map(id, smaller.outvars))
+    outputs = [number for number, var in enumerate(equation.outvars) if id(var) in kept]
+    return smaller, [number for number, is_read in enumerate(reads) if is_read], outputs
+
+
 def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes one equation of a function of arrays, whose keywords are its parameters."""
 
     def abstract(*avals: Any, **parameters: Any) -> Any:
-        output = jax.eval_shape(partial(function, **parameters), *map(abstract_argument, avals))
-        return avals[0].update(shape=output.shape, dtype=output.dtype, weak_type=False)
+        with allowing_types(types_of(avals)):
+            output = jax.eval_shape(partial(function, **parameters), *map(abstract_argument, avals))
+        return avals[0].update(shape=output.shape, dtype=output.dtype, weak_type=output.weak_type)
+
+    @wraps(function)
+    def typed(*operands: Any, **parameters: Any) -> Any:
+        with allowing_types(types_of(operands)):
+            return function(*operands, **parameters)
 
     primitive = core.Primitive(function.__name__)
-    primitive.def_impl(function)
+    primitive.def_impl(typed)
     primitive.def_abstract_eval(cache(abstract))
-    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(typed, multiple_results=False))
     return primitive.bind
 
 
@@ -265,6 +316,11 @@ def trace_as(
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, **more)
 
     with ExitStack() as context:
+        made = [var.aval for var in origin.outvars] if origin else []
+        context.enter_context(allowing_types(types_of([*avals, *made])))
+        # The user's rules for promotion are for the user's own code.
+        context.enter_context(jax.numpy_dtype_promotion("standard"))
+        context.enter_context(jax.numpy_rank_promotion("allow"))
         if origin:
             context.enter_context(source_info_util.user_context(origin.source_info.traceback))
             context.enter_context(origin.ctx.manager)
@@ -279,6 +335,17 @@ def trace_as(
 def has_effects(equation: core.JaxprEqn) -> bool:
     """A collective has one in JAX's books, but may be run again like any other operation."""
     return any(not isinstance(effect, _jax_core.NamedAxisEffect) for effect in equation.effects)
+
+
+def all_equations(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """With those inside them, at any depth. A body that several share comes once."""
+    waiting, seen = list(equations)[::-1], set[int]()
+    while waiting:
+        yield (equation := waiting.pop())
+        for inner in list(core.jaxprs_in_params(equation.params))[::-1]:
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                waiting += inner.eqns[::-1]
 
 
 def shard_map_options(region: core.JaxprEqn) -> dict[str, Any]:
@@ -302,19 +369,13 @@ def context_mesh() -> jax.sharding.Mesh | None:
 
 def mesh_within(jaxpr: Jaxpr) -> jax.sharding.Mesh | None:
     """One with devices that an operation names."""
-    waiting, seen = list(opened(jaxpr)[0].eqns), set[int]()
-    while waiting:
-        equation = waiting.pop()
+    for equation in all_equations(opened(jaxpr)[0].eqns):
         parameters = equation.params.values() if equation.primitive.name in _WITH_SHARDINGS else ()
         for parameter in parameters:
             for thing in parameter if isinstance(parameter, tuple) else (parameter,):
                 mesh = getattr(thing, "mesh", thing)
                 if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty:
                     return mesh
-        for inner in core.jaxprs_in_params(equation.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                waiting += inner.eqns
     return None
 
 
@@ -323,7 +384,8 @@ def propagate_shardings(
 ) -> tuple[list[Any], list[list[tuple[str, ...]]]]:
     """The type of each result, and the mesh's axes along each of its own. Nothing is compiled."""
     with config.use_shardy_partitioner(True):
-        traced = jitted.trace(*arguments)
+        with allowing_types(types_of(arguments)):
+            traced = jitted.trace(*arguments)
         module = traced.lower().compiler_ir()
     with module.context:
         copy = module.operation.clone()

@@ -1,42 +1,13 @@
 """Every way to split an operation gives the whole operation's values."""
 
-import itertools
-from collections import Counter
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from tilings import check_ways
 
-from shoehorn.profiler.plan._axes import Cut, Cuts, Division
-from shoehorn.profiler.plan._flatten import flatten
-from shoehorn.profiler.plan._graph import evaluate
-from shoehorn.profiler.plan._split import Splitter
-from shoehorn.profiler.plan._ways import _RULES, ways_to_split
-
-
-def check_ways(function, arguments, counts=(3,)):
-    """Splits each operation alone, in each way. Whole numbers make the sums exact."""
-    graph = flatten(jax.jit(function).trace(*arguments).jaxpr)
-    forms, tried = [graph], Counter()
-    for op, count in itertools.product(graph.ops, counts):
-        for way in ways_to_split(graph, op):
-            cuts = Cuts({op: Cut(way, Division(count), 0)}, {}, frozenset(), frozenset(op.outputs))
-            forms.append(Splitter(graph, cuts).graph())
-            tried[op.name] += 1
-
-    def run(*arguments):
-        given = dict(enumerate(arguments))
-        envs = [evaluate(form.ops, form.constants | given) for form in forms]
-        return [[env[value] for value in graph.results] for env in envs]
-
-    expected, *others = jax.jit(run)(*arguments)
-    for results in others:
-        for ours, theirs in zip(results, expected, strict=True):
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            np.testing.assert_array_equal(ours, theirs)
-    return tried
+from shoehorn.profiler.plan._ways import _RULES
 
 
 def whole_numbers(rng, *shape):
@@ -91,11 +62,6 @@ CASES = {
 def test_plain_operations(name):
     assert name in _RULES or name in ("mul", "bitcast_convert_type")
     assert check_ways(CASES[name], [whole_numbers(np.random.default_rng(0), 4, 6, 10)])[name]
-
-
-def test_a_sum_of_half_precision_shares_is_rounded_once():
-    x = jnp.full((8, 1024), 1.0078125, jnp.bfloat16).at[:, ::3].set(3.0)
-    assert check_ways(lambda x: x @ x.T, [x], counts=(60,))["dot_general"] == 3
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -27,7 +27,7 @@ def open_branches(graph: Graph, piece_bytes: int) -> Graph:
         builder = Builder(graph)
         for op in graph.ops:
             if op in chosen:
-                _open(op, builder)
+                select_among_branches(op, builder)
             else:
                 builder.ops.append(op)
         graph = builder.finish(graph)
@@ -44,7 +44,7 @@ def _is_light(op: Op) -> bool:
     )
 
 
-def _open(op: Op, builder: Builder) -> None:
+def select_among_branches(op: Op, builder: Builder) -> None:
     assert op.equation
     (index, *operands), callers = op.operands, (op.equation, *op.callers)
     results = [builder.inline(own, operands, callers) for own in op.equation.params["branches"]]

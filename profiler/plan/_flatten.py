@@ -22,6 +22,7 @@ def flatten(
     donated: Sequence[bool] = (),
     mesh: jax.sharding.Mesh | None = None,
     shardings: Sequence[Any] = (),
+    callers: tuple[core.JaxprEqn, ...] = (),
 ) -> Graph:
     """Inlines calls and drops dead code. A loop or a branch stays one operation.
 
@@ -30,7 +31,7 @@ def flatten(
     graph = Graph((), (), (), {}, (), {}, (), mesh=mesh)
     builder = Builder(graph)
     arguments = tuple(builder.new_value(var.aval) for var in _jax.opened(jaxpr)[0].invars)
-    results = builder.own_results(builder.inline(jaxpr, arguments, ()), arguments)
+    results = builder.own_results(builder.inline(jaxpr, arguments, callers), arguments)
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
     fixed = dict(zip((*arguments, *results), shardings, strict=False))
     overwrites = _pair(builder.avals, fixed, donors, results)
@@ -193,6 +194,7 @@ def _is_literal_zero(operand: Operand) -> bool:
         isinstance(operand, core.Literal)
         and jax.dtypes.issubdtype(operand.aval.dtype, np.number)  # type: ignore[attr-defined]
         and operand.val == 0
+        and not np.signbit(np.real(operand.val))
     )
 
 

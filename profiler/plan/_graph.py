@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 
 from .. import _jax
+from ._stateful import counts_its_runs, is_stateful
 
 Value = int
 Operand = Value | core.Literal
@@ -43,11 +44,20 @@ class Op:
         return bool(self.equation and self.equation.effects and _jax.has_effects(self.equation))
 
     @property
+    def is_repeatable(self) -> bool:
+        """Whether running it again gives the same values, and does nothing else."""
+        return not (self.has_effects or (self.equation and is_stateful(self.equation)))
+
+    @property
     def origins(self) -> tuple[core.JaxprEqn, ...]:
         return (self.equation, *self.callers) if self.equation else self.callers
 
+    @property
+    def line(self) -> str | None:
+        return next(filter(None, map(_jax.source_line, self.origins)), None)
+
     def describe(self) -> str:
-        line = next(filter(None, map(_jax.source_line, self.origins)), None)
+        line = self.line
         gradient = "gradient " if any(map(_jax.is_gradient, self.origins)) else ""
         return f"{gradient}{self.name}" + (f" at {line}" if line else "")
 
@@ -156,6 +166,15 @@ class Graph:
     def holds_only_arrays(self) -> bool:
         """A mutable reference or a token can't pass from one executable to another."""
         return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)
+
+    @cached_property
+    def can_be_cut(self) -> bool:
+        """Into several executables."""
+        equations = _jax.all_equations(op.equation for op in self.ops if op.equation)
+        return self.holds_only_arrays and not any(map(counts_its_runs, equations))
+
+    def aval_of(self, operand: Operand) -> Any:
+        return self.avals[operand] if isinstance(operand, Value) else operand.aval
 
     def form(self, value: Value) -> Any:
         return self.forms.get(value, self.avals[value])

@@ -46,6 +46,19 @@ def open_loops(graph: Graph, room: int, piece_bytes: int = 0) -> Graph:
     return graph
 
 
+def unroll(graph: Graph, scan: Op) -> Graph:
+    """With the scans that read what it stacks, such as that of its gradient."""
+    opener, stacked = _Opener(graph), set[Value]()
+    for op in graph.ops:
+        own = _Scan(op) if op.name == "scan" else None
+        if own and (op is scan or any(isinstance(x, Value) and x in stacked for x in own.xs)):
+            opener.open(op, 1)
+            stacked.update(own.ys)
+        else:
+            opener.builder.ops.append(op)
+    return opener.builder.finish(graph)
+
+
 class _Scan:
     def __init__(self, op: Op) -> None:
         assert op.equation
@@ -167,7 +180,7 @@ def _runner(scan: _Scan, count: int) -> Callable[..., Any]:
     """Runs so many iterations. Effects get a scan of their own, so that the rest can be redone."""
     body, parameters = scan.body, scan.equation.params
     pure = needed_ops(body.ops, body.results, effects=False)
-    if any(op.has_effects for op in pure):
+    if not all(op.is_repeatable for op in pure):
         pure = list(body.ops)
 
     def run(ops: Sequence[Op], results: Sequence[Value], operands: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ def last_chances_to_recompute(graph: Graph, nodes: Sequence[Stage]) -> dict[Valu
     donated, results, end = set(graph.overwrites.values()), set(graph.results), len(nodes)
     deadlines = {v: at for at, node in enumerate(nodes) for v in node.reads if v in donated}
     for node in nodes:
-        once = node.ops[-1].has_effects or not results.isdisjoint(node.writes)
+        once = not node.ops[-1].is_repeatable or not results.isdisjoint(node.writes)
         deadline = min((deadlines.get(value, end) for value in node.reads), default=end)
         for value in node.writes:
             if value not in results and not graph.is_small(value):

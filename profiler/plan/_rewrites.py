@@ -1,6 +1,5 @@
-"""Other forms of two gradients that XLA computes by scattering, in blocks of their own.
-
-The values are the same.
+"""Other forms of operations that XLA gives blocks of their own: two gradients that it computes by
+scattering, and an uninitialised array. The values are the same.
 """
 
 import itertools
@@ -16,7 +15,9 @@ from jax import lax
 from jax.extend import core
 
 from .. import _jax
+from ._accumulators import plus_zero, widened
 
+_REWRITTEN = frozenset({"empty", "scatter-add", "select_and_scatter_add"})
 _LARGEST_WINDOW = 27
 
 _Sizes = tuple[int, ...]
@@ -26,8 +27,11 @@ _Padding = tuple[tuple[int, int], ...]
 def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
     """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
     name, parameters = equation.primitive.name, equation.params
-    if name not in ("scatter-add", "select_and_scatter_add") or _has_typed_sharding(equation):
+    if name not in _REWRITTEN or _has_typed_sharding(equation):
         return None
+    if name == "empty":
+        # On a GPU it holds whatever its block held, and so would differ when it is recomputed.
+        return partial(jnp.zeros, parameters["shape"], parameters["dtype"])
     if name == "scatter-add" and onto_zeros and _sets_one_in_each_row(equation):
         (axis,) = parameters["dimension_numbers"].scatter_dims_to_operand_dims
         return partial(_by_comparison, axis=axis)
@@ -42,7 +46,7 @@ def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any]
 
 def _has_typed_sharding(equation: Any) -> bool:
     """The other forms' constants would lack it."""
-    return any(any(var.aval.sharding.spec) for var in equation.invars)
+    return any(any(var.aval.sharding.spec) for var in (*equation.invars, *equation.outvars))
 
 
 def _sets_one_in_each_row(equation: Any) -> bool:
@@ -72,7 +76,7 @@ def _by_comparison(zeros: jax.Array, indices: jax.Array, updates: jax.Array, axi
         return lax.broadcast_in_dim(array, zeros.shape, rows)
 
     places = lax.broadcasted_iota(indices.dtype, zeros.shape, axis)
-    return lax.select(lax.eq(places, along_rows(indices)), along_rows(updates), zeros)
+    return lax.select(lax.eq(places, along_rows(indices)), along_rows(plus_zero(updates)), zeros)
 
 
 def _is_small_max_pooling(equation: Any) -> bool:
@@ -96,6 +100,8 @@ def max_pool_choice(
 ) -> jax.Array:
     """The number of each window's first largest element."""
     window, strides = window_dimensions, window_strides
+    # Some 8-bit floats have no infinity.
+    x = widened(x) if x.dtype.itemsize == 1 else x
     x = lax.pad(x, np.array(-np.inf, x.dtype), [(low, high, 0) for low, high in padding])
     pooled = tuple((np.subtract(x.shape, window) // strides + 1).tolist())
     spans = (np.array(pooled) - 1) * strides + 1
@@ -122,6 +128,7 @@ def max_pool_spread(
     An axis is taken as tiles of one stride. The window that starts in a tile also reaches into the
     tiles after it, so there is one term for each tile that a window spans.
     """
+    gradient = plus_zero(gradient)
     window, strides, lows = window_dimensions, window_strides, [low for low, _ in padding]
     tiles = [-(-(size + low) // step) for size, low, step in zip(shape, lows, strides, strict=True)]
     tiled = [size for pair in zip(tiles, strides, strict=True) for size in pair]
@@ -142,5 +149,6 @@ def max_pool_spread(
         return jnp.where(from_its_window(choice) == own, from_its_window(gradient), 0)
 
     reaches = _offsets([-(-size // step) for size, step in zip(window, strides, strict=True)])
-    spread = reduce(lax.add, map(term, reaches)).reshape(np.multiply(tiles, strides))
+    spread = reduce(lax.add, map(widened, map(term, reaches))).astype(gradient.dtype)
+    spread = spread.reshape(np.multiply(tiles, strides))
     return lax.slice(spread, lows, np.add(lows, shape).tolist())

@@ -41,7 +41,8 @@ def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
 
 def _form(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     weak_type = getattr(aval, "weak_type", False)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak_type)
+    with _jax.allowing_types([aval.dtype]):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak_type)
 
 
 def _own_sharding(array: Any, mesh: Mesh) -> Any:

@@ -4,17 +4,16 @@ Each piece is a value like any other, which the planner can drop, make again or 
 argument is fetched in parts, and a large result leaves in parts.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from .. import _jax
+from ._accumulators import plus_zero
 from ._axes import Cuts, choose_cuts
 from ._flatten import Builder
 from ._graph import Graph, Op, Operand, Part, Value
@@ -116,10 +115,12 @@ class Splitter:
                     self._make_piece(op, way, span, totals)
                     for made in self._builder.ops[first:]:
                         made.piece = op, span.start
-        for op, cut in cuts.items():
-            if cut.way.totals:
-                dtype = self._old.avals[op.outputs[0]].dtype
-                self._define(op, op.outputs[0], self._call(op, (_cast, dtype), totals[op])[0])
+        for op, (way, division, _) in cuts.items():
+            if way.fold is lax.add and len(division.spans(way.length)) == way.length > 1:
+                # XLA takes a sum of one term for that term, and doesn't add it to a zero.
+                (totals[op],) = self._call(op, (plus_zero,), totals[op])
+            if way.totals:
+                self._define(op, op.outputs[0], self._typed_as(op, op.outputs[0], totals[op]))
             else:
                 self._join(op)
 
@@ -154,14 +155,13 @@ class Splitter:
 
         if not way.totals:
             for value, made in zip(op.outputs, outputs, strict=True):
-                self._pieces[value].add(span, own := self._own(op, made, operands))
+                own = self._own(op, self._typed_as(op, value, made), operands)
+                self._pieces[value].add(span, own)
                 if value in self._totals:
                     self._totals.add(own)
             return
-        if way.fold:
-            outputs = self._call(
-                op, (_folded, way.fold), *outputs, *([totals[op]] if op in totals else [])
-            )
+        if way.fold and op in totals:
+            outputs = self._call(op, (way.fold,), totals[op], *outputs)
         totals[op] = total = self._own(op, outputs[0], operands)
         self._totals.add(total)
 
@@ -224,6 +224,12 @@ class Splitter:
             self._traces[key] = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
         return builder.inline(self._traces[key], operands, op.origins, as_it_is=True)
 
+    def _typed_as(self, op: Op, value: Value, made: Operand) -> Operand:
+        wanted, own = self._old.avals[value], self._builder.aval_of(made)
+        if (own.dtype, own.weak_type) == (wanted.dtype, wanted.weak_type):
+            return made
+        return self._call(op, (_jax.convert, wanted.dtype, wanted.weak_type), made)[0]
+
     def _new_piece(self, value: Value, axis: int, span: range) -> Value:
         aval = self._old.avals[value]
         return self._builder.new_value(aval.update(shape=with_item(aval.shape, axis, len(span))))
@@ -237,16 +243,6 @@ class Splitter:
     def _define(self, op: Op, value: Value, made: Operand) -> Value:
         self._builder.ops.append(Op(None, (made,), (value,), op.origins))
         return value
-
-
-def _cast(dtype: Any, x: jax.Array) -> jax.Array:
-    return lax.convert_element_type(x, dtype)
-
-
-def _folded(fold: Callable[..., Any], share: jax.Array, *total: jax.Array) -> jax.Array:
-    if fold is lax.add and share.dtype in (jnp.bfloat16, jnp.float16):
-        share = share.astype(np.float32)
-    return fold(*total, share) if total else share
 
 
 def _stretch(axis: int, start: int, stop: int, piece: jax.Array) -> jax.Array:

@@ -31,8 +31,11 @@ class Way:
     """Of a piece's form, its start and its operands. None for the equation as it is."""
     reach: Callable[[range], Piece] | None = None
     """None where a piece reads its own span of each operand. Its form is then its length."""
-    fold: Callable[[Any, Any], Any] | None = None
-    """Adds a piece's share to the total. Without it, a total is the next piece's first operand."""
+    fold: Callable[..., Any] | None = None
+    """Adds all that a piece's `run` gives to the total, which starts as the first of that. Without
+    it, a total is the next piece's first operand."""
+    reads_start: bool = False
+    """Whether a piece's values depend on where it lies."""
 
     @property
     def totals(self) -> bool:
@@ -53,14 +56,15 @@ class Call:
     """An equation, with the shapes that it is applied to."""
 
     def __init__(self, equation: core.JaxprEqn, operands: list[Any], outputs: list[Any]) -> None:
-        self._equation, self.parameters = equation, equation.params
+        self.equation, self.parameters = equation, equation.params
+        self.name = equation.primitive.name
         self.operands, self.outputs = operands, outputs
         self.shape: tuple[int, ...] = outputs[0].shape
         self.known: list[int | None] = [None] * len(operands)
         """The values of the operands that are constant integers."""
 
     def bind(self, *operands: Any, **changes: Any) -> Any:
-        return _jax.bind_with(self._equation, operands, changes)
+        return _jax.bind_with(self.equation, operands, changes)
 
     def unchanged(self, form: Hashable, start: Any, *operands: Any) -> Any:
         return self.bind(*operands)

@@ -7,16 +7,16 @@ from itertools import pairwise
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
 from . import _ways_indexed as indexed
 from . import _ways_windowed as windowed
+from ._accumulators import partial_result
 from ._graph import Graph, Op, Operand, Value
 from ._primitives import CONVOLUTION, ELEMENTWISE
 from ._way import Call, Piece, Way, with_item
+from ._ways_random import random_bits
 
 _FOLDS = {
     "reduce_sum": lax.add,
@@ -33,25 +33,36 @@ _FOLDS = {
 
 def ways_to_split(graph: Graph, op: Op) -> list[Way]:
     """Those along leading axes come first."""
-    operands: list[Any] = [graph.avals[x] if isinstance(x, Value) else x.aval for x in op.operands]
-    outputs = [graph.avals[value] for value in op.outputs]
-    if op.has_effects or not all(aval.size for aval in operands + outputs):
-        return []
-    if not op.equation or op.name in ELEMENTWISE:
-        ways = _elementwise(operands, outputs[0].shape)
-    elif rule := _RULES.get(op.name):
-        call = Call(op.equation, operands, outputs)
-        call.known = [_constant_integer(graph, operand) for operand in op.operands]
-        ways = rule(call)
-    else:
+    if op.has_effects or not all(graph.aval_of(x).size for x in op.operands + op.outputs):
         return []
     return [
         way
-        for way in ways
+        for way in all_ways(graph, op)
         if all(graph.can_offload(v) for v, axis in way.reads(op) if axis is not None)
         and all(map(graph.can_offload, op.outputs))
         and not (graph.mesh and _crosses_shards(graph, op, way))
     ]
+
+
+def has_rule(op: Op) -> bool:
+    return not op.equation or op.name in ELEMENTWISE or op.name in _RULES
+
+
+def all_ways(graph: Graph, op: Op) -> Iterator[Way]:
+    """Whatever its types and shardings."""
+    if not op.equation or op.name in ELEMENTWISE:
+        operands = list(map(graph.aval_of, op.operands))
+        yield from _elementwise(operands, graph.avals[op.outputs[0]].shape)
+    elif rule := _RULES.get(op.name):
+        yield from rule(call_of(graph, op))
+
+
+def call_of(graph: Graph, op: Op) -> Call:
+    assert op.equation
+    operands, outputs = (list(map(graph.aval_of, own)) for own in (op.operands, op.outputs))
+    call = Call(op.equation, operands, outputs)
+    call.known = [_constant_integer(graph, operand) for operand in op.operands]
+    return call
 
 
 def _crosses_shards(graph: Graph, op: Op, way: Way) -> bool:
@@ -94,8 +105,9 @@ def _dropping(name: str, call: Call) -> Iterator[Way]:
 
 def _reduction(fold: Callable[..., Any] | None, call: Call) -> Iterator[Way]:
     yield from _dropping("axes", call)
+    share = partial(partial_result, call) if fold in (lax.add, lax.mul) else call.unchanged
     for axis in call.parameters["axes"] if fold else ():
-        yield Way(call.operands[0].shape[axis], (axis,), (None,), call.unchanged, fold=fold)
+        yield Way(call.operands[0].shape[axis], (axis,), (None,), share, fold=fold)
 
 
 def _transpose(call: Call) -> Iterator[Way]:
@@ -124,7 +136,7 @@ def _iota(call: Call) -> Iterator[Way]:
     for axis, length in enumerate(call.shape):
         is_own = axis == call.parameters["dimension"]
         run = partial(counted_on, axis) if is_own else call.resizing("shape", axis)
-        yield Way(length, (), (axis,), run)
+        yield Way(length, (), (axis,), run, reads_start=is_own)
 
 
 def _reshape(call: Call) -> Iterator[Way]:
@@ -189,56 +201,9 @@ def _product(call: Call) -> Iterator[Way]:
     for axis, pair in enumerate(sources):
         yield Way(call.shape[axis], pair, (axis,), call.unchanged)
 
-    def share(form: Any, start: Any, *operands: jax.Array) -> jax.Array:
-        # The whole product would round to half precision only once.
-        is_half = call.outputs[0].dtype in (jnp.bfloat16, jnp.float16)
-        if is_half and isinstance(call.parameters["precision"], tuple | None):
-            return call.bind(*operands, preferred_element_type=np.dtype(np.float32))
-        return call.bind(*operands)
-
+    share = partial(partial_result, call)
     for pair in zip(*summed, strict=True) if call.outputs[0].dtype != np.bool else ():
         yield Way(call.operands[0].shape[pair[0]], pair, (None,), share, fold=lax.add)
-
-
-def _random_bits(call: Call) -> Iterator[Way]:
-    def run(axis: int, length: int, start: jax.Array, key: jax.Array) -> jax.Array:
-        return draw_piece(call.shape, axis, length, start, key).astype(call.outputs[0].dtype)
-
-    for axis, length in enumerate(call.shape if can_draw_in_pieces(call) else ()):
-        yield Way(length, (None,), (axis,), partial(run, axis))
-
-
-def can_draw_in_pieces(call: Call, times: int = 1) -> bool:
-    """JAX's default generator hashes the number of each element, so any part can be made alone.
-
-    The whole is so many times the call's own output.
-    """
-    (key,) = call.operands
-    return (
-        not key.shape
-        and key.dtype.name == "key<fry>"
-        and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-        and call.parameters.get("num_streams", 1) == 1
-        and call.parameters["bit_width"] <= 32
-        and times * math.prod(call.shape) < 2**32
-    )
-
-
-def draw_piece(
-    shape: tuple[int, ...], axis: int, length: int, start: jax.Array, key: jax.Array
-) -> jax.Array:
-    own = with_item(shape, axis, length)
-    numbers = jnp.zeros(own, np.uint32)
-    for each, size in enumerate(shape):
-        places = lax.broadcasted_iota(np.uint32, own, each)
-        numbers = numbers * np.uint32(size) + (places + start if each == axis else places)
-    return _hashed(key, numbers)
-
-
-@jax.jit
-def _hashed(key: jax.Array, numbers: jax.Array) -> jax.Array:
-    halves = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(numbers), numbers)
-    return lax.bitwise_xor(*halves)
 
 
 _RULES: dict[str, Callable[[Call], Iterator[Way]]] = {
@@ -255,7 +220,7 @@ _RULES: dict[str, Callable[[Call], Iterator[Way]]] = {
     "concatenate": _concatenate,
     "dot_general": _product,
     "iota": _iota,
-    "random_bits": _random_bits,
+    "random_bits": random_bits,
     "reshape": _reshape,
     "stack": _stack,
     "tile": _tile,

@@ -72,9 +72,11 @@ def gather(call: Call) -> Iterator[Way]:
         is_own = (nearest >= start) & (nearest - start < length)
         mode = _MODES.CLIP if mode == _MODES.PROMISE_IN_BOUNDS else mode
         found = call.bind(piece, _moved(at, place, start), mode=mode, **_UNORDERED)
-        return lax.select(
-            lax.broadcast_in_dim(is_own, call.shape, rows), found, jnp.zeros_like(found)
-        )
+        return found, is_own
+
+    def taken(total: jax.Array, found: jax.Array, is_own: jax.Array) -> jax.Array:
+        """Adding zeros in place of this would lose the sign of a zero."""
+        return lax.select(lax.broadcast_in_dim(is_own, call.shape, rows), found, total)
 
     for source, axis in enumerate(rows):
         yield Way(call.shape[axis], (batched.get(source), source), (axis,), call.unchanged)
@@ -83,10 +85,12 @@ def gather(call: Call) -> Iterator[Way]:
             yield Way(
                 call.shape[axis], (source, None), (axis,), call.resizing("slice_sizes", source)
             )
-    for source in numbers.start_index_map if table.dtype != np.bool else ():
+    for source in numbers.start_index_map:
         if call.parameters["slice_sizes"][source] == 1 and _can_count(indices, table.shape[source]):
             run = partial(share, source)
-            yield Way(table.shape[source], (source, None), (None,), run, fold=lax.add)
+            yield Way(
+                table.shape[source], (source, None), (None,), run, fold=taken, reads_start=True
+            )
 
 
 def scatter(call: Call) -> Iterator[Way]:
@@ -111,6 +115,7 @@ def scatter(call: Call) -> Iterator[Way]:
         at = _moved(at, indexed.index(axis), start.astype(at.dtype))
         return call.bind(piece, at, values, mode=_MODES.FILL_OR_DROP, **_UNORDERED)
 
+    # XLA itself adds each update into the target in the target's type, so that is the total's too.
     for source, row in enumerate(rows):
         axis = batched.get(source)
         yield Way(updates.shape[row], (axis, source, row), (axis,), call.unchanged)
@@ -119,7 +124,8 @@ def scatter(call: Call) -> Iterator[Way]:
             yield Way(target.shape[axis], (axis, None, source), (axis,), call.unchanged)
     for axis in indexed:
         if axis in numbers.inserted_window_dims and _can_count(indices, max(target.shape)):
-            yield Way(target.shape[axis], (axis, None, None), (axis,), partial(own_rows, axis))
+            run = partial(own_rows, axis)
+            yield Way(target.shape[axis], (axis, None, None), (axis,), run, reads_start=True)
 
 
 def _can_count(indices: Any, size: int) -> bool:

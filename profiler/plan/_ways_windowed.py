@@ -10,6 +10,7 @@ from typing import Any
 
 from jax import lax
 
+from ._accumulators import partial_result, unrounded
 from ._way import Call, Piece, Way, with_item
 
 _Padding = tuple[int, int]
@@ -45,20 +46,25 @@ def convolution(call: Call) -> Iterator[Way]:
         rows, padding = under(place, range(call.shape[of_output[place + 2]]), span)
         return Piece((rows, span), padding)
 
+    def share_of_taps(place: int, padding: _Padding, _: Any, *operands: Any) -> Any:
+        return unrounded(call, *operands, padding=with_item(parameters["padding"], place, padding))
+
+    has_sums = call.outputs[0].dtype != bool
     if parameters["batch_group_count"] == 1:
         yield Way(image[of_image[0]], (of_image[0], None), (of_output[0],), call.unchanged)
-    if not has_groups:
+    if parameters["feature_group_count"] == 1 and has_sums:
         # In the gradient of a kernel, this is the batch.
         pair = of_image[1], of_kernel[1]
-        yield Way(image[pair[0]], pair, (None,), call.unchanged, fold=lax.add)
+        yield Way(image[pair[0]], pair, (None,), partial(partial_result, call), fold=lax.add)
     for place, (row, tap, axis) in enumerate(
         zip(of_image[2:], of_kernel[2:], of_output[2:], strict=True)
     ):
         run = partial(_repadded, call, place)
         yield Way(call.shape[axis], (row, None), (axis,), run, partial(of_outputs, place))
         # In the gradient of a kernel, the taps are the pixels of the output's gradient.
-        if kernel[tap] > call.shape[axis]:
-            yield Way(kernel[tap], (row, tap), (None,), run, partial(of_taps, place), lax.add)
+        if kernel[tap] > call.shape[axis] and has_sums:
+            share = partial(share_of_taps, place)
+            yield Way(kernel[tap], (row, tap), (None,), share, partial(of_taps, place), lax.add)
     if not has_groups:
         yield Way(kernel[of_kernel[0]], (None, of_kernel[0]), (of_output[1],), call.unchanged)
 

@@ -103,7 +103,7 @@ class Chooser:
             whole_extent = UNLIMITED
         if graph.argument_bytes + working <= room.budget and whole_extent <= room.in_pool:
             return Choice(None, whole_extent, facts)
-        if not graph.ops or not graph.holds_only_arrays:
+        if not graph.ops or not graph.can_be_cut:
             raise room.refusal(whole_extent, None, self._policy)
 
         room = self._less_constants(room)
@@ -193,7 +193,7 @@ class Chooser:
         graph = self._graph
         is_share = isinstance(wanted, Share)
         most_ops = _MOST_OPS_COMPILED_FOR_SHARE if is_share else _MOST_OPS_COMPILED_IN_VAIN
-        if len(graph.ops) <= most_ops or not graph.holds_only_arrays or graph.mesh:
+        if len(graph.ops) <= most_ops or not graph.can_be_cut or graph.mesh:
             return None
         known = self._budget_bytes(None if is_share else wanted, 0)
         room = self._less_constants(self._room(known, arguments))

@@ -103,7 +103,12 @@ class Compiler:
 
     def blank(self, aval: Any) -> Executable:
         """Makes an array for a copy to fill."""
-        return self._plain(aval, lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], aval, [])
+
+        def make() -> tuple[jax.Array]:
+            empty = jax.lax.empty(aval.shape, aval.dtype)
+            return (_jax.convert(aval.dtype, True, empty) if aval.weak_type else empty,)
+
+        return self._plain(aval, make, [], aval, [])
 
     def part_reader(self, array: Any, part: Any, axis: int) -> Executable:
         """Of an array and a start."""
@@ -235,7 +240,9 @@ class Compiler:
             sharding = _jax.sharding_on(self.device)
             options |= {"in_shardings": sharding, "out_shardings": sharding}
         jitted = jax.jit(function, donate_argnums=tuple(donated), **options)
-        return jitted.lower(*map(_jax.abstract_argument, avals))
+        with _jax.allowing_types(_jax.types_of([*avals, *(outputs or ())])):
+            traced = jitted.trace(*map(_jax.abstract_argument, avals))
+        return traced.lower()
 
     def _compile(self, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
         """Leaves the algorithms to XLA's heuristics if there is no room to try them out."""

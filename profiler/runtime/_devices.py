@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .. import _jax
 from ..pool._library import Stats
 from ..pool._pool import arena_of, link_below
 from ._arguments import in_pool
@@ -62,6 +63,10 @@ class Devices:
 
     def put(self, leaf: Any, form: Any) -> Any:
         """Into the pool, as a stage takes it."""
+        with _jax.allowing_types([form.dtype]):
+            return self._put(leaf, form)
+
+    def _put(self, leaf: Any, form: Any) -> Any:
         if not self.mesh:
             return in_pool(leaf, self.first)
         if isinstance(leaf, jax.Array):

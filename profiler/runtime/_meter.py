@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .. import _jax
 from ..plan._actions import Stage
 from ..plan._costs import HARDWARE
 from ..plan._graph import Graph, size_of
@@ -172,7 +173,8 @@ class DeviceMeter:
         )
 
     def _time(self, executable: Executable, avals: Sequence[Any]) -> Timing:
-        inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
+        with _jax.allowing_types(_jax.types_of(avals)):
+            inputs = jax.block_until_ready([self._zeros(aval) for aval in avals])
         call = partial(self._devices.run, executable.call, inputs, executable.output_bytes)
         outputs = jax.block_until_ready(call())
         heirs, on_gpu = _heirs(inputs, outputs), self._device.platform == "gpu"

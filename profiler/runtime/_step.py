@@ -58,7 +58,7 @@ class Step:
         self._name = traced.fun_name
         self._ways: dict[frozenset[Value], _Way] = {}
 
-        may_stream = graph.arguments if wishes.offload_state and graph.holds_only_arrays else ()
+        may_stream = graph.arguments if wishes.offload_state and graph.can_be_cut else ()
         self._streamable = frozenset(
             value for value in may_stream if not graph.is_small(value) and graph.can_offload(value)
         )

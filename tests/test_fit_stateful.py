@@ -1,0 +1,84 @@
+"""An operation that gives other values each time is run once."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from split_steps import SCALE
+
+from shoehorn.profiler import BudgetError, fit
+from shoehorn.profiler.plan._flatten import flatten
+from shoehorn.profiler.plan._nodes import group_into_nodes
+from shoehorn.profiler.plan._pruning import last_chances_to_recompute
+
+SHAPE = 256 * SCALE, 256
+
+
+def drawn(shape=SHAPE):
+    return lax.rng_uniform(0.0, 1.0, shape)
+
+
+SOURCES = {
+    "alone": drawn,
+    "scan": lambda: lax.scan(lambda c, _: (c, drawn(SHAPE[1:])), 0, length=SHAPE[0])[1],
+    "cond": lambda: lax.cond(jnp.sin(1.0) > 0, drawn, lambda: jnp.zeros(SHAPE)),
+    "while": lambda: lax.while_loop(lambda x: x.max() <= 0, lambda _: drawn(), jnp.zeros(SHAPE)),
+    "exported": lambda: jax.export.export(jax.jit(drawn))().call(),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_the_planner_may_not_recompute_it(name):
+    def step(w):
+        return jnp.tanh(SOURCES[name]() @ w) @ w
+
+    graph, nodes = group_into_nodes(flatten(jax.jit(step).trace(np.eye(256, dtype="f")).jaxpr))
+    deadlines = last_chances_to_recompute(graph, nodes)
+    first = next(node for node in nodes if node.ops[-1].name == "dot_general")
+    (source,) = set(first.reads) - {0}
+    assert deadlines[source] == -1
+
+
+def test_an_uninitialised_array_has_the_same_contents_whenever_it_is_made():
+    graph = flatten(jax.jit(lambda: lax.empty((3,), np.float32)).trace().jaxpr)
+    assert [op.name for op in graph.ops] == ["broadcast_in_dim"]
+
+
+@pytest.mark.parametrize("name", ["alone", "scan"])
+def test_a_draw_without_a_key_has_one_value_and_differs_from_the_next(pool, name):
+    def step(w):
+        u = SOURCES[name]()
+        before = u.max(1)
+        h = jnp.fft.fft(jnp.tanh(jnp.tanh(u @ w) @ w)).real.sum()
+        return ((h * 0 + u).max(1) != before).sum(), (SOURCES[name]().max(1) == before).mean()
+
+    w = np.eye(256, dtype=np.float32)
+    with pytest.raises(BudgetError) as refusal:
+        fit(step, 1, policy="recompute").plan(w)
+    changed, repeated = fit(step, refusal.value.minimum_bytes, policy="recompute")(w)
+    assert changed == 0
+    assert repeated < 0.1
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs cuDNN")
+@pytest.mark.parametrize("policy", ["auto", "recompute"])
+def test_cudnns_dropout_has_one_mask_for_a_value_and_its_gradient(pool, policy):
+    from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
+
+    def layers(v, q):
+        for _ in range(6):
+            v = dot_product_attention(q, q, v, scale=1.0, dropout_rate=0.5)
+        return jnp.sum(v.astype(np.float32) ** 2)
+
+    def step(v, q):
+        # The loss is quadratic in v, so this is 2 if the masks agree.
+        loss, gradient = jax.value_and_grad(layers)(v, q)
+        return jnp.sum(gradient.astype(np.float32) * v) / loss
+
+    v = jax.random.normal(jax.random.key(0), (256, 128, 8, 64), jnp.bfloat16)
+    with pytest.raises(BudgetError) as refusal:
+        fit(step, 1, policy=policy).plan(v, v)
+    fitted = fit(step, refusal.value.minimum_bytes, policy=policy)
+    for _ in range(2):
+        assert fitted(v, v) == pytest.approx(2, rel=0.02)

@@ -1,0 +1,220 @@
+"""Tiles keep `jax.jit`'s accumulators, contexts, weak types and signs of zero."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from split_steps import SCALE
+from tilings import assert_same_bits, check_ways
+
+from shoehorn.profiler import fit
+from shoehorn.profiler.plan._flatten import flatten
+from shoehorn.profiler.plan._graph import evaluate
+
+ON_CPU = jax.default_backend() == "cpu"
+PRESETS = lax.DotAlgorithmPreset
+LAYOUT = "NWC", "WIO", "NWC"
+ROWS = 6000
+FLOATS = """
+    float32 bfloat16 float16 float8_e4m3fn float8_e5m2 float8_e4m3 float8_e3m4 float8_e4m3fnuz
+    float8_e5m2fnuz float8_e4m3b11fnuz complex64
+""".split()  # noqa: SIM905
+
+
+def cancelling(seed, *shape):
+    """Small whole numbers, of one sign in each half. Their sums are exact in 32 bits, and small in
+    the end, while a partial one is past the precision of any narrower type."""
+    rng = np.random.default_rng(seed)
+    half = rng.choice([3, 4, 5, 6, 7], (ROWS // 2, *shape))
+    rows = np.concatenate([half, -rng.permutation(half)])
+    rows[-1] = -4
+    return rows.astype(np.float32)
+
+
+def product(x, precision=None):
+    return lax.dot_general(x, jnp.ones_like(x), (((0,), (0,)), ((), ())), precision)
+
+
+def kernel_gradient(images, groups=1):
+    def convolved(kernel):
+        return lax.conv_general_dilated(images, kernel, (1,), "VALID", None, None, LAYOUT, groups)
+
+    kernel = jnp.zeros((1, 2 // groups, 2), images.dtype)
+    return jax.vjp(convolved, kernel)[1](jnp.ones_like(images))[0]
+
+
+def products(x):
+    images = x.reshape(60, -1, 2)
+    return product(x), kernel_gradient(images), kernel_gradient(images, 2), kernel_gradient(x[None])
+
+
+def adds_up(op, way):
+    return way.totals and way.length > 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sums_that_cancel_are_rounded_once(dtype):
+    x = cancelling(FLOATS.index(dtype), 2)
+    total = x.sum(0).astype(dtype)
+    columns = np.stack([total, total], 1)
+    exact = [columns, columns[None], total[None, None], columns[None]]
+    options = {"arguments": [x.astype(dtype)], "counts": (3,), "only": adds_up}
+    tried = check_ways(products, **options, expected=exact)
+    assert tried == {"dot_general": 1, "conv_general_dilated": 5}
+    assert check_ways(lambda x: lax.reduce_sum(x, (0,)), **options, expected=[total])
+
+
+@pytest.mark.skipif(not ON_CPU, reason="a GPU scatters in no fixed order")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_scatter_adds_as_xla_does(dtype):
+    def scattered(x):
+        return jnp.zeros((3, 2), x.dtype).at[np.ones(ROWS, int)].add(x)
+
+    assert check_ways(scattered, [cancelling(0, 2).astype(dtype)], only=adds_up)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "preset"),
+    [
+        ("bfloat16", PRESETS.BF16_BF16_F32),
+        ("bfloat16", PRESETS.DEFAULT),
+        ("float16", PRESETS.F16_F16_F16),
+        ("float16", PRESETS.F32_F32_F32),
+        ("float32", PRESETS.F16_F16_F16),
+        ("float32", PRESETS.BF16_BF16_F32_X3),
+    ],
+    ids=str,
+)
+def test_a_product_with_an_algorithm_is_rounded_once(dtype, preset):
+    x = cancelling(0, 2)
+    exact = [(x.T @ np.ones_like(x)).astype(dtype)]
+    named = partial(product, precision=preset)
+    assert check_ways(named, [x.astype(dtype)], (7,), only=adds_up, expected=exact)
+
+
+def test_a_product_that_adds_in_64_bits_has_a_total_of_64_bits():
+    x = np.float32([[2**30] * 2, [1] * 2, [1] * 2, [-(2**30)] * 2])
+    named, exact = partial(product, precision=PRESETS.F64_F64_F64), [np.full((2, 2), 2.0)]
+    assert check_ways(named, [x], (2,), only=adds_up, expected=exact)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_partial_product_may_lie_outside_the_range_of_its_type(dtype):
+    x = np.repeat([16, 1 / 16], 8).astype(dtype)
+    expected = [np.ones((), dtype)]
+    assert check_ways(lambda x: lax.reduce_prod(x, (0,)), [x], (2,), expected=expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "complex64", "bool"])
+def test_a_lookup_keeps_the_bits_of_its_table(dtype):
+    table = np.float32([-0.0, 0.0, np.inf, -1, np.nan, -0.0, -np.inf]).astype(dtype)
+    rows = np.random.default_rng(0).integers(-9, 9, 40)
+    tried = check_ways(lambda t: t.at[rows].get(mode="clip"), [table], only=lambda _, w: w.totals)
+    assert tried["gather"]
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_sums_of_negative_zeros(count):
+    def sums(x):
+        y = lax.conv_general_dilated(
+            x[None], jnp.ones((1, 6, 3)), (1,), "VALID", None, None, LAYOUT
+        )
+        return x.sum(0), x.max(0), x.min(), x.prod(1), x @ jnp.ones(6), x.at[[0] * 6,].add(x), y
+
+    # XLA's own kernels for convolutions of different shapes don't agree on that sign.
+    def is_ours(op, way):
+        return way.totals or op.name != "conv_general_dilated"
+
+    assert check_ways(sums, [np.full((6, 6), -0.0, np.float32)], (count,), only=is_ours)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float8_e4m3fn"])
+def test_rewritten_gradients_keep_types_and_signs(dtype):
+    rng = np.random.default_rng(0)
+    x, labels = -rng.integers(1, 4, (3, 8)).astype(np.float32), rng.integers(0, 8, (3, 1))
+
+    def picked(x):
+        lowest = jnp.finfo(dtype).min if x.itemsize == 1 else -np.inf
+        pooled = lax.reduce_window(
+            x, np.array(lowest, dtype), lax.max, (1, 2), (1, 2), [(0, 0), (1, 1)]
+        )
+        return pooled, jnp.take_along_axis(x, labels, 1)
+
+    def gradients(x):
+        outputs, pull = jax.vjp(picked, x.astype(dtype))
+        return [pull(tuple(jnp.full_like(y, seed) for y in outputs))[0] for seed in (-0.0, 1)]
+
+    with jax.enable_x64(dtype == "float64"):
+        jaxpr, results = jax.jit(gradients).trace(x).jaxpr, jax.jit(gradients)(x)
+    graph = flatten(jaxpr)
+    assert {"select_and_scatter_add", "scatter-add"}.isdisjoint(op.name for op in graph.ops)
+    env = jax.jit(lambda x: evaluate(graph.ops, graph.constants | {0: x}))(x)
+    for value, expected in zip(graph.results, results, strict=True):
+        assert jax.typeof(env[value]) == jax.typeof(expected)
+        assert_same_bits(env[value], expected)
+
+
+@pytest.mark.parametrize("partitionable", [False, True])
+@pytest.mark.parametrize("shape", [(5, 7), (6, 4)], ids=str)
+def test_a_draw_has_the_bits_of_its_own_context(partitionable, shape):
+    def draws(key):
+        with jax.threefry_partitionable(partitionable):
+            return [jax.random.bits(key, shape, f"u{size}") for size in (1, 2, 4, 8)]
+
+    with jax.threefry_partitionable(not partitionable), jax.enable_x64(True):
+        assert check_ways(draws, [jax.random.key(1)], (2,))["random_bits"] == 8
+
+
+def test_weak_types_stay_weak():
+    def weak(number):
+        x = lax.broadcast(number, (4, 6))
+        rows = np.array([3, 0, 1])
+        sums = lax.reduce_sum(x, (0,)), lax.dot(x, x.T), lax.reduce_max(x, (1,))
+        return *sums, x[rows], x.at[rows].add(x[:3]), lax.pad(x, number, [(9, 1, 0)] * 2), x + x
+
+    assert all(x.weak_type for x in jax.jit(weak)(2.0)[::2])
+    assert check_ways(weak, [2.0]).total() > 20
+
+
+def test_the_users_rules_of_promotion_are_not_applied_to_tiles():
+    def step(x, rows):
+        drawn = jax.random.bits(jax.random.key(0), (4, 5))
+        return x.at[rows].add(x[rows]), lax.reduce_sum(x, (0,)), drawn, lax.iota(np.int8, 7)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert check_ways(step, [jnp.ones((6, 4), jnp.bfloat16), np.int32([5, 0, 2])])
+
+
+def factors():
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((1024 * SCALE, 8), np.float32), rng.standard_normal((8, 512), "f")
+
+
+def test_fit_keeps_64_bit_mode_for_the_lines_that_ask_for_it(pool):
+    def step(a, b):
+        h = a @ b + 3000
+        with jax.enable_x64(True):
+            h = h.astype(np.float64) + np.linspace(0, 1e-9, h.shape[1])
+            variance = (h * h).mean(1) - h.mean(1) ** 2
+        return variance, jnp.sin(a).sum()
+
+    fitted, arguments = fit(step, SCALE * 2 << 20), factors()
+    assert "Split above" in str(fitted.plan(*arguments))
+    for ours, theirs in zip(fitted(*arguments), jax.jit(step)(*arguments), strict=True):
+        assert jax.typeof(ours) == jax.typeof(theirs)
+        np.testing.assert_allclose(ours, theirs, 1e-3)
+
+
+def test_fit_fills_a_weak_result_tile_by_tile(pool):
+    def step(a, b):
+        return jnp.where(jnp.cumsum(jnp.tanh(a @ b), 1) > 0, 1.0, -0.0)
+
+    fitted, arguments = fit(step, int(SCALE * 3.5 * 2**20)), [np.sign(x) for x in factors()]
+    assert "Split above" in str(fitted.plan(*arguments))
+    ours, theirs = fitted(*arguments), jax.jit(step)(*arguments)
+    assert ours.weak_type
+    assert jax.typeof(ours) == jax.typeof(theirs)
+    assert np.mean(np.signbit(ours) != np.signbit(theirs)) < 0.05

@@ -1,0 +1,53 @@
+"""Runs a function whole, and with each of its operations tiled in each way."""
+
+import itertools
+from collections import Counter
+
+import jax
+import numpy as np
+
+from shoehorn.profiler.plan._axes import Cut, Cuts, Division
+from shoehorn.profiler.plan._flatten import flatten
+from shoehorn.profiler.plan._graph import evaluate
+from shoehorn.profiler.plan._split import Splitter
+from shoehorn.profiler.plan._ways import ways_to_split
+
+
+def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
+    """The results have `jax.jit`'s types, and its bits unless others are expected. Whole numbers
+    make the sums exact. Returns how many ways each primitive had."""
+    graph = flatten(jax.jit(function).trace(*arguments).jaxpr)
+    forms, tried = [graph], Counter()
+    for op, count in itertools.product(graph.ops, counts):
+        for way in ways_to_split(graph, op):
+            if only and not only(op, way):
+                continue
+            cuts = Cuts({op: Cut(way, Division(count), 0)}, {}, frozenset(), frozenset(op.outputs))
+            forms.append(Splitter(graph, cuts).graph())
+            tried[op.name] += 1
+
+    def run(*arguments):
+        given = dict(enumerate(arguments))
+        envs = [evaluate(form.ops, form.constants | given) for form in forms[1:]]
+        tiled = [[env[value] for value in graph.results] for env in envs]
+        return jax.tree.leaves(function(*arguments)), tiled
+
+    # As stages are compiled, so that XLA mends no rounding.
+    options = {"xla_allow_excess_precision": False}
+    whole, tiled = jax.jit(run, compiler_options=options)(*arguments)
+    for results in tiled:
+        for ours, theirs, values in zip(results, whole, expected or whole, strict=True):
+            assert jax.typeof(ours) == jax.typeof(theirs)
+            assert_same_bits(ours, values)
+    return tried
+
+
+def assert_same_bits(ours, theirs):
+    """But for those of a NaN."""
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
+    if ours.dtype.kind in "biu":
+        np.testing.assert_array_equal(ours, theirs)
+        return
+    ours, theirs = (np.stack([x.real, x.imag]).astype(float) for x in (ours, theirs))
+    np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_array_equal(np.signbit(ours[ours == 0]), np.signbit(theirs[ours == 0]))
