@@ -189,10 +189,8 @@ def mean_square(w, x):
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (descending(lambda w, x: jnp.sum(0.5 * (x @ w) ** 2)), "no mean over the batch"),
         (descending(lambda w, x: jnp.mean(x @ w @ x.T)), "compares the examples"),
         (descending(mean_square, lambda w, x, _: x @ w), "a value for each example"),
-        (descending(mean_square, lambda w, x, _: (x > 0).all()), "bool, which has no mean"),
         (
             lambda w, x: descending(mean_square)(descending(mean_square)(w, x)[0], x),
             "earlier update",
@@ -205,23 +203,6 @@ def mean_square(w, x):
 def test_a_step_whose_batch_cannot_be_taken_apart_is_refused(step, message):
     with pytest.raises(ValueError, match=message):
         split(step, cluster(2), np.ones((4, 4), "f"), np.ones((8, 4), "f"), compile=False)
-
-
-def test_a_masked_mean_is_taken_for_a_mean():
-    step = descending(lambda w, x: jnp.sum((x @ w) ** 2 * (x > 0)) / jnp.sum(x > 0))
-    found = split(step, cluster(2), np.ones((4, 4), "f"), np.ones((8, 4), "f"), compile=False)
-    assert not found.to_dict()["changes_batch_statistics"]
-
-
-def test_random_numbers_in_a_loop_are_warned_of():
-    def loss_of(w, x):
-        def layer(x, key):
-            return jax.random.bernoulli(key, 0.5, x.shape) * (x @ w), None
-
-        return jax.lax.scan(layer, x, jax.random.split(jax.random.key(0)))[0].mean()
-
-    with pytest.warns(UserWarning, match="all microbatches get the same"):
-        split(descending(loss_of), cluster(2), np.ones((4, 4)), np.ones((8, 4)), compile=False)
 
 
 def test_what_cannot_be_met_is_said():

@@ -2,6 +2,7 @@
 
 import gc
 
+import batch_losses
 import jax
 import numpy as np
 import pytest
@@ -53,6 +54,28 @@ def test_a_split_gives_what_one_device_does(pool, stages, replicas, microbatches
     shape = {"stages": stages, "replicas": replicas, "microbatches": microbatches}
     found = found_for(step, state, batch, stages * replicas, **shape)
     assert_same(trained(found, state, batch), expected_of(step, state, batch))
+
+
+@pytest.mark.parametrize(("stages", "replicas", "microbatches"), [(2, 2, 2), (3, 1, 1)], ids=str)
+def test_counts_and_other_totals_reach_every_stage_and_replica(
+    pool, stages, replicas, microbatches
+):
+    def loss_of(weights, key, batch):
+        batch = batch._replace(x=(batch.x - batch.x.mean()) / batch.x.std())
+        y = batch_losses.network(weights[:1], batch.x)
+        loss, _ = batch_losses.random_mask(weights[1:], key, batch._replace(x=y))
+        return loss, (y.max(), (y > -0.99).all(), batch.mask.sum())
+
+    step, (state, batch) = batch_losses.step_of(loss_of), batch_losses.arguments()
+    shape = {"stages": stages, "replicas": replicas, "microbatches": microbatches}
+    found = found_for(step, state, [batch], stages * replicas, **shape)
+    assert_same(trained(found, state, [batch]), expected_of(step, state, [batch]))
+
+
+def test_a_batch_of_one_example_is_spread_over_stages(pool):
+    step, (state, batch) = batch_losses.step_of(batch_losses.masked_mean), batch_losses.arguments(1)
+    found = found_for(step, state, [batch], 2, stages=2)
+    assert_same(trained(found, state, [batch]), expected_of(step, state, [batch]))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from .. import _jax
 from .._sizes import format_size
@@ -16,9 +15,10 @@ from ..runtime._arguments import Arguments
 from ..runtime._chooser import Wishes
 from ..runtime._room import BudgetError
 from ..runtime._step import Step
+from . import _totals
 from ._prices import Means
 from ._program import Program
-from ._roles import Roles, is_inexact
+from ._roles import Roles
 from ._tasks import Task
 
 _LEAST_STREAMED_BYTES = 64 << 10
@@ -45,10 +45,9 @@ class FittedStage:
         stage: int,
         device: jax.Device,
         means: Means,
-        parts: int,
         streams: bool,
     ) -> None:
-        self._roles, self._device, self._means, self._parts = program.roles, device, means, parts
+        self._roles, self._device, self._means = program.roles, device, means
         graph = program.roles.graph
         self.streamed = frozenset(
             leaf
@@ -91,8 +90,12 @@ class FittedStage:
 
     def _plan(self, task: Task, budget: int) -> Plan:
         shapes = list(map(self._roles.held_as, task.reads))
-        function = _function(self._roles, task, self._parts)
-        traced = jax.jit(function, donate_argnums=tuple(range(task.donations))).trace(*shapes)
+        function = _function(self._roles, task)
+        jitted = jax.jit(function, donate_argnums=tuple(range(task.donations)))
+        with _jax.allowing_types(
+            self._roles.graph.avals[v].dtype for v in task.reads + task.writes
+        ):
+            traced = jitted.trace(*shapes)
         streamed = frozenset(at for at, value in enumerate(task.reads) if value in self.streamed)
         wishes = Wishes(budget, self._means.policy, offload_state=False, always_streamed=streamed)
         with one_step_at_a_time:
@@ -106,23 +109,19 @@ class TooSmallError(Exception):
         self.stage, self.needed = stage, needed
 
 
-def _function(roles: Roles, task: Task, parts: int) -> Callable[..., tuple[Any, ...]]:
-    graph, totals = roles.graph, roles.totals.keys() & task.writes
+def _function(roles: Roles, task: Task) -> Callable[..., tuple[Any, ...]]:
+    reductions = roles.reductions
 
     def function(*inputs: Any) -> tuple[Any, ...]:
         if not task.ops:
-            return tuple(jnp.zeros_like(roles.held_as(value)) for value in task.writes)
-        given, outputs = dict(zip(task.reads, inputs, strict=True)), {}
-        env = {**graph.constants, **given}
-        for total in roles.totals.keys() & given.keys() - totals:
-            env[total] = given[total].astype(graph.avals[total].dtype)
+            return tuple(_totals.initial(reductions[v], roles.held_as(v)) for v in task.writes)
+        given = dict(zip(task.reads, inputs, strict=True))
+        env = {**roles.graph.constants, **given}
         for op in task.ops:
             evaluate([_with_its_callers(op)], env)
-            for total in totals.intersection(op.outputs):
-                share = jnp.asarray(env[total], roles.held_as(total).dtype)
-                share = share / parts if parts > 1 and is_inexact(share) else share
-                outputs[total] = given[total] + share if total in given else share
-        return tuple(outputs[value] if value in totals else env[value] for value in task.writes)
+            for total in (value for value in op.outputs if value in reductions and value in given):
+                env[total] = _totals.with_share(reductions[total], given[total], env[total])
+        return tuple(env[value] for value in task.writes)
 
     function.__name__ = f"stage_{task.stage + 1}_{task.name}"
     return function

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import jax.numpy as jnp
 import numpy as np
 
 from ..plan._actions import Stage
 from ..plan._graph import Graph, Op, Value, needed_ops
 from ..plan._nodes import group_into_nodes
 from ..plan._primitives import CHEAP, work
-from ._roles import Role, Roles, is_inexact
+from ._roles import Role, Roles
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +120,9 @@ def _digests(roles: Roles) -> dict[Op, None]:
                 graph.avals[op.outputs[0]],
                 max(graph.avals[v].size for v in op.inputs),
             )
-            is_scalar = len(op.outputs) == output.size == 1 and is_inexact(output)
+            is_scalar = len(op.outputs) == output.size == 1 and jnp.issubdtype(
+                output.dtype, np.inexact
+            )
             if is_scalar and largest > 1 and op.name not in CHEAP:
                 found[op] = None
                 digested.update(op.outputs)

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .. import _jax
+from . import _totals
 
 Forms = tuple[jax.ShapeDtypeStruct, ...]
 
@@ -34,18 +35,25 @@ def send(
 
 
 def add_up(
-    arrays: Mapping[jax.Device, Sequence[jax.Array]], forms: Forms, devices: Sequence[jax.Device]
+    arrays: Mapping[jax.Device, Sequence[jax.Array]],
+    forms: Forms,
+    reductions: tuple[str, ...],
+    devices: Sequence[jax.Device],
 ) -> Mapping[jax.Device, Sequence[jax.Array]]:
-    """Each process gives the arrays of its own devices, and gets the sums on them."""
-    return _collective(_summed, arrays, forms, tuple(devices))
+    """Each process gives the arrays of its own devices, and gets the totals on them."""
+    return _collective(_reducing(reductions), arrays, forms, tuple(devices))
 
 
 def _passed_on(arrays: list[jax.Array]) -> list[jax.Array]:
     return jax.lax.ppermute(arrays, _AXIS, [(0, 1)])
 
 
-def _summed(arrays: list[jax.Array]) -> list[jax.Array]:
-    return jax.lax.psum(arrays, _AXIS)
+@cache
+def _reducing(reductions: tuple[str, ...]) -> Callable[..., list[jax.Array]]:
+    def reduced(arrays: list[jax.Array]) -> list[jax.Array]:
+        return list(map(partial(_totals.over_replicas, axis_name=_AXIS), reductions, arrays))
+
+    return reduced
 
 
 def _collective(

@@ -77,7 +77,7 @@ class Pipeline:
 
     def _fit(self, replica: int, stage: int) -> FittedStage:
         device, streams = self._rows[replica][stage], self._streams[stage]
-        return FittedStage(self.program, stage, device, self._means, self.shape.parts, streams)
+        return FittedStage(self.program, stage, device, self._means, streams)
 
 
 def devices_of(cluster: Cluster) -> Sequence[jax.Device]:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..plan._graph import Value, size_of
+from ._microbatches import SAME
 from ._roles import Role
-from ._tasks import Send, Task, Tasks
+from ._tasks import COUNT, Send, Task, Tasks
 
 Key = tuple[Value, int]
 """With its microbatch, which is 0 for a value of the whole step."""
@@ -58,12 +59,10 @@ class Program:
             if role is not Role.UPDATE
             for value in op.outputs
         }.difference(roles.totals)
-        opening, closing = (
-            [Run(item) if isinstance(item, Task) else item for item in items]
-            for items in (tasks.opening, tasks.closing)
-        )
+        self._replicas, self._microbatches = replicas, microbatches
+        opening, closing = (list(self._in_turn(items)) for items in (tasks.opening, tasks.closing))
         pipeline = _merged([deque(self._turns(stage, microbatches)) for stage in self.stages])
-        sums = [own for stage in reversed(self.stages) for own in self._sums(stage) if replicas > 1]
+        sums = [own for s in reversed(self.stages) for own in self._sums(s, tasks.totals[s])]
         self.instructions: list[Instruction] = [*opening, *pipeline, *sums, *closing]
 
         last_use = {
@@ -147,8 +146,20 @@ class Program:
             yield from on(stage - 1, turn + 1)
             yield from back(stage - 1, turn - ahead) if turn >= ahead else []
 
-    def _sums(self, stage: int) -> Iterator[AddUp]:
-        totals = self.tasks.totals[stage]
+    def _in_turn(self, items: Sequence[Task | Send]) -> Iterator[Instruction]:
+        for item in items:
+            if isinstance(item, Send):
+                yield item
+            elif item.name == COUNT:
+                yield from (Run(item, turn) for turn in range(self._microbatches))
+                yield from self._sums(item.stage, item.writes)
+            else:
+                yield Run(item)
+
+    def _sums(self, stage: int, totals: Sequence[Value]) -> Iterator[AddUp]:
+        if self._replicas == 1:
+            return
+        totals = [total for total in totals if self.roles.reductions[total] != SAME]
         most = max(_LEAST_BUCKET_BYTES, sum(map(self._bytes, totals)) // _BUCKETS)
         bucket, size = list[Value](), 0
         for total in totals:

@@ -132,7 +132,7 @@ def split(
 
     Args:
         step: Written for one device: `step(state, *batch)` returns the new state and anything
-            else, such as its loss. That loss is a mean over the batch.
+            else, such as its loss. A step that microbatches can't reproduce is a `ValueError`.
         cluster: A TOML file that describes the hardware, or a mapping of its keys. It need not be
             present.
         state: Arrays or `jax.ShapeDtypeStruct`s, as is the batch, which is the whole cluster's.

@@ -9,7 +9,10 @@ import numpy as np
 
 from ..plan._graph import Op, Value, needed_ops
 from ._layers import Layers
-from ._roles import Role, Roles
+from ._roles import Counting, Role, Roles
+
+COUNT = "count"
+"""The name of a task that runs for each microbatch before the pipeline starts."""
 
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
@@ -181,7 +184,11 @@ class _Cutter:
     def _opening(
         self, rest: Sequence[Task], totals: Mapping[int, Sequence[Value]]
     ) -> list[Task | Send]:
-        """Hands out the leaves and the digests that other stages read, and zeroes the totals."""
+        """Hands out the leaves, counts and digests that other stages read, and zeroes the totals.
+
+        The last stage counts, since it has the loss, and waits longest for its first microbatch.
+        """
+        counting = [task for own in self._roles.countings for task in self._counting(own)]
         digests = _grouped((stage, op) for op, stage in self._digests.items())
         tasks = [
             self._task("digest", stage, ops, [op.outputs[0] for op in ops])
@@ -190,7 +197,9 @@ class _Cutter:
         made = list(filter(None, tasks))
 
         def handed_out(homes: Mapping[Value, int]) -> list[Send]:
-            reads = {(value, task.stage) for task in (*made, *rest) for value in task.reads}
+            reads = {
+                (value, task.stage) for task in (*counting, *made, *rest) for value in task.reads
+            }
             away = ((v, stage) for v, stage in sorted(reads) if homes.get(v, stage) != stage)
             sends = _grouped(((homes[value], stage), value) for value, stage in away)
             return [Send(*ends, tuple(sends[ends])) for ends in sorted(sends)]
@@ -198,10 +207,23 @@ class _Cutter:
         zeroed = [stage for stage in self._stages if self._adds_up and totals[stage]]
         return [
             *handed_out(dict(enumerate(self._owners))),
+            *counting,
+            *handed_out({v: task.stage for task in counting for v in task.writes}),
             *made,
             *handed_out({op.outputs[0]: stage for op, stage in self._digests.items()}),
             *(Task("zeros", stage, (), (), tuple(totals[stage]), 0) for stage in zeroed),
         ]
+
+    def _counting(self, counting: Counting) -> list[Task]:
+        last, counts = self._stages[-1], tuple(counting.counts)
+        added_to = counts if self._adds_up else ()
+        reads = tuple(dict.fromkeys((*added_to, *self._read_by(counting.ops))))
+        task = Task(COUNT, last, tuple(counting.ops), reads, counts, len(added_to))
+        return [Task("zeros", last, (), (), counts, 0), task] if self._adds_up else [task]
+
+    def _read_by(self, ops: Sequence[Op]) -> list[Value]:
+        known = {value for op in ops for value in op.outputs}.union(self._graph.constants)
+        return [value for op in ops for value in op.inputs if value not in known]
 
     def _task(
         self, name: str, stage: int, ops: Iterable[Op], writes: Iterable[Value]
@@ -217,12 +239,10 @@ class _Cutter:
         ops = needed_ops(self._ordered(self._with_makers(ops, writes, is_at_hand)), writes)
         if not ops:
             return None
-        made = {value for op in ops for value in op.outputs}
         heirs = {value: self._old[value] for value in writes if value in self._old}
         if self._adds_up:
             heirs |= {value: value for value in writes if value in self._roles.totals}
-        read = (value for op in ops for value in op.inputs if value not in made)
-        reads = (*heirs.values(), *(v for v in read if v not in self._graph.constants))
+        reads = (*heirs.values(), *self._read_by(ops))
         writes = dict.fromkeys((*heirs, *writes))
         return Task(name, stage, tuple(ops), tuple(dict.fromkeys(reads)), tuple(writes), len(heirs))
 

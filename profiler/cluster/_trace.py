@@ -1,22 +1,20 @@
-"""Traces a user's step for microbatches, and refuses one whose batch can't be taken apart."""
+"""Traces a user's step, and refuses one that isn't shaped as a training step."""
 
-import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from .. import _jax
-from ..plan._flatten import flatten
-from ..plan._graph import Graph, Value
+from ..plan._graph import Graph, Op, Value
+from ..plan._stateful import draws_without_key
 from ..runtime._arguments import traceable
-from ._draws import batch_axes, with_own_draws
-from ._roles import Role, Roles, find_roles, is_inexact, unsplittable
+from ..runtime._nnx import refusing_lost_updates
+from ._microbatches import Batch, UnsplittableError
+from ._roles import Roles, find_roles
 
-_PRIMES = 1009, 1013, 1019, 1021, 1031, 1033
 _CONTRACT = "Give a function of a state and a batch that returns the new state and its loss."
 
 
@@ -34,70 +32,35 @@ class TrainingStep:
                 "axis.\nPut anything else, such as a key, in the state."
             )
         self.batch_size: int = self.batch[0].shape[0]
-        sides = {n for x in self.state for n in x.shape} | {
-            n for x in self.batch for n in x.shape[1:]
-        }
-        self.prime = next(p for p in _PRIMES if all(side % p for side in sides if side))
-        """At this size of microbatch, a value's shape shows whether it grows with the examples."""
         self.rest_tree: Any = None
-        self._draw_axes: list[int | None] = []
+        trace = cache(self._trace)
+        _check_is_pure(trace(self.batch_size))
+        self._whole = Batch(trace, self.batch_size, len(self.state))
+        self.prime, self.has_batch_statistics = self._whole.prime, self._whole.has_statistics
 
     @cached_property
     def probe(self) -> Roles:
-        """For microbatches of `prime` examples."""
-        graph = self._graph(self.prime)
-        self._draw_axes = batch_axes(graph, self.prime)
-        roles = self._roles(graph, parts=2)
-        for total, copy in roles.totals.items():
-            if self.grows(roles.graph, total):
-                maker = roles.makers[copy.inputs[0]]
-                raise unsplittable(
-                    f"the {maker.describe()} gives a value for each example to the update or the "
-                    "caller",
-                    "Return and update from means over the batch only.",
-                )
-        if not self._takes_mean(roles):
-            raise unsplittable(
-                "its loss is no mean over the batch", "Divide it by the number of examples."
-            )
-        return roles
-
-    @cached_property
-    def has_batch_statistics(self) -> bool:
-        """Whether the forward pass of one example depends on the others."""
-        graph, roles = self.probe.graph, self.probe.of
-        over_batch: set[Value] = set()
-        for op in graph.ops:
-            if roles.get(op) is Role.FORWARD:
-                reads_statistic = not over_batch.isdisjoint(op.inputs)
-                if any(self.grows(graph, value) for value in op.outputs):
-                    # Counting the tokens of a batch gives a scalar, and leaves the examples apart.
-                    if reads_statistic:
-                        return True
-                elif reads_statistic or any(self.grows(graph, value) for value in op.inputs):
-                    over_batch.update(v for v in op.outputs if graph.avals[v].size > 1)
-        return False
+        """For microbatches of `prime` examples. It is for its shapes, and never runs."""
+        return find_roles(self._whole.microbatch(self.prime, parts=2), len(self.state))
 
     def grows(self, graph: Graph, value: Value) -> bool:
         """In the probe."""
         return graph.sizes[value] > 0 == graph.sizes[value] % self.prime
 
     def for_parts(self, parts: int) -> Roles:
-        return self._roles(self._graph(self.batch_size // parts), parts)
+        return find_roles(self._whole.microbatch(self.batch_size // parts, parts), len(self.state))
 
-    def _roles(self, graph: Graph, parts: int) -> Roles:
-        if parts > 1 and any(axis is not None for axis in self._draw_axes):
-            graph = with_own_draws(graph, self._draw_axes, parts)
-        return find_roles(graph, len(self.state))
+    def _trace(self, size: int) -> _jax.Jaxpr:
+        function = refusing_lost_updates(self._function, mend=_CONTRACT)
 
-    def _graph(self, size: int) -> Graph:
         def step(state: Any, batch: Any, number: Any) -> Any:
-            results = self._function(self.state_tree.unflatten(state), *batch)
+            results = function(self.state_tree.unflatten(state), *batch)
             if not isinstance(results, tuple) or len(results) < 2:
-                raise unsplittable("it doesn't return a pair", _CONTRACT)
+                raise UnsplittableError.because("it doesn't return a pair", _CONTRACT)
             leaves, tree = jax.tree.flatten(results[0])
             if tree != self.state_tree or _kinds(map(jax.typeof, leaves)) != _kinds(self.state):
-                raise unsplittable("its first result isn't shaped as its state is", _CONTRACT)
+                reason = "its first result isn't shaped as its state is"
+                raise UnsplittableError.because(reason, _CONTRACT)
             rest, self.rest_tree = jax.tree.flatten(
                 results[1] if len(results) == 2 else results[1:]
             )
@@ -107,43 +70,30 @@ class TrainingStep:
         try:
             traced = jax.jit(step).trace(self.state, batch, jax.ShapeDtypeStruct((), np.uint32))
         except TypeError as error:
-            error.add_note(f"To be split, a step has to take a batch of any size, such as {size}.")
+            if size != self.batch_size:
+                error.add_note(
+                    f"To be split, this step has to take any batch size, such as {size}."
+                )
             raise
-        jaxpr = _jax.traced_jaxpr(traced)
-        graph = flatten(jaxpr)
-        if not graph.holds_only_arrays or _jax.mesh_within(jaxpr):
-            raise unsplittable(
-                "it names a mesh or holds mutable references",
-                "Write it as a pure function for one device, or give it to fit.",
-            )
-        if any(size and not size % self.prime**2 for size in graph.sizes):
-            raise unsplittable(
-                "it compares the examples of a batch with each other",
-                "Shard its arguments, and give it to fit.",
-            )
-        return graph
+        return _jax.traced_jaxpr(traced)
 
-    def _takes_mean(self, roles: Roles) -> bool:
-        """Something is divided by the number of examples, or by a count in the batch."""
 
-        def is_count(operand: Any, *, divides: bool) -> bool:
-            if not isinstance(operand, core.Literal):
-                return divides and not self.grows(roles.graph, operand) and is_fed(operand)
-            if not is_inexact(operand.aval) or not (size := abs(complex(operand.val))):
-                return False
-            share = (size if divides else 1 / size) / self.prime
-            return 0.5 < share < math.inf and math.isclose(share, round(share), rel_tol=1e-6)
-
-        def is_fed(value: Value) -> bool:
-            maker = roles.makers.get(value)
-            return maker in roles.of or bool(maker and not maker.inputs)
-
-        return any(
-            is_count(operand, divides=op.name == "div")
-            for op in roles.graph.ops
-            if op.name in ("div", "mul")
-            for operand in op.operands[op.name == "div" :]
+def _check_is_pure(jaxpr: _jax.Jaxpr) -> None:
+    """Each stage works out for itself what needs no batch, so that must be deterministic."""
+    equations = _jax.opened(jaxpr)[0].eqns
+    avals = (var.aval for equation in equations for var in (*equation.invars, *equation.outvars))
+    if _jax.mesh_within(jaxpr) or not all(isinstance(a, jax.core.ShapedArray) for a in avals):
+        raise UnsplittableError.because(
+            "it names a mesh or holds mutable references",
+            "Write it as a pure function for one device, or give it to fit.",
         )
+    for equation in _jax.all_equations(equations):
+        is_callback = equation.primitive.name == "io_callback" and equation.outvars
+        if is_callback or draws_without_key(equation):
+            raise UnsplittableError.because(
+                f"the {Op(equation, (), ()).describe()} gives other values each time it runs",
+                "Pass them in with the batch, or draw them with jax.random.",
+            )
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:

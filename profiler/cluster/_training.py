@@ -16,6 +16,7 @@ from ..runtime._arguments import in_pool
 from ..runtime._peers import Peers
 from . import _links
 from ._links import Forms, is_key, is_local
+from ._microbatches import SUM
 from ._pipeline import Pipeline
 from ._program import AddUp, Key, Run
 from ._roles import Roles
@@ -51,7 +52,7 @@ class Training:
     def __call__(self, *batch: Any) -> Any:
         """One step, on the whole batch or on this process's `rows` of it.
 
-        Returns what the step gives beside its state, averaged over the batch, in every process.
+        Returns what the step gives beside its state, for the whole batch, in every process.
         """
         microbatches = self._microbatches(batch)
         self._check_whole()
@@ -101,7 +102,7 @@ class Training:
                     _links.send(self._word(source), _WORD, source, target)
         for column in zip(*self._devices, strict=True):
             if len(column) > 1 and (own := {d: self._word(d) for d in column if is_local(d)}):
-                _links.add_up(own, _WORD, column)
+                _links.add_up(own, _WORD, (SUM,), column)
         multihost_utils.broadcast_one_to_all(np.zeros(1, np.float32))
 
     @staticmethod
@@ -155,7 +156,8 @@ class Training:
         envs = {d: self._envs[replica, stage] for replica, d in enumerate(column) if is_local(d)}
         if envs:
             own = {device: [env[key] for key in keys] for device, env in envs.items()}
-            for device, sums in _links.add_up(own, self._forms(values), column).items():
+            reductions = tuple(self._roles.reductions[value] for value in values)
+            for device, sums in _links.add_up(own, self._forms(values), reductions, column).items():
                 envs[device].update(zip(keys, sums, strict=True))
 
     def _finish(self) -> Any:
