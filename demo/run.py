@@ -26,7 +26,7 @@ def _run(name: str, *arguments: object) -> None:
 def main(source: str, out: Path, steps: int) -> None:
     data, mean = out / "data", out / "data" / "cifar_train.mean"
     runs = {"No budget": out / "unbudgeted", f"Budget {_BUDGET}": out / "budgeted"}
-    _run("convert_cifar10", source, data, 1, 1)
+    _run("convert_cifar10", source, data, 1, 1, "--force")
     _run("compute_image_mean", data / "cifar10_train_image_0.bin", mean)
     train = "train", "resnet20", "--data", data, "--mean", mean, "--steps", steps
     for run, options in zip(
