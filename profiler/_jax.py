@@ -37,12 +37,12 @@ try:
     from jax._src import array as _jax_array
     from jax._src import core as _jax_core
     from jax._src import mesh as _jax_mesh
-    from jax._src.interpreters import partial_eval, pxla
+    from jax._src.interpreters import pxla
     from jax._src.lax import lax as _jax_lax
     from jax._src.lib import _jax as _jaxlib
     from jax._src.lib import xla_client
     from jax.extend import core
-    from jax.interpreters import mlir
+    from jax.interpreters import mlir, partial_eval
     from jaxlib.mlir import ir, passmanager
 except ImportError as error:
     raise ImportError(f"JAX {jax.__version__} lacks a module that we use.\n{SUPPORTED}") from error
@@ -274,10 +274,12 @@ def retyped(
 
 def pruned(equation: core.JaxprEqn, used: list[bool]) -> tuple[core.JaxprEqn, list[int], list[int]]:
     """A scan or a branch for these outputs, and the numbers of its operands and outputs."""
-    reads, smaller = partial_eval.dce_rules[equation.primitive](used, equation)
-    assert smaller
-    kept = set(map(id, smaller.outvars))
-    outputs = [number for number, var in enumerate(equation.outvars) if id(var) in kept]
+    alone = retyped(equation, [var.aval for var in (*equation.invars, *equation.outvars)], {})
+    template = next(iter(core.jaxprs_in_params(equation.params)))
+    parts = {"invars": alone.invars, "outvars": alone.outvars, "eqns": [alone], "constvars": []}
+    jaxpr, reads = partial_eval.dce_jaxpr(template.replace(**parts), used)
+    (smaller,) = jaxpr.eqns
+    outputs = [number for number, var in enumerate(alone.outvars) if var in smaller.outvars]
     return smaller, [number for number, is_read in enumerate(reads) if is_read], outputs
 
 

@@ -183,6 +183,14 @@ def one_example_at_a_time(weights, key, batch):
     return jnp.sum(y**2), ()
 
 
+def printing_in_a_scan(weights, key, batch):
+    def layer(x, weight):
+        jax.debug.callback(lambda _: None, x, ordered=True)
+        return jnp.tanh(x @ weight), None
+
+    return lax.scan(layer, batch.x, jnp.stack(weights))[0].mean(), ()
+
+
 def convolutions(weights, key, batch):
     layout = "NWC", "WIO", "NWC"
     y = lax.conv_general_dilated(batch.x, jnp.stack(weights), (1,), "SAME", None, None, layout)
@@ -216,6 +224,7 @@ KEPT = [
     mean_at_each_step,
     mean_in_a_branch,
     one_example_at_a_time,
+    printing_in_a_scan,
     convolutions,
     kernels_without_a_rule,
 ]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from split_steps import SCALE
-from tilings import assert_same_bits, check_ways
+from tilings import assert_same_bits, check_ways, tiled_forms
 
 from shoehorn.profiler import fit
 from shoehorn.profiler.plan._flatten import flatten
@@ -93,6 +93,17 @@ def test_a_product_with_an_algorithm_is_rounded_once(dtype, preset):
     exact = [(x.T @ np.ones_like(x)).astype(dtype)]
     named = partial(product, precision=preset)
     assert check_ways(named, [x.astype(dtype)], (7,), only=adds_up, expected=exact)
+
+
+def test_a_product_over_two_axes_in_a_loop():
+    def inner(x):
+        return lax.dot_general(jnp.abs(x), x, (((0, 1), (0, 1)), ((), ()))).T
+
+    x = jnp.ones((2, 4, 5, 4), jnp.bfloat16)
+    graph = flatten(jax.jit(inner).trace(x[0]).jaxpr)
+    tiled = next(form for _, _, form in tiled_forms(graph, (2,), adds_up))
+    results = lax.map(lambda x: evaluate(tiled.ops, tiled.constants | {0: x})[tiled.results[0]], x)
+    np.testing.assert_array_equal(results, np.full((2, 4, 4), 20))
 
 
 def test_a_product_that_adds_in_64_bits_has_a_total_of_64_bits():

@@ -13,22 +13,27 @@ from shoehorn.profiler.plan._split import Splitter
 from shoehorn.profiler.plan._ways import ways_to_split
 
 
+def tiled_forms(graph, counts, only=None):
+    for op, count in itertools.product(graph.ops, counts):
+        for way in ways_to_split(graph, op):
+            if not only or only(op, way):
+                cuts = {op: Cut(way, Division(count), 0)}
+                whole = frozenset(op.outputs)
+                yield op, way, Splitter(graph, Cuts(cuts, {}, frozenset(), whole)).graph()
+
+
 def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
     """The results have `jax.jit`'s types, and its bits unless others are expected. Whole numbers
     make the sums exact. Returns how many ways each primitive had."""
     graph = flatten(jax.jit(function).trace(*arguments).jaxpr)
-    forms, tried = [graph], Counter()
-    for op, count in itertools.product(graph.ops, counts):
-        for way in ways_to_split(graph, op):
-            if only and not only(op, way):
-                continue
-            cuts = Cuts({op: Cut(way, Division(count), 0)}, {}, frozenset(), frozenset(op.outputs))
-            forms.append(Splitter(graph, cuts).graph())
-            tried[op.name] += 1
+    forms, tried = [], Counter()
+    for op, _, form in tiled_forms(graph, counts, only):
+        forms.append(form)
+        tried[op.name] += 1
 
     def run(*arguments):
         given = dict(enumerate(arguments))
-        envs = [evaluate(form.ops, form.constants | given) for form in forms[1:]]
+        envs = [evaluate(form.ops, form.constants | given) for form in forms]
         tiled = [[env[value] for value in graph.results] for env in envs]
         return jax.tree.leaves(function(*arguments)), tiled
 

@@ -72,16 +72,19 @@ def unrounded(call: Call, *operands: Any, **changes: Any) -> Any:
 
 
 def _product(call: Call, left: Any, right: Any) -> Any:
-    precision, wide = call.parameters["precision"], accumulator_for(call.outputs[0].dtype)
+    precision, dtype = call.parameters["precision"], call.outputs[0].dtype
+    wide, on_cpu = accumulator_for(dtype), jax.default_backend() == "cpu"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        own = precision.accumulation_type
-        own = wide if own is None else np.dtype(own)
-        if accumulator_for(own) != own:
-            # A back end may add in more bits than the algorithm names, as the CPU does.
-            types = _jax.operand_types(precision, left.dtype, right.dtype, own)
+        own = wide if precision.accumulation_type is None else np.dtype(precision.accumulation_type)
+        types = _jax.operand_types(precision, *(x.dtype for x in call.operands), dtype)[:2]
+        # A back end may add in more bits than the algorithm names, as the CPU does.
+        if accumulator_for(own) != own or (on_cpu and np.dtype(types[0]).itemsize < 4):
             left, right, precision = left.astype(types[0]), right.astype(types[1]), None
         elif own.itemsize > wide.itemsize:
             wide = own
+    if on_cpu:
+        # Up to JAX 0.11, it lacks a kernel for some bfloat16 products with a float32 result.
+        left, right = widened(left), widened(right)
     with _jax.allowing_types([wide]):
         return call.bind(left, right, precision=precision, preferred_element_type=wide)
 
