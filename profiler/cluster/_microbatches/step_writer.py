@@ -83,8 +83,9 @@ class _StepWriter(Writer):
         reduction = self._sums.reductions[value]
         share = self._typed(op, share, self._share_aval(value).dtype)
         self._define(op, value, self._total(op, share, reduction, self.counts))
-        own = self._extrapolated(op, share) if reduction == SUM else share
-        self._own_counts[value] = self._define(op, self._fresh(value), own)
+        if self._sums.statistics:
+            own = self._extrapolated(op, share) if reduction == SUM else share
+            self._own_counts[value] = self._define(op, self._fresh(value), own)
 
     def _total(self, op: Op, share: Operand, reduction: str, totals: dict[Value, str]) -> Value:
         total = self._define(op, self._builder.new_value(self._builder.aval_of(share)), share)

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
 
 from ... import _jax
 from ...plan._accumulators import accumulator_for, unrounded
@@ -35,6 +37,7 @@ class Writer:
         self._sums, self._flow, self._old = sums, sums.flow, sums.flow.graph
         self._size, self._parts, self._builder = size, parts, Builder(self._old)
         self._resizer = Resizer(self._flow.batch_size, size)
+        self._traces: dict[Any, core.JaxprEqn] = {}
         self._tiles: dict[tuple[Value, BatchAxis], Operand] = {}
         if number is None:
             number = self._builder.new_value(jax.core.ShapedArray((), np.uint32))
@@ -212,7 +215,19 @@ class Writer:
 
     def _extrapolated(self, op: Op, share: Operand) -> Operand:
         """The sum if all microbatches were like this one."""
-        return self._call(op, lambda x: x * self._parts, share)[0] if self._parts > 1 else share
+        return self._with_parts(op, lax.mul, share) if self._parts > 1 else share
+
+    def _with_parts(self, op: Op, function: Callable[..., Any], operand: Operand) -> Value:
+        """Multiplies or divides by the number of microbatches. A deep network does that thousands
+        of times, so each shape is traced only once."""
+        aval = self._builder.aval_of(operand)
+        if (function, aval) not in self._traces:
+            parts = np.array(self._parts, aval.dtype)
+            jaxpr = self._builder.trace(lambda x: function(x, parts), [operand], ())
+            (self._traces[function, aval],) = _jax.opened(jaxpr)[0].eqns
+        equation = self._traces[function, aval].replace(source_info=op.origins[0].source_info)
+        operands: Any = operand, equation.invars[1]
+        return self._add(Op(equation, operands, (self._builder.new_value(aval),), op.origins))[0]
 
     def _read(self, op: Op, operand: Operand, axis: BatchAxis | None) -> Operand:
         if not axis or not isinstance(operand, Value) or operand in self._flow.axes:
@@ -229,7 +244,7 @@ class Writer:
             return operand
         wide = self._typed(op, operand, self._share_aval(operand).dtype)
         if kind is Kind.STATISTIC:
-            return self._call(op, lambda x: x / self._parts, wide)[0]
+            return self._with_parts(op, lax.div, wide)
         return wide if self._is_zero(operand) else self._call(op, _in_first, self.number, wide)[0]
 
     def _is_zero(self, operand: Operand) -> bool:
