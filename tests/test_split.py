@@ -11,29 +11,14 @@ import split_steps
 from split_steps import CLIPPED_ADAM, SCALE, normal
 from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
 from test_planner import Estimates, graph_of, replay
+from tilings import results_of
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
 from shoehorn.profiler.plan._branches import open_branches
-from shoehorn.profiler.plan._graph import evaluate
 from shoehorn.profiler.plan._planner import Planner
 from shoehorn.profiler.plan._split import split
 
 MIB = SCALE << 20
-
-
-def results_of(graph, leaves):
-    """Reads and writes the parts as a call would."""
-    env = graph.constants | dict(enumerate(leaves))
-    for value in graph.fetched_parts:
-        array, axis, start = graph.parts[value]
-        stop = start + graph.avals[value].shape[axis]
-        env[value] = jax.lax.slice_in_dim(env[array], start, stop, axis=axis)
-    evaluate(graph.ops, env)
-    for value in graph.stored.intersection(graph.parts):
-        array, axis, start = graph.parts[value]
-        whole = env.get(array, jnp.zeros(graph.avals[array].shape, graph.avals[array].dtype))
-        env[array] = jax.lax.dynamic_update_slice_in_dim(whole, env[value], start, axis)
-    return [env[value] for value in graph.returned]
 
 
 @pytest.mark.parametrize("seed", range(6))

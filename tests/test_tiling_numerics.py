@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from jax import lax
 from split_steps import SCALE
-from tilings import assert_same_bits, check_ways, tiled_forms
+from tilings import assert_same_bits, check_ways, results_of, tiled_forms
 
-from shoehorn.profiler import fit
+from shoehorn.profiler import HostArray, fit
 from shoehorn.profiler.plan._flatten import flatten
 from shoehorn.profiler.plan._graph import evaluate
+from shoehorn.profiler.plan._split import split
 
 ON_CPU = jax.default_backend() == "cpu"
 PRESETS = lax.DotAlgorithmPreset
@@ -199,6 +200,62 @@ def test_the_users_rules_of_promotion_are_not_applied_to_tiles():
         assert check_ways(step, [jnp.ones((6, 4), jnp.bfloat16), np.int32([5, 0, 2])])
 
 
+def random_program(seed):
+    """Of small whole numbers, so that every sum is exact until its one rounding."""
+    rng = np.random.default_rng(seed)
+    dtype, shape = jnp.dtype(rng.choice(FLOATS[:-1])), (64, 8)
+    partitionable, wide = rng.random(2) < 0.5
+
+    def small(x):
+        return jnp.clip(jnp.round(x.astype(np.float32)), -3, 3).astype(dtype)
+
+    def noise(x, w):
+        with jax.threefry_partitionable(bool(partitionable)):
+            bits = jax.random.bits(jax.random.key(seed), shape, np.uint8)
+        return jnp.where(bits > 99, x, -x)
+
+    def through_64_bits(x, w):
+        with jax.enable_x64(bool(wide)):
+            y = x.astype(float) + 2.0**30
+            return small(y - 2.0**30 + x.astype(float))
+
+    def convolved(x, w):
+        images, kernel = x.reshape(4, -1, 8), jnp.stack([w, w.T])
+        y, pull = jax.vjp(
+            lambda k: lax.conv_general_dilated(images, k, (1,), "SAME", None, None, LAYOUT), kernel
+        )
+        return small(small(y).reshape(shape) @ small(pull(images)[0][0]))
+
+    operations = [
+        noise,
+        through_64_bits,
+        convolved,
+        lambda x, w: small(x @ w),
+        lambda x, w: small(x @ small(x.T @ jnp.abs(x))),
+        lambda x, w: x[np.arange(64) * 7 % 64] * jnp.asarray(-1, dtype),
+        lambda x, w: small(jnp.where(x > 0, 2.0, -0.0)),
+    ]
+    chosen = rng.choice(len(operations), 3)
+
+    def program(x, w):
+        for number in chosen:
+            x = operations[number](x, w)
+        return x, x.T @ jnp.abs(x), jnp.where(x > 0, 1.0, -0.0)
+
+    return program, [rng.integers(-3, 4, own).astype(dtype) for own in (shape, (8, 8))]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_of_any_type_has_jits_bits_in_tiles(seed):
+    program, arguments = random_program(seed)
+    tiled = split(flatten(jax.jit(program).trace(*arguments).jaxpr), 900)
+    assert tiled.is_split
+    results = jax.jit(lambda *leaves: results_of(tiled, leaves))(*arguments)
+    for ours, theirs in zip(results, jax.jit(program)(*arguments), strict=True):
+        assert jax.typeof(ours) == jax.typeof(theirs)
+        assert_same_bits(ours, theirs)
+
+
 def factors():
     rng = np.random.default_rng(0)
     return rng.standard_normal((1024 * SCALE, 8), np.float32), rng.standard_normal((8, 512), "f")
@@ -221,11 +278,23 @@ def test_fit_keeps_64_bit_mode_for_the_lines_that_ask_for_it(pool):
 
 def test_fit_fills_a_weak_result_tile_by_tile(pool):
     def step(a, b):
-        return jnp.where(jnp.cumsum(jnp.tanh(a @ b), 1) > 0, 1.0, -0.0)
+        return lax.cummax(jnp.where(a @ b > 0, 1.0, -0.0), 1)
 
-    fitted, arguments = fit(step, int(SCALE * 3.5 * 2**20)), [np.sign(x) for x in factors()]
+    a, b = map(np.sign, factors())
+    fitted, arguments = fit(step, SCALE * 11 << 20), (np.tile(a, (4, 1)), b)
     assert "Split above" in str(fitted.plan(*arguments))
     ours, theirs = fitted(*arguments), jax.jit(step)(*arguments)
     assert ours.weak_type
     assert jax.typeof(ours) == jax.typeof(theirs)
-    assert np.mean(np.signbit(ours) != np.signbit(theirs)) < 0.05
+    assert_same_bits(ours, theirs)
+
+
+def test_weak_state_that_is_updated_in_tiles_on_the_host_becomes_strong(pool):
+    def step(w, x):
+        return w - jax.grad(lambda w: jnp.sin(x @ w).sum())(w)
+
+    fitted = fit(step, SCALE * 3 << 20, offload_state=True, donate_argnums=0)
+    w = fitted(jnp.full((512, 2048 * SCALE), 0.5), np.ones((2, 512), np.float32))
+    assert isinstance(w, HostArray)
+    scaled = fit(lambda w, x: w[:1, :1] * x)(w, jnp.ones((), jnp.bfloat16))
+    assert scaled.dtype == np.float32

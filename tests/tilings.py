@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shoehorn.profiler.plan._axes import Cut, Cuts, Division
@@ -11,6 +12,7 @@ from shoehorn.profiler.plan._flatten import flatten
 from shoehorn.profiler.plan._graph import evaluate
 from shoehorn.profiler.plan._split import Splitter
 from shoehorn.profiler.plan._ways import ways_to_split
+from shoehorn.profiler.runtime._compiler import written
 
 
 def tiled_forms(graph, counts, only=None):
@@ -45,6 +47,21 @@ def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
             assert jax.typeof(ours) == jax.typeof(theirs)
             assert_same_bits(ours, values)
     return tried
+
+
+def results_of(graph, leaves):
+    """Reads and writes the parts as a call would."""
+    env = graph.constants | dict(enumerate(leaves))
+    for value in graph.fetched_parts:
+        array, axis, start = graph.parts[value]
+        stop = start + graph.avals[value].shape[axis]
+        env[value] = jax.lax.slice_in_dim(env[array], start, stop, axis=axis)
+    evaluate(graph.ops, env)
+    for value in graph.stored.intersection(graph.parts):
+        array, axis, start = graph.parts[value]
+        whole = env.get(array, jnp.zeros(graph.avals[array].shape, graph.avals[array].dtype))
+        env[array] = written(axis, whole, start, env[value])
+    return [env[value] for value in graph.returned]
 
 
 def assert_same_bits(ours, theirs):

@@ -76,7 +76,7 @@ def _product(call: Call, left: Any, right: Any) -> Any:
     wide, on_cpu = accumulator_for(dtype), jax.default_backend() == "cpu"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         own = wide if precision.accumulation_type is None else np.dtype(precision.accumulation_type)
-        types = _jax.operand_types(precision, *(x.dtype for x in call.operands), dtype)[:2]
+        types = _jax.operand_types(precision, call.operands[0].dtype, call.operands[1].dtype, dtype)
         # A back end may add in more bits than the algorithm names, as the CPU does.
         if accumulator_for(own) != own or (on_cpu and np.dtype(types[0]).itemsize < 4):
             left, right, precision = left.astype(types[0]), right.astype(types[1]), None

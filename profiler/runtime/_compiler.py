@@ -103,12 +103,7 @@ class Compiler:
 
     def blank(self, aval: Any) -> Executable:
         """Makes an array for a copy to fill."""
-
-        def make() -> tuple[jax.Array]:
-            empty = jax.lax.empty(aval.shape, aval.dtype)
-            return (_jax.convert(aval.dtype, True, empty) if aval.weak_type else empty,)
-
-        return self._plain(aval, make, [], aval, [])
+        return self._plain(aval, lambda: (jax.lax.empty(aval.shape, aval.dtype),), [], aval, [])
 
     def part_reader(self, array: Any, part: Any, axis: int) -> Executable:
         """Of an array and a start."""
@@ -122,7 +117,7 @@ class Compiler:
         """Of an array, a start and a part. It works in place."""
 
         def write(whole: jax.Array, start: jax.Array, rows: jax.Array) -> tuple[jax.Array]:
-            return (jax.lax.dynamic_update_slice_in_dim(whole, rows, start, axis),)
+            return (written(axis, whole, start, rows),)
 
         return self._plain(
             ("write", array, part, axis), write, [array, self.start, part], array, [0]
@@ -268,6 +263,12 @@ class Compiler:
             memory.output_size_in_bytes - memory.alias_size_in_bytes,
             memory.temp_size_in_bytes,
         )
+
+
+def written(axis: int, whole: jax.Array, start: Any, rows: jax.Array) -> jax.Array:
+    """It is as weakly typed as the rows."""
+    updated = jax.lax.dynamic_update_slice_in_dim(whole, rows, start, axis)
+    return _jax.convert(rows.dtype, jax.typeof(rows).weak_type, updated)
 
 
 def _threads() -> ThreadPoolExecutor:

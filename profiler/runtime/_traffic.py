@@ -48,10 +48,13 @@ class Traffic:
 
     def results(self) -> dict[Value, HostArray]:
         graph, lanes = self._graph, self._lanes.items()
-        return {
-            value: HostArray(graph.form(value), {d: lane.blocks[value] for d, lane in lanes})
-            for value in graph.state_below
-        }
+        # An argument that is overwritten in parts stands for its result, whose type may differ.
+        made = {graph.parts[v].array: v for v in graph.results if v in graph.parts}
+        results = {}
+        for value in graph.state_below:
+            form = graph.form(value).update(weak_type=graph.avals[made.get(value, value)].weak_type)
+            results[value] = HostArray(form, {device: lane.blocks[value] for device, lane in lanes})
+        return results
 
     def close(self, *, failed: bool) -> None:
         """After this, no copy touches a block of the step or an array of the caller's."""
