@@ -26,7 +26,7 @@ with mock.patch.dict(os.environ, QUICK_FLAGS):
     install()
 jax.config.update("jax_default_matmul_precision", "highest")
 # LLVM's passes are a third of a plan's cost, and come after XLA has fused and assigned buffers.
-# Commands and programs that run in a process of their own still get them.
+# A process of its own still gets them, unless its test asks for `quick_compiler`.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
@@ -41,7 +41,8 @@ def pool():
 @pytest.fixture
 def quick_compiler():
     """For the processes that the test starts."""
-    with mock.patch.dict(os.environ, QUICK_FLAGS):
+    unoptimised = {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.default_backend() == "cpu")}
+    with mock.patch.dict(os.environ, QUICK_FLAGS | unoptimised):
         yield
 
 

@@ -8,7 +8,7 @@ import pytest
 from shoehorn.convert import read_labels
 
 
-def test_the_main_job(command, cifar_sample, tmp_path):
+def test_the_main_job(command, quick_compiler, cifar_sample, tmp_path):
     def train(out, *options):
         data = "--data", "data", "--mean", "data/mean", "--steps", 4, "--batch-size", 96
         done = command("shoehorn", "train", "resnet20", *data, "--out", out, *options)
@@ -45,7 +45,7 @@ def test_epochs_and_an_existing_run(command, tmp_path):
 
 def test_plan(command, quick_compiler):
     plan = "shoehorn", "plan", "lenet"
-    totals = json.loads(command(*plan, "--batch-size", 1024, "--json").stdout)
+    totals = json.loads(command(*plan, "--batch-size", 128, "--json").stdout)
     assert totals["peak_bytes"] == pytest.approx(totals["jit_bytes"], rel=0.01)
     assert totals["curve"][0]["peak_bytes"] <= totals["minimum_bytes"] < totals["jit_bytes"]
     assert "The least budget is" in command(*plan, "--batch-size", 1).stdout

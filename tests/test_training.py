@@ -68,7 +68,7 @@ def assert_same_run(run, other, **tolerance):
 
 
 def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
-    train, unbroken, tmp_path, monkeypatch
+    train, unbroken, tmp_path, monkeypatch, quick_compiler
 ):
     run = tmp_path / "run"
     # As in this process. A GPU would otherwise multiply in TF32.
