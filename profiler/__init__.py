@@ -7,7 +7,7 @@ __all__ = ["BudgetError", "HostArray", "fit", "install", "profile", "split"]
 
 # Each is imported when it is first used, so that `pool` can be imported without JAX.
 _MODULES = {
-    "BudgetError": ".runtime._room",
+    "BudgetError": "._fit",
     "HostArray": ".runtime._host_array",
     "fit": ".runtime._fit",
     "install": ".pool._pool",
@@ -16,12 +16,12 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from ._fit import BudgetError
     from .cluster._split import split
     from .pool._pool import install
     from .record._profile import profile
     from .runtime._fit import fit
     from .runtime._host_array import HostArray
-    from .runtime._room import BudgetError
 else:
 
     def __getattr__(name: str) -> Any:

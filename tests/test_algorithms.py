@@ -10,7 +10,7 @@ from steps import assert_same, on_host
 from test_planner import Estimates, graph_of, replay
 
 from shoehorn.profiler import fit, install, profile
-from shoehorn.profiler.plan._actions import Stage
+from shoehorn.profiler._ir.schedule import Stage
 from shoehorn.profiler.plan._planner import Planner
 
 IMAGES, KERNEL = (64, 56, 56, 128), (5, 5, 128, 128)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from shoehorn.profiler.runtime._dataflow import forwarded_inputs, outputs_feeding_rest
+from shoehorn.profiler._fit.dataflow import forwarded_inputs, outputs_feeding_rest
 
 
 @jax.checkpoint

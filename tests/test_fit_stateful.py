@@ -8,9 +8,9 @@ from jax import lax
 from split_steps import SCALE
 
 from shoehorn.profiler import BudgetError, fit
-from shoehorn.profiler.plan._flatten import flatten
-from shoehorn.profiler.plan._nodes import group_into_nodes
-from shoehorn.profiler.plan._pruning import last_chances_to_recompute
+from shoehorn.profiler._ir.from_jaxpr import flatten
+from shoehorn.profiler._passes.fuse import group_into_nodes
+from shoehorn.profiler._passes.prune import last_chances_to_recompute
 
 SHAPE = 256 * SCALE, 256
 

@@ -12,10 +12,10 @@ from batch_losses import KEPT, arguments, network, step_of
 from jax import lax
 from steps import assert_same
 
+from shoehorn.profiler._ir.graph import evaluate
 from shoehorn.profiler.cluster import _totals
 from shoehorn.profiler.cluster._roles import Role
 from shoehorn.profiler.cluster._trace import TrainingStep
-from shoehorn.profiler.plan._graph import evaluate
 
 
 def in_microbatches(step, state, batch, parts):

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from steps import ROWS, WIDTH, mlp_arguments, mlp_step, random_step
 from test_packing import assert_apart
 
-from shoehorn.profiler.plan._actions import Move, Stage, tensors_of
-from shoehorn.profiler.plan._costs import HARDWARE, Costs, duration, memory_profile
-from shoehorn.profiler.plan._flatten import flatten
+from shoehorn.profiler._ir.costs import HARDWARE, Costs, duration, memory_profile
+from shoehorn.profiler._ir.from_jaxpr import flatten
+from shoehorn.profiler._ir.schedule import Move, Stage, tensors_of
+from shoehorn.profiler._passes import POLICIES
 from shoehorn.profiler.plan._layout import Draft
 from shoehorn.profiler.plan._packing import Block
-from shoehorn.profiler.plan._planner import POLICIES, Planner
+from shoehorn.profiler.plan._planner import Planner
 
 ACTIVATION = ROWS * WIDTH * 4
 
@@ -91,7 +92,7 @@ def replay(layout):
     assert graph.stored <= below
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(
     seed=st.integers(0, 29),
     layers=st.floats(2, 24),

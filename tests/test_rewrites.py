@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from shoehorn.profiler.plan._flatten import flatten
-from shoehorn.profiler.plan._graph import evaluate
+from shoehorn.profiler._ir.from_jaxpr import flatten
+from shoehorn.profiler._ir.graph import evaluate
 
 
 def assert_rewritten(function, primitive, *arguments):

@@ -14,9 +14,9 @@ from test_planner import Estimates, graph_of, replay
 from tilings import results_of
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
-from shoehorn.profiler.plan._branches import open_branches
+from shoehorn.profiler._passes.simplify import open_branches
+from shoehorn.profiler._passes.tile.unroll import split
 from shoehorn.profiler.plan._planner import Planner
-from shoehorn.profiler.plan._split import split
 
 MIB = SCALE << 20
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from tilings import check_ways
 
-from shoehorn.profiler.plan._ways import _RULES
+from shoehorn.profiler._passes.tile.rules import _RULES
 
 
 def whole_numbers(rng, *shape):

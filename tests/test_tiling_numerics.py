@@ -11,9 +11,9 @@ from split_steps import SCALE
 from tilings import assert_same_bits, check_ways, results_of, tiled_forms
 
 from shoehorn.profiler import HostArray, fit
-from shoehorn.profiler.plan._flatten import flatten
-from shoehorn.profiler.plan._graph import evaluate
-from shoehorn.profiler.plan._split import split
+from shoehorn.profiler._ir.from_jaxpr import flatten
+from shoehorn.profiler._ir.graph import evaluate
+from shoehorn.profiler._passes.tile.unroll import split
 
 ON_CPU = jax.default_backend() == "cpu"
 PRESETS = lax.DotAlgorithmPreset

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoehorn.profiler.plan._axes import Cut, Cuts, Division
-from shoehorn.profiler.plan._flatten import flatten
-from shoehorn.profiler.plan._graph import evaluate
-from shoehorn.profiler.plan._split import Splitter
-from shoehorn.profiler.plan._ways import ways_to_split
+from shoehorn.profiler._ir.from_jaxpr import flatten
+from shoehorn.profiler._ir.graph import evaluate
+from shoehorn.profiler._passes.tile.axes import Cut, Cuts, Division
+from shoehorn.profiler._passes.tile.rules import tiling_rules
+from shoehorn.profiler._passes.tile.unroll import Splitter
 from shoehorn.profiler.runtime._compiler import written
 
 
 def tiled_forms(graph, counts, only=None):
     for op, count in itertools.product(graph.ops, counts):
-        for way in ways_to_split(graph, op):
+        for way in tiling_rules(graph, op):
             if not only or only(op, way):
                 cuts = {op: Cut(way, Division(count), 0)}
                 whole = frozenset(op.outputs)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import jax
 
+from .._fit import BudgetError
 from .._sizes import format_size
 from ..pool._pool import arena_of
-from ..runtime._room import BudgetError
 from ._cluster import Cluster
 from ._fitting import TooSmallError
 from ._layers import find_layers

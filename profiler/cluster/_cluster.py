@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from .._ir import HARDWARE, Hardware
 from .._sizes import parse_size
-from ..plan._costs import HARDWARE, Hardware
 
 Description = str | os.PathLike[str] | Mapping[str, Any]
 

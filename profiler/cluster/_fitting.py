@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from .. import _jax
+from .._fit import BudgetError
+from .._ir import Op, evaluate
 from .._sizes import format_size
-from ..plan._graph import Op, evaluate
 from ..plan._summary import Plan
 from ..pool._pool import arena_of, one_step_at_a_time
 from ..runtime._arguments import Arguments
 from ..runtime._chooser import Wishes
-from ..runtime._room import BudgetError
 from ..runtime._step import Step
 from . import _totals
 from ._prices import Means

@@ -13,10 +13,8 @@ from itertools import pairwise
 import jax.numpy as jnp
 import numpy as np
 
-from ..plan._actions import Stage
-from ..plan._graph import Graph, Op, Value, needed_ops
-from ..plan._nodes import group_into_nodes
-from ..plan._primitives import CHEAP, work
+from .._ir import CHEAP, Graph, Op, Stage, Value, needed_ops, work
+from .._passes import group_into_nodes
 from ._roles import Role, Roles
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan._planner import Policy
+from .._passes import Policy
 from ._cluster import Cluster
 from ._tables import Floats, Tables
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..plan._graph import Value, size_of
+from .._ir import Value, size_of
 from ._microbatches import SAME
 from ._roles import Role
 from ._tasks import COUNT, Send, Task, Tasks

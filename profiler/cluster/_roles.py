@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import _jax
-from ..plan._graph import Graph, Op, Value, needed_ops
+from .._ir import Graph, Op, Value, needed_ops
 from ._microbatches import Microbatch, UnsplittableError
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _jax
+from .._passes import Policy, check_policy
 from .._sizes import Size, parse_size
-from ..plan._planner import Policy, check_policy
 from ..pool._pool import install
 from . import _account
 from ._choice import Choice, Chooser

@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan._actions import Stage
-from ..plan._costs import Hardware, work_of
-from ..plan._graph import Value, size_of
-from ..plan._primitives import work
+from .._ir import Hardware, Stage, Value, size_of, work, work_of
 from ._layers import Layers
 from ._roles import Role
 from ._trace import TrainingStep

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..plan._graph import Op, Value, needed_ops
+from .._ir import Op, Value, needed_ops
 from ._layers import Layers
 from ._roles import Counting, Role, Roles
 

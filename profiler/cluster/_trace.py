@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from .. import _jax
-from ..plan._graph import Graph, Op, Value
-from ..plan._stateful import draws_without_key
+from .._fit import refusing_lost_updates
+from .._ir import Graph, Op, Value, draws_without_key
 from ..runtime._arguments import traceable
-from ..runtime._nnx import refusing_lost_updates
 from ._microbatches import Batch, UnsplittableError
 from ._roles import Roles, find_roles
 

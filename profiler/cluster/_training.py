@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
-from ..plan._graph import Value
+from .._ir import Value
 from ..runtime._arguments import in_pool
 from ..runtime._peers import Peers
 from . import _links

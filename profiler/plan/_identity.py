@@ -6,8 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from ._actions import Stage
-from ._graph import Graph, Op, Operand, Value
+from .._ir import Graph, Op, Operand, Stage, Value
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 

@@ -4,10 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ._actions import Action, Copy, Move, Schedule, Stage
-from ._copies import overlap_copies
-from ._costs import Costs, Meter, duration, memory_profile
-from ._graph import Graph, Value
+from .._ir import (
+    Action,
+    Copy,
+    Costs,
+    Graph,
+    Meter,
+    Move,
+    Schedule,
+    Stage,
+    Value,
+    duration,
+    edge_bytes,
+    memory_profile,
+)
+from .._passes import overlap_copies
 from ._placement import Placement, place
 from ._stages import Cutter
 
@@ -141,7 +152,3 @@ class Draft:
 
     def _stages(self, runs: Sequence[range]) -> dict[Stage, range]:
         return {stage: run for run in runs if isinstance(stage := self.cutter.merge(run), Stage)}
-
-
-def edge_bytes(graph: Graph, node: Stage) -> int:
-    return sum(graph.new_bytes[value] for value in node.reads + node.writes)

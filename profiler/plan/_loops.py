@@ -18,9 +18,7 @@ import jax
 from jax import lax
 
 from .. import _jax
-from ._flatten import Builder, flatten
-from ._graph import Graph, Op, Operand, Value, evaluate, needed_ops
-from ._primitives import CHEAP
+from .._ir import CHEAP, Builder, Graph, Op, Operand, Value, evaluate, flatten, needed_ops
 
 _PIECES_IN_ROOM = 8
 _MOST_PIECES = 128

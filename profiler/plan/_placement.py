@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._ir import Graph, Schedule, Stage, Value, tensors_of
 from ..pool._arena import padded
-from ._actions import Schedule, Stage, tensors_of
-from ._graph import Graph, Value
 from ._packing import Block, pack
 
 _Key = tuple[int, Value | None]

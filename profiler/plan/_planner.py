@@ -5,21 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
-from ._actions import Schedule
-from ._algorithms import find_algorithms
-from ._costs import Costs, Hardware, Meter, memory_profile
-from ._evict import Rule, evict_to_fit
-from ._graph import Graph
-from ._layout import Draft, Layout, edge_bytes
+from .._ir import Costs, Graph, Hardware, Meter, Schedule, edge_bytes, memory_profile
+from .._passes import Heuristic, Policy, evict_to_fit, find_algorithms
+from ._layout import Draft, Layout
 from ._prepare import Prepared, Preparer
 from ._search import MARGINS, Evictor, closer_costs, search, ways_to_keep_state
 from ._segments import recompute_segments
 from ._stages import Cutter
-
-Policy = Literal["auto", "recompute", "offload", "none"]
-POLICIES: tuple[Policy, ...] = get_args(Policy)
 
 _WEIGHTS = ((1, 1), (0.5, 1), (0.25, 1), (0.5, 3))
 _LEANEST_WITHIN, _LEANEST_OF_PIECES_WITHIN = 0.01, 0.08
@@ -32,11 +26,6 @@ _MOST_TRIES = 3
 _MOST_VALUES_WEIGHED = 1000
 # Past this many nodes, a split step isn't worth the time to compare all the evictors on it.
 _MOST_PIECES_COMPARED = 1200
-
-
-def check_policy(policy: Policy) -> None:
-    if policy not in POLICIES:
-        raise ValueError(f"The policy {policy!r} is not one of {', '.join(POLICIES)}.")
 
 
 class _Leanest(NamedTuple):
@@ -182,7 +171,7 @@ class Planner:
             else:
                 low = room + 1
             room = (low + high) // 2
-        leanest = leanest or evict_to_fit(graph, nodes, costs, high, Rule(False, 0)) or nodes
+        leanest = leanest or evict_to_fit(graph, nodes, costs, high, Heuristic(False, 0)) or nodes
         draft = Draft.of(graph, leanest, costs, high)
         layout = draft.compiled(high, self._meter, tuned=False)
         return _Leanest(prepared, draft, _marked(layout, prepared))
@@ -195,9 +184,12 @@ class Planner:
     def _evictors(self, prepared: Prepared, *, few: bool = False) -> list[Evictor]:
         lower_tier_bytes = self._lower_tier_bytes()
         if self._policy in ("offload", "none"):
-            return [partial(evict_to_fit, rule=Rule(False, lower_tier_bytes))]
+            return [partial(evict_to_fit, heuristic=Heuristic(False, lower_tier_bytes))]
         evictors: list[Evictor] = [
-            partial(evict_to_fit, rule=Rule(True, offloadable, distance_power, dependents_weight))
+            partial(
+                evict_to_fit,
+                heuristic=Heuristic(True, offloadable, distance_power, dependents_weight),
+            )
             for offloadable in dict.fromkeys((lower_tier_bytes, 0))
             for distance_power, dependents_weight in _WEIGHTS
         ]

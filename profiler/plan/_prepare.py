@@ -4,15 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from ._actions import Stage, tensors_of
-from ._branches import open_branches
-from ._costs import Hardware, memory_profile
-from ._graph import Graph
-from ._layout import edge_bytes
+from .._ir import Graph, Hardware, Stage, edge_bytes, memory_profile, tensors_of
+from .._passes import group_into_nodes, open_branches, order_for_memory
+from .._passes.tile import split
 from ._loops import open_loops
-from ._nodes import group_into_nodes
-from ._order import order_for_memory
-from ._split import split
 
 _PIECES_IN_ROOM = (2, 4, 8, 16, 32, 64)
 _LEAST_SHRINKING = 0.87

@@ -11,12 +11,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 
-from ._actions import Action, Stage
-from ._algorithms import Algorithms
-from ._costs import Costs, Meter
-from ._graph import Graph
+from .._ir import LIBRARY_CALLS, Action, Costs, Graph, Meter, Stage
+from .._passes import Algorithms
 from ._layout import Draft, Layout
-from ._primitives import LIBRARY_CALLS
 
 MARGINS = (0.08, 0.04, 0.015, 0.0, 0.12, 0.18, 0.26)
 """Shares of the room. Evictors are compared at the first at which any of them fits."""

@@ -11,10 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ._actions import Action, Stage, Tensor, live_bytes, tensors_of
-from ._costs import Costs, memory_profile
-from ._graph import Graph, Value
-from ._pruning import keep_what_fits, last_chances_to_recompute
+from .._ir import Action, Costs, Graph, Stage, Tensor, Value, live_bytes, memory_profile, tensors_of
+from .._passes import keep_what_fits, last_chances_to_recompute
 
 _SEGMENTS_IN_ROOM = (2, 3, 5, 8)
 

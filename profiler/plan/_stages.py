@@ -10,10 +10,20 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-from ._actions import Action, Copy, Schedule, Stage, Tensor, make_stage, tensors_of
-from ._costs import Costs
-from ._graph import Graph, Op
-from ._primitives import LIBRARY_CALLS, LOOPS
+from .._ir import (
+    LIBRARY_CALLS,
+    LOOPS,
+    Action,
+    Copy,
+    Costs,
+    Graph,
+    Op,
+    Schedule,
+    Stage,
+    Tensor,
+    make_stage,
+    tensors_of,
+)
 from ._repeats import cut_into_repeats, join_frequent_pairs
 
 _MOST_NODES = 128

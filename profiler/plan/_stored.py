@@ -3,8 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from ._actions import Action, Copy, Move, Stage, make_stage
-from ._costs import Costs, Hardware, Meter
+from .._ir import Action, Copy, Costs, Hardware, Meter, Move, Stage, make_stage
 from ._layout import Layout
 from ._placement import place
 from ._planner import Planner

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._ir import Costs, Graph, Op, Stage, duration, memory_profile
 from .._sizes import format_size
-from ._actions import Stage
-from ._costs import Costs, duration, memory_profile
-from ._graph import Graph, Op
 from ._layout import Layout
 
 # What the host spends on each argument and result, outside the stages.

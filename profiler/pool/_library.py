@@ -91,6 +91,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuda_fence": (c_int, c_void_p, c_void_p),
     "cuda_synchronize": (c_int, c_void_p),
     "file_move": (c_int, c_void_p, c_bool, c_size_t, c_size_t, c_size_t),
+    "set_spill_file": (None, c_void_p),
 }
 _EXCEPTIONS = {
     errno.ENOMEM: MemoryError,

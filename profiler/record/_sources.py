@@ -37,16 +37,16 @@ def wrapper_frame() -> Frame | None:
     """Of a library's own `jit` or the like, between the user's innermost line and this call."""
     for frame, line in traceback.walk_stack(None):
         path = frame.f_code.co_filename
-        if any(part in path for part in WRAPPER_FILES) and not _is_own(path):
+        if any(part in path for part in WRAPPER_FILES) and not is_own_file(path):
             return Frame(path, line, frame.f_code.co_qualname, "", False)
-        if _is_own(path):
+        if is_own_file(path):
             break
     return None
 
 
 @lru_cache(1 << 16)
 def _frame(path: str, line: int, function: str) -> Frame | None:
-    is_own = _is_own(path)
+    is_own = is_own_file(path)
     if is_own is None:
         return None
     text = linecache.getline(path, line).strip()[:_LONGEST_TEXT] if is_own else ""
@@ -56,7 +56,7 @@ def _frame(path: str, line: int, function: str) -> Frame | None:
 
 
 @lru_cache(4096)
-def _is_own(file: str) -> bool | None:
+def is_own_file(file: str) -> bool | None:
     """None for a file that isn't shown at all."""
     path = PurePath(file)
     if file.startswith("<frozen") or path.is_relative_to(_PROFILER):

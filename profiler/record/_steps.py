@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import _jax
-from ..plan._actions import Copy, Move, Stage, tensors_of
-from ..plan._costs import duration
-from ..plan._graph import OP_SCOPE, Graph, Op, Value
+from .._ir import LOOPS, OP_SCOPE, Copy, Graph, Move, Op, Stage, Value, duration, tensors_of
 from ..plan._layout import Layout
-from ..plan._primitives import LOOPS
 from ..plan._summary import Row, rows_of
 from ..report._format import COPIED_IN, Buffer, Fate, Label, Program, Request, line_of
 from ..report._scopes import plain_scope, role_of

@@ -9,12 +9,11 @@ from functools import cached_property
 import jax
 
 from .. import _jax
+from .._ir import CONVOLUTION, LIBRARY_CALLS, Graph, Stage, Value, can_be_tried, make_stage
+from .._passes import Policy
 from .._sizes import Share, format_size
-from ..plan._actions import Stage, make_stage
-from ..plan._graph import Graph, Value
 from ..plan._layout import Layout
-from ..plan._planner import Planner, Policy
-from ..plan._primitives import CONVOLUTION, LIBRARY_CALLS, can_be_tried
+from ..plan._planner import Planner
 from ..plan._stored import from_values, to_values
 from ..plan._summary import Plan, summarise, summarise_whole
 from ..pool._arena import padded

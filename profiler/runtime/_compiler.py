@@ -12,15 +12,12 @@ import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from .. import _jax
-from ..plan._actions import Stage
-from ..plan._graph import Graph
+from .._ir import LIBRARY_CALLS, Graph, Stage, evaluate_on_mesh
+from .._passes import ops_to_compile
 from ..plan._identity import Identities
-from ..plan._primitives import LIBRARY_CALLS
-from ..plan._regions import evaluate_on_mesh
 from ..pool._arena import ceiling
 from ..pool._library import UNLIMITED
 from ._devices import Devices
-from ._tuning import ops_to_compile
 
 # A recomputed bfloat16 value must round as the first one did, wherever the stages are cut.
 _STAGE_OPTIONS = {"xla_allow_excess_precision": False}

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from ..plan._actions import Action, Copy, Move, Stage, tensors_of
-from ..plan._graph import Value
+from .._ir import Action, Copy, Move, Stage, Value, tensors_of
 from ..plan._planner import Layout
 from ..pool._arena import Arena, as_ranges, padded
 from ..pool._library import native

@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar, overload
 import jax
 
 from .. import _jax
+from .._fit import refuse_opaque_objects, refusing_lost_updates
 from .._nnx_form import fit_options
+from .._passes import Policy, check_policy
 from .._sizes import Share, Size, parse_budget
-from ..plan._planner import Policy, check_policy
 from ..plan._summary import Plan
 from ..pool._pool import install, one_step_at_a_time
 from ._arguments import Arguments, traceable
 from ._chooser import Wishes
-from ._nnx import refuse_opaque_objects, refusing_lost_updates
 from ._share import RisingShare
 from ._step import Step
 

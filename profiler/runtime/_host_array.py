@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..plan._graph import shape_on_device
+from .._ir import shape_on_device
 from ..pool._links import LowerBlock
 from ..pool._pool import one_step_at_a_time
 

@@ -13,14 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from ..plan._actions import Stage
-from ..plan._costs import HARDWARE
-from ..plan._graph import Graph, size_of
-from ..plan._primitives import can_be_tried
+from .._ir import HARDWARE, Graph, Stage, can_be_tried, size_of
+from .._passes import OTHER_PICKS
 from ..pool._pool import arena_of, link_below
 from ._cache import DiskCache
 from ._compiler import Compiler, Executable
-from ._tuning import OTHER_PICKS
 
 _LINK_TRIAL_BYTES = 16 << 20
 _LINK_TRIALS = 8

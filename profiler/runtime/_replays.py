@@ -9,10 +9,8 @@ that keeps the GPU busy without them gets none.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..plan._actions import Stage
-from ..plan._costs import duration
+from .._ir import Stage, duration, operations_run
 from ..plan._layout import Layout
-from ..plan._primitives import operations_run
 from ._meter import DeviceMeter, Timing
 
 # A little more than the host takes to launch them. Several operations fuse into a kernel.

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from .._fit import BudgetError
+from .._passes import Policy
 from .._sizes import format_size
 from ..plan._layout import Layout
-from ..plan._planner import Policy
 from ..pool._pool import host_limit
 from ._devices import Devices
 
@@ -14,20 +15,6 @@ _ROUNDING_PAGES = 4
 _LEAST_SLACK_PAGES = 3
 _USUAL_SLACK = 24 << 20
 _MOST_SLACK_SHARE = 1 / 8
-
-
-class BudgetError(ValueError):
-    """A step can't run within its budget. Nothing has run, and nothing was donated."""
-
-    minimum_bytes: int
-    """A budget that does work."""
-
-    def __init__(self, message: str, minimum_bytes: int) -> None:
-        super().__init__(message, minimum_bytes)
-        self.minimum_bytes = minimum_bytes
-
-    def __str__(self) -> str:
-        return self.args[0]
 
 
 def left_in_pool(devices: Devices, limit: int | None = None) -> int:

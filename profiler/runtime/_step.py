@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from .. import _jax
-from ..plan._flatten import flatten
-from ..plan._graph import Value, size_of
+from .._fit import BudgetError
+from .._ir import Value, flatten, size_of
 from ..plan._summary import Plan
 from ..pool._library import enter, leave
 from ..record._recorder import active_calls, planning
@@ -19,7 +19,6 @@ from ._chooser import Choice, Chooser, Wishes
 from ._compiler import Compiler, Executable
 from ._devices import Devices
 from ._executor import Executor
-from ._room import BudgetError
 from ._share import SHORT_CALL_FIRST, RisingShare
 
 # Where a curve has its points between the least budget and jax.jit's need.

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from ..plan._actions import Copy, Move
-from ..plan._graph import Graph, Value
+from .._ir import Copy, Graph, Move, Value
 from ..pool._links import LowerBlock
 from ..pool._pool import link_below
 from ._devices import shard_of

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from jax import lax
 
-from ...plan._graph import Graph, Op
-from ...plan._way import Way
-from ...plan._ways import all_ways
+from ..._ir import Graph, Op
+from ..._passes.tile import TilingRule, all_rules
 
 SUM = "reduce_sum"
 
@@ -64,7 +63,7 @@ def find_tiling(graph: Graph, op: Op, known: Axes, batch_size: int) -> Tiling | 
     stride = strides.pop()
     if tiling := _whole_batches_side_by_side(graph, op, known, batch_size * stride):
         return tiling
-    for way in all_ways(graph, op):
+    for way in all_rules(graph, op):
         axes = tuple(
             None if a is None else BatchAxis(a, stride) for a in way.operands + way.outputs
         )
@@ -84,13 +83,13 @@ def agree(known: Sequence[BatchAxis | None], axes: Sequence[BatchAxis | None]) -
     return all(own is None or own == axis for own, axis in zip(known, axes, strict=True))
 
 
-def _reduction(op: Op, way: Way) -> str | None:
+def _reduction(op: Op, way: TilingRule) -> str | None:
     if op.name.startswith("reduce_"):
         return op.name
     return SUM if way.fold is lax.add else _SCATTER_REDUCTIONS.get(op.name)
 
 
-def _reads_its_own_place(graph: Graph, op: Op, way: Way) -> bool:
+def _reads_its_own_place(graph: Graph, op: Op, way: TilingRule) -> bool:
     """A window, a shift or a stride along the axis would read other examples."""
     if not way.reach:
         return True

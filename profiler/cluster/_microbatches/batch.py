@@ -4,11 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ... import _jax
-from ...plan._branches import select_among_branches
-from ...plan._flatten import Builder, flatten
-from ...plan._graph import Graph, Op, Value
+from ..._ir import Builder, Graph, Op, Value, flatten, operations_run
+from ..._passes import select_among_branches
 from ...plan._loops import unroll
-from ...plan._primitives import operations_run
 from .axes import BatchAxis
 from .errors import UnsplittableError
 from .flow import Flow

@@ -3,8 +3,7 @@
 They are the one thing that a microbatch may have for itself, as in every pipeline.
 """
 
-from ...plan._graph import Op, Value
-from ...plan._primitives import VIEWS
+from ..._ir import VIEWS, Op, Value
 from .flow import Flow
 from .scopes import is_cotangent
 

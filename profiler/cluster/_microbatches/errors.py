@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...plan._graph import Op, Value
+from ..._ir import Op, Value
 
 USE_A_MESH = "Or shard its arguments over a mesh, and give it to fit."
 

@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...plan._graph import Graph, Op, Operand, Value
-from ...plan._primitives import CONVOLUTION, LOOPS
-from ...plan._ways import has_rule
+from ..._ir import CONVOLUTION, LOOPS, Graph, Op, Operand, Value
+from ..._passes.tile import has_rule
 from .axes import Axes, BatchAxis, Tiling, find_tiling
 from .errors import USE_A_MESH, UnsplittableError, inside
 from .loops import Body, Loop

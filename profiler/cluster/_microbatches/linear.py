@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from ...plan._graph import Graph, Op
-from ...plan._primitives import LIBRARY_CALLS, VIEWS
+from ..._ir import LIBRARY_CALLS, VIEWS, Graph, Op
 
 _OF_FIRST_OPERAND = VIEWS | frozenset(
     """

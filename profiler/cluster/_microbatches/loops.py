@@ -9,8 +9,7 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ...plan._flatten import flatten
-from ...plan._graph import Graph, Op, Value
+from ..._ir import Graph, Op, Value, flatten
 
 BodyFunction = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
 """Of the operands that stay the same, the carry, and one slice of what is scanned over."""

@@ -13,8 +13,8 @@ from typing import Any
 from jax.extend import core
 
 from ... import _jax
-from ...plan._graph import Graph, Op
-from ...plan._ways_random import is_elementwise_generator
+from ..._ir import Graph, Op
+from ..._passes.tile import is_elementwise_generator
 from .axes import Axes, BatchAxis, Tiling, agree
 
 _OF_MATRICES = frozenset(

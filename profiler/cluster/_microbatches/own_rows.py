@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from ...plan._graph import Op, Operand, Value, evaluate, needed_ops
+from ..._ir import Op, Operand, Value, evaluate, needed_ops
 from .axes import Axes, BatchAxis, Tiling, agree
 
 if TYPE_CHECKING:

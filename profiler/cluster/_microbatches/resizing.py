@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...plan._graph import Op
-from ...plan._way import Call, with_item
-from ...plan._ways_random import draw_at
+from ..._ir import Op
+from ..._passes.tile import Call, draw_at, with_item
 from .axes import BatchAxis, Tiling
 
 

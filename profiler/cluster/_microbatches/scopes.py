@@ -1,7 +1,7 @@
 """What autodiff's named scopes say about an operation."""
 
 from ... import _jax
-from ...plan._graph import Op
+from ..._ir import Op
 
 
 def is_differentiated(op: Op) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ...plan._graph import Graph, Op, Operand, Value
+from ..._ir import Graph, Op, Operand, Value
 from .axes import SUM
 from .sums import Kind, Sums
 from .writer import Writer

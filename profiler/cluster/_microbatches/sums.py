@@ -13,8 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ...plan._graph import Op, Operand, Value
-from ...plan._primitives import work
+from ..._ir import Op, Operand, Value, work
 from .axes import SUM
 from .batch_norm import is_batch_norm
 from .errors import USE_A_MESH, UnsplittableError, inside

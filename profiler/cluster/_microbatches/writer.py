@@ -16,11 +16,8 @@ from jax import lax
 from jax.extend import core
 
 from ... import _jax
-from ...plan._accumulators import accumulator_for, unrounded
-from ...plan._flatten import Builder
-from ...plan._graph import Graph, Op, Operand, Value, evaluate
-from ...plan._way import Call
-from ...plan._ways import call_of
+from ..._ir import Builder, Graph, Op, Operand, Value, accumulator_for, evaluate
+from ..._passes.tile import Call, call_of, unrounded
 from .axes import POSITIONAL, SUM, BatchAxis, Tiling
 from .errors import UnsplittableError
 from .flow import LoopFlow, inner_axis, outer_axis, predicate_axis

@@ -114,12 +114,12 @@ void Device::SetLasts(Handle stream, bool lasts) {
   on_host_.order.SetLasts(stream, lasts);
 }
 
-Result Device::StartCopy(bool to_host, size_t device_address, size_t host_address, size_t size,
-                         Handle* ticket) {
+Result Device::StartCopy(Handle stream, bool to_host, size_t device_address, size_t host_address,
+                         size_t size, Handle* ticket) {
   InContext in(context_);
   Handle lane = lanes_[to_host];
   if (Result result = driver().EventCreate(ticket, kUntimed)) return result;
-  Result result = driver().EventRecord(*ticket, compute);
+  Result result = driver().EventRecord(*ticket, stream);
   if (!result) result = driver().StreamWaitEvent(lane, *ticket, 0);
   if (!result) {
     result = to_host ? Copy(host_address, device_address, size, lane)
@@ -133,9 +133,9 @@ Result Device::StartCopy(bool to_host, size_t device_address, size_t host_addres
   return result;
 }
 
-Result Device::Fence(Handle ticket) {
+Result Device::Fence(Handle stream, Handle ticket) {
   InContext in(context_);
-  Result result = waits_.Wait(compute, ticket);
+  Result result = waits_.Wait(stream, ticket);
   driver().EventDestroy(ticket);
   return result;
 }

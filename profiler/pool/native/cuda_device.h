@@ -28,11 +28,11 @@ class Device {
   Result Synchronize(Handle stream);
   void SetLasts(Handle stream, bool lasts);
 
-  // The copy starts after all that is on the compute stream now. The host doesn't wait.
-  Result StartCopy(bool to_host, size_t device_address, size_t host_address, size_t size,
-                   Handle* ticket);
-  // What goes on the compute stream from now on runs after the copy. Uses the ticket up.
-  Result Fence(Handle ticket);
+  // The copy starts after all that is on the stream now. The host doesn't wait.
+  Result StartCopy(Handle stream, bool to_host, size_t device_address, size_t host_address,
+                   size_t size, Handle* ticket);
+  // What goes on the stream from now on runs after the copy. Uses the ticket up.
+  Result Fence(Handle stream, Handle ticket);
   // The host waits for the compute stream and for all copies.
   Result Synchronize();
   // The journal gets the time of every fence so far.

@@ -107,9 +107,12 @@ EXPORT void* shoehorn_cuda_stream(int ordinal) {
 }
 EXPORT int shoehorn_cuda_copy(Tier* tier, bool to_host, size_t device_address, size_t host_address,
                               size_t size, cuda::Handle* ticket) {
-  return tier->gpu->StartCopy(to_host, device_address, host_address, size, ticket);
+  cuda::Device* gpu = tier->gpu;
+  return gpu->StartCopy(gpu->compute, to_host, device_address, host_address, size, ticket);
 }
-EXPORT int shoehorn_cuda_fence(Tier* tier, cuda::Handle ticket) { return tier->gpu->Fence(ticket); }
+EXPORT int shoehorn_cuda_fence(Tier* tier, cuda::Handle ticket) {
+  return tier->gpu->Fence(tier->gpu->compute, ticket);
+}
 EXPORT int shoehorn_cuda_synchronize(Tier* tier) { return tier->gpu->Synchronize(); }
 
 EXPORT int shoehorn_file_move(Tier* tier, bool to_file, size_t host_address, size_t offset,

@@ -1,0 +1,37 @@
+"""The options under which XLA keeps to a schedule."""
+
+import os
+import re
+from typing import Any
+
+import jax
+
+from .device import Devices
+
+# The autotuner pads each of its buffers with 16 MiB of guards. They can be thin, but must stay:
+# without them, a launch that is refused one block never frees those that it already got.
+_THIN_GUARDS = {"xla_gpu_redzone_padding_bytes": 32 << 10}
+
+_PASSES = "xla_disable_hlo_passes"
+
+
+def compiler_options(devices: Devices, users: dict[str, Any]) -> dict[str, Any]:
+    """The user's own win, and the user's disabled passes stay disabled."""
+    # A recomputed bfloat16 value must round as the first one did.
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    # XLA would rematerialise too, by its own idea of the device's size.
+    disabled = ["rematerialization"]
+    if devices.is_gpu:
+        options |= _THIN_GUARDS
+        if not devices.mesh:
+            # It spends memory to hide collectives, and there are none.
+            options["xla_gpu_enable_latency_hiding_scheduler"] = False
+    else:
+        # The default order keeps cores busy with independent work, and takes more memory for it.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        if jax.__version_info__ < (0, 11):
+            # It removes barriers before common expressions are merged.
+            disabled.append("cse_barrier_expander")
+    flagged = re.findall(rf"--{_PASSES}=(\S+)", os.environ.get("XLA_FLAGS", ""))
+    disabled += [users[_PASSES]] if users.get(_PASSES) else flagged
+    return options | users | {_PASSES: ",".join(disabled)}

@@ -1,0 +1,67 @@
+"""A plan as its user sees it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from .._ir import Candidate
+from .._sizes import format_size
+from .lines import describe
+
+_MOST_ROWS = 12
+_PARTICIPLES = {"recompute": "recomputed", "offload": "offloaded", "tile": "tiled"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What one call of a fitted step does. It prints as a table."""
+
+    budget_bytes: int
+    jit_bytes: int
+    """What `jax.jit` would need with the same donation. An estimate, if that is far too much."""
+    peak_bytes: int
+    """What XLA says that the program needs, arguments and results included."""
+    seconds: float
+    """The time that is estimated from shapes."""
+    offloaded_bytes: int
+    recomputed_ops: int
+    _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
+    """How, and at which line, so many bytes are saved. The most come first."""
+
+    @classmethod
+    def of(
+        cls, candidate: Candidate, *, budget_bytes: int, jit_bytes: int, peak_bytes: int
+    ) -> Self:
+        savings: Counter[tuple[str, str]] = Counter()
+        for saving in candidate.savings:
+            if saving.size:
+                savings[_PARTICIPLES[saving.how], describe(saving.op)] += saving.size
+        return cls(
+            budget_bytes=budget_bytes,
+            jit_bytes=jit_bytes,
+            peak_bytes=peak_bytes,
+            seconds=candidate.seconds,
+            offloaded_bytes=candidate.offloaded_bytes,
+            recomputed_ops=sum(saving.recomputed_ops for saving in candidate.savings),
+            _savings=savings.most_common(),
+        )
+
+    def __str__(self) -> str:
+        totals = {
+            "Budget": format_size(self.budget_bytes),
+            "Peak": format_size(self.peak_bytes),
+            "jax.jit's need": format_size(self.jit_bytes),
+            "Offloaded": format_size(self.offloaded_bytes),
+            "Recomputed": f"{self.recomputed_ops:,} ops",
+            "Predicted time": f"{1e3 * self.seconds:,.2f} ms",
+        }
+        lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
+        for (how, where), size in self._savings[:_MOST_ROWS]:
+            lines.append(f"{format_size(size):>12}  {how:<10}  {where}")
+        if rest := self._savings[_MOST_ROWS:]:
+            size = sum(size for _, size in rest)
+            lines.append(f"{format_size(size):>12}  at {len(rest):,} other places")
+        if not self._savings:
+            lines.append("Nothing is recomputed, offloaded or tiled.")
+        return "\n".join(lines)

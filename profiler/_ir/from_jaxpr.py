@@ -1,0 +1,245 @@
+"""Turns a jaxpr into a graph."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .. import _jax
+from .graph import Graph, Op, Operand, Value, needed_ops
+from .regions import ENTER, LEAVE, border, can_be_opened, region_in
+from .rewrites import leaner_form
+from .sharding import with_shardings
+
+
+def flatten(
+    jaxpr: _jax.Jaxpr,
+    donated: Sequence[bool] = (),
+    mesh: jax.sharding.Mesh | None = None,
+    shardings: Sequence[Any] = (),
+    callers: tuple[core.JaxprEqn, ...] = (),
+) -> Graph:
+    """Inlines calls and drops dead code. A loop or a branch stays one operation.
+
+    On a mesh, `shardings` are those of the arguments and then the results, or None.
+    """
+    graph = Graph((), (), (), {}, (), {}, (), mesh=mesh)
+    builder = Builder(graph)
+    arguments = tuple(builder.new_value(var.aval) for var in _jax.opened(jaxpr)[0].invars)
+    results = builder.own_results(builder.inline(jaxpr, arguments, callers), arguments)
+    donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
+    fixed = dict(zip((*arguments, *results), shardings, strict=False))
+    fixed = {value: sharding for value, sharding in fixed.items() if sharding}
+    overwrites = _pair(builder.avals, fixed if fixed.keys() >= {*results} else {}, donors, results)
+    # A result whose sharding is left to XLA takes that of the argument that it overwrites.
+    fixed = {new: fixed[old] for new, old in overwrites.items() if old in fixed} | fixed
+    return builder.finish(
+        replace(
+            graph, arguments=arguments, results=results, overwrites=overwrites, returned=results
+        ),
+        fixed,
+    )
+
+
+class Builder:
+    def __init__(self, graph: Graph) -> None:
+        """Starts with a graph's values, and none of its operations."""
+        self.avals: list[Any] = list(graph.avals)
+        self._is_on_mesh = bool(graph.mesh)
+        self.ops: list[Op] = []
+        self._constants: dict[Value, Any] = dict(graph.constants)
+        self._constant_values = {id(array): value for value, array in self._constants.items()}
+        self._rectified: dict[Value, Value] = {}
+        self._zeros: set[Value] = set()
+        self._indices: dict[int, Value] = {}
+        self._left: dict[Value, tuple[Any, Any, Operand]] = {}  # how, and what it was inside
+
+    def finish(self, graph: Graph, shardings: Mapping[Value, Any] | None = None) -> Graph:
+        """That graph, with what was built here. On a mesh, its arguments and what it returns keep
+        their shardings, or take these."""
+        ops = tuple(needed_ops(self.ops, graph.results))
+        used = {value for op in ops for value in op.inputs}
+        constants = {value: array for value, array in self._constants.items() if value in used}
+        graph = replace(graph, avals=tuple(self.avals), ops=ops, constants=constants)
+        if not graph.mesh:
+            return graph
+        edges = (value for value in (*graph.arguments, *graph.returned) if value in graph.forms)
+        return with_shardings(graph, shardings or {v: graph.forms[v].sharding for v in edges})
+
+    def new_value(self, aval: Any) -> Value:
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def aval_of(self, operand: Operand) -> Any:
+        return self.avals[operand] if isinstance(operand, Value) else operand.aval
+
+    def constant(self, array: Any, aval: Any) -> Value:
+        if id(array) not in self._constant_values:
+            value = self._constant_values[id(array)] = self.new_value(aval)
+            self._constants[value] = array
+        return self._constant_values[id(array)]
+
+    def index(self, number: int) -> Value:
+        """Where a piece starts. As an operand, it leaves all pieces with the same code."""
+        if number not in self._indices:
+            array = np.array(number, np.uint32)
+            self._indices[number] = self.constant(array, jax.typeof(array))
+        return self._indices[number]
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        operands: Sequence[Operand],
+        origins: Sequence[core.JaxprEqn],
+    ) -> _jax.Jaxpr:
+        """Its equations get the source line of the one that they stand for."""
+        avals = [self.aval_of(operand) for operand in operands]
+        return _jax.trace_as(next(iter(origins), None), region_in(origins), function, avals)
+
+    def inline(
+        self,
+        closed: _jax.Jaxpr,
+        operands: Sequence[Operand],
+        callers: tuple[core.JaxprEqn, ...],
+        *,
+        as_it_is: bool = False,
+    ) -> list[Operand]:
+        jaxpr, constants = _jax.opened(closed)
+        env: dict[core.Var, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
+        for var, array in zip(jaxpr.constvars, constants, strict=True):
+            env[var] = self.constant(array, var.aval)
+
+        def read(atom: Any) -> Operand:
+            if not isinstance(atom, core.Literal):
+                return env[atom]
+            return self.constant(atom.val, atom.aval) if atom.aval.shape else atom  # type: ignore[attr-defined]
+
+        for equation in jaxpr.eqns:
+            inputs = tuple(map(read, equation.invars))
+            if as_it_is:
+                outputs = self._add(equation, inputs, callers)
+            elif (body := _jax.called_jaxpr(equation)) is not None:
+                outputs = self.inline(body, inputs, (equation, *callers))
+            elif self._is_on_mesh and not region_in(callers) and can_be_opened(equation):
+                outputs = self._open_region(equation, inputs, (equation, *callers))
+            elif form := leaner_form(equation, bool(inputs) and self._is_zero(inputs[0])):
+                body = self.trace(form, inputs, (equation, *callers))
+                outputs = self.inline(body, inputs, (equation, *callers), as_it_is=True)
+            else:
+                outputs = self._add(equation, inputs, callers)
+            env.update(zip(equation.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def define(
+        self,
+        function: Callable[[dict[Value, Any]], Sequence[Any]],
+        inputs: Iterable[Value],
+        outputs: Sequence[Value],
+        origins: tuple[core.JaxprEqn, ...],
+    ) -> list[Value]:
+        """Adds a function of the inputs' arrays, whose first results become these outputs.
+        Returns its other results."""
+        inputs, first = list(dict.fromkeys(inputs)), len(self.ops)
+
+        def of_arrays(*arrays: Any) -> Sequence[Any]:
+            return function(dict(zip(inputs, arrays, strict=True)))
+
+        jaxpr = self.trace(of_arrays, inputs, origins)
+        results = self.own_results(self.inline(jaxpr, inputs, origins, as_it_is=True), inputs)
+        renamed: dict[Any, Value] = dict(zip(results, outputs, strict=False))
+        for number, op in enumerate(self.ops[first:], first):
+            operands = (renamed.get(x, x) if isinstance(x, Value) else x for x in op.operands)
+            made = (renamed.get(value, value) for value in op.outputs)
+            self.ops[number] = replace(op, operands=tuple(operands), outputs=tuple(made))
+        return list(results[len(outputs) :])
+
+    def own_results(
+        self, results: Sequence[Operand], arguments: Sequence[Value]
+    ) -> tuple[Value, ...]:
+        """Copies literals, arguments and repeats, since each result has its own block."""
+        taken = {*arguments, *self._constants}
+        owned = []
+        for result in results:
+            if not isinstance(result, Value) or result in taken:
+                self.ops.append(Op(None, (result,), (self.new_value(self.aval_of(result)),)))
+                result = self.ops[-1].outputs[0]
+            taken.add(result)
+            owned.append(result)
+        return tuple(owned)
+
+    def _open_region(
+        self, region: core.JaxprEqn, inputs: Sequence[Operand], callers: tuple[core.JaxprEqn, ...]
+    ) -> list[Operand]:
+        def cross(way: core.Primitive, operand: Operand, spec: Any, var: Any) -> Operand:
+            equation = border(region, way, spec)
+            # Autodiff hands residuals from one region to the next. Their scans must see each other.
+            left = self._left.get(operand) if way is ENTER and isinstance(operand, Value) else None
+            if left and left[:2] == (equation.params, var.aval):
+                return left[2]
+            value = self.new_value(var.aval)
+            self.ops.append(Op(equation, (operand,), (value,), callers))
+            if way is LEAVE:
+                self._left[value] = equation.params, self.aval_of(operand), operand
+            return value
+
+        body, parameters = region.params["jaxpr"], region.params
+        entered = list(map(partial(cross, ENTER), inputs, parameters["in_specs"], body.invars))
+        outputs = self.inline(body, entered, callers)
+        return list(map(partial(cross, LEAVE), outputs, parameters["out_specs"], region.outvars))
+
+    def _add(
+        self,
+        equation: core.JaxprEqn,
+        inputs: tuple[Operand, ...],
+        callers: tuple[core.JaxprEqn, ...],
+    ) -> Sequence[Operand]:
+        outputs = tuple([self.new_value(var.aval) for var in equation.outvars])
+        name = equation.primitive.name
+        if name == "broadcast_in_dim" and self._is_zero(inputs[0]):
+            self._zeros.add(outputs[0])
+        elif name in ("max", "gt") and isinstance(inputs[0], Value) and _is_literal_zero(inputs[1]):
+            # `x > 0` becomes `max(x, 0) > 0`, so that a ReLU's gradient doesn't keep its input.
+            if name == "max":
+                self._rectified[inputs[0]] = outputs[0]
+            else:
+                inputs = self._rectified.get(inputs[0], inputs[0]), inputs[1]
+        self.ops.append(Op(equation, inputs, outputs, callers))
+        return outputs
+
+    def _is_zero(self, operand: Operand) -> bool:
+        return operand in self._zeros if isinstance(operand, Value) else _is_literal_zero(operand)
+
+
+def _is_literal_zero(operand: Operand) -> bool:
+    return (
+        isinstance(operand, core.Literal)
+        and jax.dtypes.issubdtype(operand.aval.dtype, np.number)  # type: ignore[attr-defined]
+        and operand.val == 0
+        and not np.signbit(np.real(operand.val))
+    )
+
+
+def _pair(
+    avals: Sequence[Any],
+    shardings: Mapping[Value, Any],
+    donors: Sequence[Value],
+    results: Sequence[Value],
+) -> dict[Value, Value]:
+    """Gives each result the first donated argument of its shape and type, as `jax.jit` does."""
+
+    def kind(value: Value) -> Any:
+        aval = avals[value]
+        if not isinstance(aval, jax.core.ShapedArray):
+            return value
+        parts = value in shardings and shardings[value].devices_indices_map(aval.shape)
+        return aval.shape, aval.dtype, repr(parts)
+
+    waiting: dict[Any, deque[Value]] = defaultdict(deque)
+    for donor in donors:
+        waiting[kind(donor)].append(donor)
+    return {result: waiting[kind(result)].popleft() for result in results if waiting[kind(result)]}

@@ -1,0 +1,269 @@
+"""A step as one flat list of operations on numbered values."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from .. import _jax
+from .stateful import counts_its_runs, is_stateful
+
+Value = int
+Operand = Value | core.Literal
+
+OP_SCOPE = "shoehorn_op_"
+"""With a number, the named scope that tells the profiler which operation a buffer is for."""
+
+_MOST_SMALL_BYTES = 64 << 10
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Op:
+    equation: core.JaxprEqn | None
+    """Gives the primitive and its parameters. Without one, the operation is a copy."""
+    operands: tuple[Operand, ...]
+    outputs: tuple[Value, ...]
+    callers: tuple[core.JaxprEqn, ...] = ()
+    """The calls that it was inlined from, innermost first."""
+    piece: "tuple[Op, int] | None" = None
+    """The operation that it was split from, and where its piece starts."""
+    inputs: tuple[Value, ...] = field(init=False)
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = tuple([operand for operand in self.operands if isinstance(operand, Value)])
+        self.name = self.equation.primitive.name if self.equation else "copy"
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.equation and self.equation.effects and _jax.has_effects(self.equation))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running it again gives the same values, and does nothing else."""
+        return not (self.has_effects or (self.equation and is_stateful(self.equation)))
+
+    @property
+    def origins(self) -> tuple[core.JaxprEqn, ...]:
+        return (self.equation, *self.callers) if self.equation else self.callers
+
+    @property
+    def line(self) -> str | None:
+        return next(filter(None, map(_jax.source_line, self.origins)), None)
+
+    def describe(self) -> str:
+        line = self.line
+        gradient = "gradient " if any(map(_jax.is_gradient, self.origins)) else ""
+        return f"{gradient}{self.name}" + (f" at {line}" if line else "")
+
+
+class Part(NamedTuple):
+    """Where a piece lies in an array that no stage sees whole."""
+
+    array: Value
+    """An argument, whose parts are overwritten one by one, or a result that overwrites none."""
+    axis: int
+    start: int
+
+
+class Saving(NamedTuple):
+    """Bytes that an operation makes, and that the device no longer holds until their last use."""
+
+    how: Literal["recompute", "offload", "tile"]
+    size: int
+    op: Op
+    recomputed_ops: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    avals: tuple[Any, ...]
+    ops: tuple[Op, ...]
+    arguments: tuple[Value, ...]
+    """The first values, so each is also its own place among the leaves of a call."""
+    constants: Mapping[Value, Any]
+    """The arrays that the step closes over."""
+    results: tuple[Value, ...]
+    """All different, and each made by an operation."""
+    overwrites: Mapping[Value, Value]
+    """For a result, the donated argument whose memory it takes."""
+    returned: tuple[Value, ...]
+    """What a call gives back: the results, with their array in place of those that are parts."""
+    streamed: frozenset[Value] = frozenset()
+    """What is fetched when a stage needs it: arguments below the device, and arguments' parts."""
+    parts: Mapping[Value, Part] = field(default_factory=dict)
+    totals: frozenset[Value] = frozenset()
+    """The running totals over the pieces of split operations."""
+    mesh: jax.sharding.Mesh | None = None
+    forms: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
+    """On a mesh, the array that each value is between stages, with its sharding."""
+    savings: tuple[Saving, ...] = ()
+    """Those of the passes that have rewritten it."""
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """On each device."""
+        return tuple(
+            map(size_of, map(self.form, range(len(self.avals))) if self.mesh else self.avals)
+        )
+
+    @cached_property
+    def given(self) -> frozenset[Value]:
+        """What is on the device before the step starts, and holds its memory to the end."""
+        arrays = (part.array for part in self.parts.values())
+        return (
+            frozenset((*self.arguments, *self.constants, *self.fetched_parts, *arrays))
+            - self.streamed
+        )
+
+    @cached_property
+    def fetched_parts(self) -> frozenset[Value]:
+        return frozenset(self.parts).difference(self.results)
+
+    @cached_property
+    def stored(self) -> frozenset[Value]:
+        """The results that are copied to where they end: below the device, or into an array."""
+        below = (new for new, old in self.overwrites.items() if old in self.streamed)
+        return frozenset((*below, *(value for value in self.results if value in self.parts)))
+
+    @cached_property
+    def local_parts(self) -> frozenset[Value]:
+        """Those of arrays on the device, whose copies don't cross the link."""
+        return frozenset(v for v, part in self.parts.items() if part.array not in self.streamed)
+
+    @cached_property
+    def state_below(self) -> Mapping[Value, Value]:
+        """What a call gives back in the lower tier, with the argument whose block it takes."""
+        olds = {value: self.overwrites.get(value, value) for value in self.returned}
+        return {new: old for new, old in olds.items() if old in self.streamed}
+
+    @cached_property
+    def in_place(self) -> Mapping[Value, Value]:
+        """The overwrites that happen on the device."""
+        return {new: old for new, old in self.overwrites.items() if old not in self.streamed}
+
+    @cached_property
+    def argument_bytes(self) -> int:
+        return self.bytes_of(self.arguments)
+
+    @cached_property
+    def given_bytes(self) -> int:
+        return self.bytes_of(self.given)
+
+    @cached_property
+    def new_bytes(self) -> tuple[int, ...]:
+        """What each value adds to the given bytes while it is live."""
+        sizes = list(self.sizes)
+        for value in (*self.given, *self.in_place):
+            sizes[value] = 0
+        return tuple(sizes)
+
+    @cached_property
+    def small_bytes(self) -> int:
+        """A value up to this size isn't worth a decision: it is simply kept."""
+        largest = max((self.sizes[v] for op in self.ops for v in op.inputs + op.outputs), default=0)
+        return min(_MOST_SMALL_BYTES, largest // 256)
+
+    @cached_property
+    def is_split(self) -> bool:
+        return any(op.piece for op in self.ops)
+
+    @cached_property
+    def holds_only_arrays(self) -> bool:
+        """A mutable reference or a token can't pass from one executable to another."""
+        return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)
+
+    @cached_property
+    def can_be_cut(self) -> bool:
+        """Into several executables."""
+        equations = _jax.all_equations(op.equation for op in self.ops if op.equation)
+        return self.holds_only_arrays and not any(map(counts_its_runs, equations))
+
+    def aval_of(self, operand: Operand) -> Any:
+        return self.avals[operand] if isinstance(operand, Value) else operand.aval
+
+    def form(self, value: Value) -> Any:
+        return self.forms.get(value, self.avals[value])
+
+    def shape_on_device(self, value: Value) -> tuple[int, ...]:
+        """Without the axis that stacks the values inside a `shard_map`."""
+        shape = shape_on_device(self.form(value))
+        return shape[len(shape) - self.avals[value].ndim :]
+
+    def bytes_of(self, values: Iterable[Value]) -> int:
+        return sum(self.sizes[value] for value in values)
+
+    def share_on_device(self, op: Op) -> float:
+        """On a mesh, roughly the part of an operation's work and memory that one device has."""
+        sized = (value for value in op.inputs + op.outputs if self.mesh and self.sizes[value])
+        return min((self.sizes[v] / size_of(self.avals[v]) for v in sized), default=1)
+
+    def is_small(self, value: Value) -> bool:
+        return self.sizes[value] <= self.small_bytes
+
+    def can_offload(self, value: Value) -> bool:
+        """Keys wrap another array, and XLA may pack types of less than a byte."""
+        if not isinstance(aval := self.avals[value], jax.core.ShapedArray) or is_on_host(aval):
+            return False
+        dtype = aval.dtype
+        if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) or dtype == jax.dtypes.float0:
+            return False
+        return dtype == np.bool or jax.dtypes.itemsize_bits(dtype) >= 8
+
+
+def size_of(aval: Any) -> int:
+    if not hasattr(aval, "dtype") or is_on_host(aval):
+        return 0
+    return math.prod(shape_on_device(aval)) * aval.dtype.itemsize
+
+
+def is_on_host(aval: Any) -> bool:
+    """By JAX's own memory spaces."""
+    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
+
+
+def shape_on_device(aval: Any) -> tuple[int, ...]:
+    is_form = type(aval) is jax.ShapeDtypeStruct and aval.sharding is not None
+    return aval.sharding.shard_shape(aval.shape) if is_form else aval.shape
+
+
+def evaluate(
+    ops: Iterable[Op], env: dict[Value, Any], *, first_number: int | None = None
+) -> dict[Value, Any]:
+    """Adds the operations' outputs to the arrays or tracers in `env`."""
+    for number, op in enumerate(ops, first_number or 0):
+        scope = "" if first_number is None else f"{OP_SCOPE}{number}"
+        operands = [env[x] if isinstance(x, Value) else x.val for x in op.operands]
+        outputs = _jax.bind(op.equation, operands, scope) if op.equation else operands
+        env.update(zip(op.outputs, outputs, strict=True))
+    return env
+
+
+def needed_ops(ops: Sequence[Op], values: Iterable[Value], *, effects: bool = True) -> list[Op]:
+    """Those that lead to these values, and to any effect unless told otherwise."""
+    needed, live = set(values), []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs) or (effects and op.has_effects):
+            needed.update(op.inputs)
+            live.append(op)
+    return live[::-1]
+
+
+def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
+    """Ends the step with a copy of each of these, which becomes the result in its place."""
+    copies = {value: len(graph.avals) + index for index, value in enumerate(results)}
+    return replace(
+        graph,
+        avals=graph.avals + tuple(graph.avals[value] for value in copies),
+        ops=graph.ops + tuple(Op(None, (value,), (copy,)) for value, copy in copies.items()),
+        results=tuple(copies.get(value, value) for value in graph.results),
+        overwrites={copies.get(new, new): old for new, old in graph.overwrites.items()},
+        returned=tuple(copies.get(value, value) for value in graph.returned),
+        parts={copies.get(value, value): part for value, part in graph.parts.items()},
+        forms={**graph.forms, **{copies[v]: graph.forms[v] for v in copies if v in graph.forms}},
+    )

@@ -1,0 +1,82 @@
+"""What the planner knows about JAX's primitives. One that is in no list is simply opaque."""
+
+import math
+from collections.abc import Iterable
+
+from jax.extend import core
+
+from .. import _jax
+from .graph import Op, size_of
+from .regions import ENTER, LEAVE
+
+CONVOLUTION = "conv_general_dilated"
+
+LIBRARY_CALLS = frozenset({CONVOLUTION, "dot_general"})
+"""Their operands and results exist in memory whatever XLA fuses."""
+
+LOOPS = frozenset({"scan", "while", "cond"})
+"""With branches: what has a body that stays one operation."""
+
+_RETYPINGS = frozenset({"name", "pvary", "reshard", "sharding_constraint"})
+
+VIEWS = _RETYPINGS | {
+    *("broadcast_in_dim", "copy", "reshape", "rev", "squeeze", "transpose"),
+    *(ENTER.name, LEAVE.name),
+}
+
+_ARITHMETIC = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
+    clamp clz complex conj convert_element_type cos cosh div eq eq_to erf erfc exp exp2 expm1 floor
+    fma fmuladd ge gt imag integer_pow is_finite le le_to log log1p log2 logistic lt lt_to max min
+    mul ne neg nextafter not one_minus_square or polynomial population_count pow real
+    reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign sin sinh sqrt square stop_gradient sub tan tanh xor
+    """.split()  # noqa: SIM905
+)
+
+ELEMENTWISE = _ARITHMETIC | _RETYPINGS | {"copy", "digamma", "erf_inv", "igamma", "lgamma"}
+
+CHEAP = (
+    VIEWS | _ARITHMETIC | {"concatenate", "dynamic_slice", "iota", "pad", "slice", "stack", "tile"}
+)
+"""They fuse into their consumer, where redoing them costs next to nothing."""
+
+_NEED_REAL_INPUTS = frozenset({"while", "pure_callback", "ffi_call", "pallas_call"})
+
+
+def can_be_tried(ops: Iterable[Op]) -> bool:
+    """A trial run must end, and must reach none of the user's own code."""
+    return all(_can_run_on_zeros(op.equation) for op in ops if op.equation)
+
+
+def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
+    return (
+        not _jax.has_effects(equation)
+        and equation.primitive.name not in _NEED_REAL_INPUTS
+        and all(map(_can_run_on_zeros, _jax.nested_equations(equation)))
+    )
+
+
+def operations_run(equation: core.JaxprEqn) -> int:
+    """With each turn of a scan."""
+    repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+    return 1 + repeats * sum(map(operations_run, _jax.nested_equations(equation)))
+
+
+def work(equation: core.JaxprEqn) -> tuple[float, float]:
+    """A rough count of arithmetic and of bytes moved, for what can't be measured."""
+    name, parameters = equation.primitive.name, equation.params
+    if name in CHEAP:
+        return 0, 0
+    moved = sum(size_of(var.aval) for var in (*equation.invars, *equation.outvars))
+    if name in LIBRARY_CALLS:
+        left, right, output = (var.aval.shape for var in (*equation.invars, *equation.outvars))  # type: ignore[attr-defined]
+        if name == "dot_general":
+            depth = math.prod(left[axis] for axis in parameters["dimension_numbers"][0][0])
+        else:
+            depth = math.prod(right) // max(1, right[parameters["dimension_numbers"].rhs_spec[0]])
+        return 2 * depth * math.prod(output), moved
+    inner = list(map(work, _jax.nested_equations(equation)))
+    repeats = parameters["length"] if name == "scan" else 1
+    return repeats * sum(flops for flops, _ in inner), moved + repeats * sum(b for _, b in inner)

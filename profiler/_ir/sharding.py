@@ -1,0 +1,64 @@
+"""Gives each value of a step on a mesh its sharding, by the same propagation that XLA runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from .. import _jax
+from .graph import Graph, Value
+from .regions import evaluate_on_mesh
+
+
+def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
+    """`fixed` has those of the arguments and of what is returned. Parts follow their arrays."""
+    mesh = graph.mesh
+    assert mesh
+    known = {**fixed, **{v: _own_sharding(a, mesh) for v, a in graph.constants.items()}}
+    known |= {value: known[part.array] for value, part in graph.parts.items()}
+    forms = {value: _form(graph.avals[value], sharding) for value, sharding in known.items()}
+    if not graph.holds_only_arrays:
+        return replace(graph, forms=forms)
+
+    made = [value for op in graph.ops for value in op.outputs]
+    inputs = sorted(known.keys() - set(made))
+
+    def all_values(*given: Any) -> list[Any]:
+        env = evaluate_on_mesh(graph, graph.ops, dict(zip(inputs, given, strict=True)))
+        return [env[value] for value in made]
+
+    jitted = jax.jit(all_values, out_shardings=[known.get(v) for v in made], keep_unused=True)
+    avals, specs = _jax.propagate_shardings(jitted, [forms[value] for value in inputs])
+    meshes = list(dict.fromkeys([mesh, *(getattr(own, "mesh", mesh) for own in known.values())]))
+    found = {
+        value: _form(aval, _on_a_mesh(spec, aval, meshes))
+        for value, aval, spec in zip(made, avals, specs, strict=True)
+    }
+    return replace(graph, forms=found | forms)
+
+
+def _form(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    weak_type = getattr(aval, "weak_type", False)
+    with _jax.allowing_types([aval.dtype]):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak_type)
+
+
+def _own_sharding(array: Any, mesh: Mesh) -> Any:
+    is_placed = isinstance(array, jax.Array) and array.committed
+    return array.sharding if is_placed else NamedSharding(mesh, PartitionSpec())
+
+
+def _on_a_mesh(axes: Sequence[tuple[str, ...]], aval: Any, meshes: Sequence[Mesh]) -> NamedSharding:
+    """Stages are compiled for the sharding that is given here, so any would be correct."""
+    typed = aval.sharding.mesh
+    meshes = sorted(meshes, key=lambda mesh: mesh.shape_tuple != typed.shape_tuple)
+    if typed.are_all_axes_explicit:
+        return NamedSharding(meshes[0], aval.sharding.spec)
+    # A random key has one axis more in XLA.
+    spec = PartitionSpec(*(names or None for names in axes[: aval.ndim]))
+    for mesh in meshes:
+        if all(name in mesh.axis_names for names in axes for name in names):
+            return NamedSharding(mesh, spec)
+    return NamedSharding(meshes[0], PartitionSpec())

@@ -1,0 +1,31 @@
+"""The primitives that give other values each time they run, though they declare no effect.
+
+Callbacks and foreign calls that are declared pure are taken at their word, as XLA takes them.
+"""
+
+from jax.extend import core
+
+from .. import _jax
+
+TRANSFER = "shoehorn_transfer"
+
+
+def is_stateful(equation: core.JaxprEqn) -> bool:
+    """With the equations inside it."""
+    return any(
+        own.primitive.name == TRANSFER or draws_without_key(own)
+        for own in _jax.all_equations([equation])
+    )
+
+
+def draws_without_key(equation: core.JaxprEqn) -> bool:
+    if equation.primitive.name == "call_exported":
+        return "stablehlo.rng " in equation.params["exported"].mlir_module()
+    return equation.primitive.name == "rng_uniform" or counts_its_runs(equation)
+
+
+def counts_its_runs(equation: core.JaxprEqn) -> bool:
+    """cuDNN's attention takes its dropout mask from how often its executable has run it, and so
+    does its gradient. The two masks agree only while both lie in one executable."""
+    is_attention = equation.primitive.name.startswith("dot_product_attention")
+    return is_attention and equation.params.get("dropout_rate", 0) > 0

@@ -1,0 +1,135 @@
+"""JAX's back ends, arrays and processes."""
+
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+from jax._src import array as _jax_array
+from jax._src import (
+    config,
+    distributed,
+    xla_bridge,
+)
+from jax._src import mesh as _jax_mesh
+from jax._src.lib import xla_client
+
+Array = _jax_array.ArrayImpl
+"""The type of a concrete `jax.Array`, which is far quicker to test for."""
+_DAY_IN_MILLISECONDS = 86_400_000
+
+
+def backends_have_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def ask_for_cpu_devices(total: int, most_each: int) -> None:
+    """Among all processes, unless JAX has started or its user has chosen a number."""
+    each = -(-total // distributed.global_state.num_processes)
+    is_chosen = jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
+    is_chosen |= "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if each <= most_each and not is_chosen and not backends_have_started():
+        jax.config.update("jax_num_cpu_devices", each)
+
+
+def local_devices() -> list[jax.Device]:
+    """Starts JAX. This may be called while JAX looks up its back end, which its cache forbids."""
+    return xla_bridge._get_backend_uncached(None).local_devices()
+
+
+def put_at_once(array: Any, device: jax.Device) -> jax.Array:
+    """Under any transformation, and past JAX's caches."""
+    aval = jax.core.ShapedArray(array.shape, array.dtype)
+    return xla_client.batched_device_put(aval, sharding_on(device), [array], [device])
+
+
+def cpu_library() -> Path:
+    return Path(jaxlib.__file__).with_name("libjax_common.so")
+
+
+def cuda_plugins() -> list[Path]:
+    """The CUDA plugins that JAX is going to load."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    spec = find_spec("jax_plugins")
+    if not spec or (platforms and not {"cuda", "gpu"} & set(platforms.split(","))):
+        return []
+    folders = map(Path, spec.submodule_search_locations or ())
+    return [path for folder in folders for path in folder.glob("xla_cuda*/xla_cuda_plugin.so")]
+
+
+def default_device() -> jax.Device:
+    chosen = config.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return make(device) if make else jax.sharding.SingleDeviceSharding(device)
+
+
+explicit_transfers = config.explicit_device_put_scope
+"""Within it, a transfer guard takes NumPy arguments for calls of `jax.device_put`."""
+
+
+def copy_in(array: Any, device: jax.Device) -> jax.Array:
+    """As `jax.device_put` of a NumPy array, but without its Python, and never in place."""
+    with explicit_transfers():
+        return xla_client.batched_device_put(
+            jax.typeof(array),
+            sharding_on(device),
+            [array],
+            [device],
+            device != default_device(),
+            host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+        )
+
+
+def committed_shardings(leaves: Iterable[Any]) -> set[jax.sharding.Sharding]:
+    """Of the concrete arrays among them."""
+    return {leaf._sharding for leaf in leaves if type(leaf) is Array and leaf._committed}
+
+
+def compilation_cache_folder() -> Path | None:
+    """If JAX has one, and it isn't in a cloud's bucket."""
+    folder = config.enable_compilation_cache.value and config.compilation_cache_dir.value
+    return Path(folder) if folder and "://" not in str(folder) else None
+
+
+def caching_quick_compilations() -> AbstractContextManager[Any]:
+    """JAX's own threshold is meant for whole programs, and would pass over nearly every stage."""
+    return config.persistent_cache_min_compile_time_secs(0.0)
+
+
+def compiler_version(device: jax.Device) -> tuple[str, ...]:
+    return jax.__version__, jaxlib.__version__, device.client.platform_version
+
+
+def context_mesh() -> jax.sharding.Mesh | None:
+    """That of `jax.set_mesh`."""
+    mesh = _jax_mesh.get_concrete_mesh()
+    return None if mesh.empty else mesh
+
+
+def store_for_peers(key: str, text: str) -> None:
+    distributed.global_state.client.key_value_set(key, text)  # type: ignore[union-attr]
+
+
+def wait_for_peer(key: str) -> str:
+    """`jax.distributed` itself ends the wait if that process dies."""
+    client: Any = distributed.global_state.client
+    return client.blocking_key_value_get(key, _DAY_IN_MILLISECONDS)
+
+
+def buffers_of(array: Any) -> list[tuple[jax.Device, int]]:
+    """The device and the address of each shard. What is no plain array has none."""
+    shards = array._arrays if type(array) is Array else ()
+    return [(shard.device, shard.unsafe_buffer_pointer()) for shard in shards]
+
+
+def addresses_of(array: Any) -> list[int]:
+    """Of each shard, for an array of random keys too."""
+    return [address for _, address in buffers_of(getattr(array, "_base_array", array))] or [0]

@@ -1,0 +1,298 @@
+"""Reading, changing and applying equations."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import (
+    ad_util,
+    config,
+    source_info_util,
+    util,
+)
+from jax._src import core as _jax_core
+from jax._src.lax import lax as _jax_lax
+from jax.extend import core
+from jax.interpreters import mlir, partial_eval
+
+Jaxpr = Any
+"""A `ClosedJaxpr` in JAX 0.10, and a `Jaxpr` that holds its constants after that."""
+
+ShardingTypeError = _jax_core.ShardingTypeError
+_WITH_SHARDINGS = {"jit", "shard_map", "sharding_constraint", "device_put"}
+_WIDE_TYPES = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+_CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+
+
+def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
+    """What is abstract already stays as it is, with its sharding."""
+    if isinstance(aval, jax.ShapeDtypeStruct):
+        return aval
+    with allowing_types([aval.dtype]):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def allowing_types(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
+    """A step may turn 64-bit mode on for a few lines, and its equations don't record that."""
+    return nullcontext() if _WIDE_TYPES.isdisjoint(dtypes) else jax.enable_x64(True)
+
+
+def types_of(avals: Iterable[Any]) -> list[Any]:
+    return [aval.dtype for aval in avals if hasattr(aval, "dtype")]
+
+
+def convert(dtype: Any, weak_type: bool, x: Any) -> jax.Array:
+    return _jax_lax._convert_element_type(x, dtype, weak_type)
+
+
+def typed_as(aval: Any, x: Any) -> Any:
+    own = jax.typeof(x)
+    is_same = (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type)
+    return x if is_same else convert(aval.dtype, aval.weak_type, x)
+
+
+operand_types = _jax_lax.get_algorithm_compute_types
+"""Of a product's algorithm, and the types of its operands and its result."""
+
+
+def is_partitionable(equation: core.JaxprEqn) -> bool:
+    """What `jax_threefry_partitionable` was at the line that made it."""
+    with equation.ctx.manager:
+        return config.threefry_partitionable.value
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
+    """The equations, and the values of their `constvars`."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def as_function(jaxpr: Jaxpr) -> Callable[..., Any]:
+    return core.jaxpr_as_fun(jaxpr)
+
+
+def called_jaxpr(equation: core.JaxprEqn) -> Jaxpr | None:
+    """The body of an equation that does nothing but call it once."""
+    if equation.primitive.name not in _CALLS:
+        return None
+    return equation.params["jaxpr" if "jaxpr" in equation.params else "call_jaxpr"]
+
+
+def nested_equations(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    for jaxpr in core.jaxprs_in_params(equation.params):
+        yield from jaxpr.eqns
+
+
+def called_name(equation: core.JaxprEqn) -> str:
+    return equation.params["name"] if equation.primitive.name == "jit" else ""
+
+
+def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Sequence[Any]:
+    """Applies an equation to other inputs, with its source line and its context."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source.name_stack.extend(scope) if scope else source.name_stack
+    with (
+        source_info_util.user_context(source.traceback, name_stack=names),
+        equation.ctx.manager,
+    ):
+        outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def inlined(equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn]) -> core.JaxprEqn:
+    """With the scopes of the calls around it, innermost first, and the user's nearest line."""
+    sources = [own.source_info for own in (equation, *callers)]
+    scopes = source_info_util.NameStack(sum((own.name_stack.stack for own in sources[::-1]), ()))
+    source = next(
+        (own for own in sources if source_info_util.user_frame(own.traceback)), sources[0]
+    )
+    return equation.replace(source_info=source.replace(name_stack=scopes))
+
+
+def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str, Any]) -> Any:
+    """Applies an equation's primitive with some other parameters."""
+    primitive = equation.primitive
+    return primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
+
+
+def retyped(
+    equation: core.JaxprEqn, avals: Sequence[Any], changes: dict[str, Any]
+) -> core.JaxprEqn:
+    """For other types of its operands and then its outputs. Nothing is traced or checked."""
+    variables: list[Any] = list(map(core.Var, avals))
+    count, parameters = len(equation.invars), equation.params | changes
+    return equation.replace(invars=variables[:count], outvars=variables[count:], params=parameters)
+
+
+def pruned(equation: core.JaxprEqn, used: list[bool]) -> tuple[core.JaxprEqn, list[int], list[int]]:
+    """A scan or a branch for these outputs, and the numbers of its operands and outputs."""
+    alone = retyped(equation, [var.aval for var in (*equation.invars, *equation.outvars)], {})
+    template = next(iter(core.jaxprs_in_params(equation.params)))
+    parts = {"invars": alone.invars, "outvars": alone.outvars, "eqns": [alone], "constvars": []}
+    jaxpr, reads = partial_eval.dce_jaxpr(template.replace(**parts), used)
+    (smaller,) = jaxpr.eqns
+    outputs = [number for number, var in enumerate(alone.outvars) if var in smaller.outvars]
+    return smaller, [number for number, is_read in enumerate(reads) if is_read], outputs
+
+
+def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes one equation of a function of arrays, whose keywords are its parameters."""
+
+    def abstract(*avals: Any, **parameters: Any) -> Any:
+        with allowing_types(types_of(avals)):
+            output = jax.eval_shape(partial(function, **parameters), *map(abstract_argument, avals))
+        return avals[0].update(shape=output.shape, dtype=output.dtype, weak_type=output.weak_type)
+
+    @wraps(function)
+    def typed(*operands: Any, **parameters: Any) -> Any:
+        with allowing_types(types_of(operands)):
+            return function(*operands, **parameters)
+
+    primitive = core.Primitive(function.__name__)
+    primitive.def_impl(typed)
+    primitive.def_abstract_eval(cache(abstract))
+    mlir.register_lowering(primitive, mlir.lower_fun(typed, multiple_results=False))
+    return primitive.bind
+
+
+def trace_as(
+    origin: core.JaxprEqn | None,
+    region: core.JaxprEqn | None,
+    function: Callable[..., Any],
+    avals: Sequence[Any],
+) -> Jaxpr:
+    """Traces a function as if the line that made an equation had called it, in that `shard_map`."""
+
+    def typed(aval: Any) -> jax.ShapeDtypeStruct:
+        if aval.sharding.mesh.empty:
+            return abstract_argument(aval)
+        more = {"sharding": aval.sharding, "manual_axis_type": aval.mat}
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, **more)
+
+    with as_if(origin, region, avals):
+        return jax.make_jaxpr(function)(*map(typed, avals))
+
+
+@contextmanager
+def as_if(
+    origin: core.JaxprEqn | None, region: core.JaxprEqn | None = None, avals: Sequence[Any] = ()
+) -> Iterator[None]:
+    """The settings and the source line under which an equation was made, for values like these."""
+    with ExitStack() as context:
+        made = [var.aval for var in origin.outvars] if origin else []
+        context.enter_context(allowing_types(types_of([*avals, *made])))
+        # The user's rules for promotion are for the user's own code.
+        context.enter_context(jax.numpy_dtype_promotion("standard"))
+        context.enter_context(jax.numpy_rank_promotion("allow"))
+        if origin:
+            context.enter_context(source_info_util.user_context(origin.source_info.traceback))
+            context.enter_context(origin.ctx.manager)
+        if region:
+            options = shard_map_options(region)
+            sizes = [(n, s) for n, s in options["mesh"].shape_tuple if n in options["axis_names"]]
+            context.enter_context(_jax_core.extend_axis_env_nd(sizes))
+            context.enter_context(config._check_vma(options["check_vma"]))
+        yield
+
+
+def retraced(jaxpr: Jaxpr, function: Callable[..., Any]) -> Jaxpr:
+    """A function that takes and gives what the jaxpr does, under the same names."""
+    inner = opened(jaxpr)[0]
+    new: Jaxpr = jax.make_jaxpr(function)(*(var.aval for var in inner.invars))
+    named = opened(new)[0].replace(debug_info=inner.debug_info)
+    return named if opened(new)[0] is new else new.replace(jaxpr=named)
+
+
+def zeros(aval: Any) -> jax.Array:
+    """With its sharding, and inside a `shard_map` with the axes that it varies along."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return jax.lax.full(aval.shape, 0, aval.dtype)
+    return ad_util.zeros_like_aval(aval)
+
+
+def barrier(values: Sequence[Any]) -> Sequence[Any]:
+    """Unlike `lax.optimization_barrier`, it leaves each type as it is inside a `shard_map`."""
+    return _jax_lax.optimization_barrier_p.bind(*values)
+
+
+def has_effects(equation: core.JaxprEqn) -> bool:
+    """A collective has one in JAX's books, but may be run again like any other operation."""
+    return any(not isinstance(effect, _jax_core.NamedAxisEffect) for effect in equation.effects)
+
+
+def all_equations(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """With those inside them, at any depth. A body that several share comes once."""
+    waiting, seen = list(equations)[::-1], set[int]()
+    while waiting:
+        yield (equation := waiting.pop())
+        for inner in list(core.jaxprs_in_params(equation.params))[::-1]:
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                waiting += inner.eqns[::-1]
+
+
+def shard_map_options(region: core.JaxprEqn) -> dict[str, Any]:
+    """The keywords of `jax.shard_map`, but for the specs."""
+    mesh, axes, check_vma = map(region.params.get, ("mesh", "newly_manual_axes", "check_vma"))
+    return {"mesh": mesh, "axis_names": axes, "check_vma": check_vma}
+
+
+def varying_axes(aval: Any) -> frozenset[str] | None:
+    """Of a value inside a `shard_map`. None for a partial sum, and for what is no array."""
+    if not isinstance(aval, jax.core.ShapedArray) or aval.mat.unreduced or aval.mat.reduced:
+        return None
+    return aval.mat.varying
+
+
+def mesh_within(jaxpr: Jaxpr) -> jax.sharding.Mesh | None:
+    """One with devices that an operation names."""
+    for equation in all_equations(opened(jaxpr)[0].eqns):
+        parameters = equation.params.values() if equation.primitive.name in _WITH_SHARDINGS else ()
+        for parameter in parameters:
+            for thing in parameter if isinstance(parameter, tuple) else (parameter,):
+                mesh = getattr(thing, "mesh", thing)
+                if isinstance(mesh, jax.sharding.Mesh) and not mesh.empty:
+                    return mesh
+    return None
+
+
+def scan_operands(scan: core.JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
+    """The constants, the carry and what is scanned over."""
+    if "ft_in" in scan.params:
+        return list(map(list, scan.params["ft_in"].update(operands).unpack()))
+    consts, carry = scan.params["num_consts"], scan.params["num_carry"]
+    return [list(part) for part in util.split_list(operands, [consts, carry])]
+
+
+def source_line(equation: core.JaxprEqn) -> str | None:
+    frame = source_info_util.user_frame(equation.source_info.traceback)
+    return f"{Path(frame.file_name).name}:{frame.start_line}" if frame else None
+
+
+def is_gradient(equation: core.JaxprEqn) -> bool:
+    return "transpose(" in name_stack(equation)
+
+
+def name_stack(equation: core.JaxprEqn) -> str:
+    return str(equation.source_info.name_stack)
+
+
+def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
+    """Such as `state.params['w']`, one for each leaf."""
+    inner = opened(jaxpr)[0]
+    return inner.debug_info.safe_arg_names(len(inner.invars))
+
+
+def shape_text(aval: Any) -> str:
+    if not hasattr(aval, "dtype"):
+        return ""
+    return jax.core.ShapedArray(aval.shape, aval.dtype).str_short(short_dtypes=True)
+
+
+def frames_of(equation: core.JaxprEqn) -> Iterator[tuple[str, int]]:
+    """The files and lines outside JAX that led to it, innermost first."""
+    for frame in source_info_util.user_frames(equation.source_info.traceback):
+        yield frame.file_name, frame.start_line

@@ -1,0 +1,168 @@
+"""The places where JAX makes XLA take memory, and the user's lines that lead there."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax._src import (
+    compiler,
+    source_info_util,
+    traceback_util,
+    tree_util,
+    xla_bridge,
+)
+from jax._src.interpreters import pxla
+from jax._src.lib import _jax as _jaxlib
+from jax._src.lib import xla_client
+
+_CALL_IN_CPP = _jaxlib.PjitFunction.__call__
+
+Launcher = Any
+"""What runs one executable from Python."""
+
+Where = tuple[Any, tuple[Any, ...]]
+"""A traceback and the named scopes around it. It is quick to get and to hash."""
+
+_Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+_FLAGS_OFFSET, _HAS_VECTORCALL = 168, 1 << 11  # in a type of Python 3.11
+
+
+def where() -> Where:
+    """In a backward pass outside `jit`, it is where the forward operation was."""
+    source = source_info_util._source_info_context.context
+    return source.traceback or xla_client.Traceback.get_traceback(), source.name_stack.stack
+
+
+def scope_text(place: Where) -> str:
+    return str(source_info_util.NameStack(place[1]))
+
+
+def places(traceback: Any) -> list[tuple[str, int, str]]:
+    """The file, line and function of each frame that JAX takes for the user's, outermost first."""
+    frames = source_info_util.user_frames(traceback)
+    return [(frame.file_name, frame.start_line, frame.function_name) for frame in frames][::-1]
+
+
+def hide_frames(file: str) -> None:
+    """From JAX's source lines and its filtered tracebacks."""
+    source_info_util.register_exclusion(file)
+    traceback_util.register_exclusion(file)
+
+
+def forget_executables(jitted: Any) -> None:
+    """Its next call goes through Python, which still has them."""
+    jitted._clear_cache()
+
+
+def launcher_of(compiled: jax.stages.Compiled) -> Launcher:
+    return compiled._executable.unsafe_call  # type: ignore[attr-defined]
+
+
+def direct_call(compiled: Any) -> Callable[..., Any]:
+    """Goes straight to C++, past the Python of JAX's own and that of `intercepting`."""
+    call = compiled._call or compiled._executable.create_cpp_call(compiled._params)
+    return partial(_CALL_IN_CPP, call) if isinstance(call, _jaxlib.PjitFunction) else compiled
+
+
+def executable_of(launcher: Launcher) -> Any:
+    return launcher.xla_executable
+
+
+def parameters_of(launcher: Launcher, arguments: Sequence[Any]) -> list[Any]:
+    """In the order of the executable's own."""
+    used = [x for number, x in enumerate(arguments) if number in launcher.kept_var_idx]
+    return [None] * token_count(launcher) + used
+
+
+def token_count(launcher: Launcher) -> int:
+    """They order its effects, and come first among both its parameters and its results."""
+    return len(launcher.ordered_effects)
+
+
+@contextmanager
+def replacing(owner: Any, name: str, wrap: _Wrap) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def when_backends_start(wrap: _Wrap) -> AbstractContextManager[None]:
+    """Wraps the first thing that JAX does whenever it is asked for them."""
+    return replacing(xla_bridge, "_discover_and_register_pjrt_plugins", wrap)
+
+
+@contextmanager
+def intercepting(
+    *,
+    jitted: _Wrap,
+    launch: _Wrap,
+    returned: Callable[[Any], Callable[[Sequence[Any]], None] | None],
+    put: _Wrap,
+    copy: _Wrap,
+    compile: _Wrap,
+) -> Iterator[None]:
+    """Wraps each way in which JAX makes XLA take memory.
+
+    Args:
+        jitted: The call of a jitted or compiled function.
+        launch: The launch of an executable from Python, which C++ takes over after the first.
+        returned: Is given that executable, and says what C++ calls with each launch's results.
+    """
+
+    def with_notice(fast_path: Callable[..., Any]) -> Callable[..., Any]:
+        def make(executable: Any, tree: Any, *rest: Any) -> Any:
+            if notify := returned(executable):
+                tree = tree_util.dispatch_registry.flatten(_Notice(notify, tree))[1]
+            return fast_path(executable, tree, *rest)
+
+        return make
+
+    kind = _jaxlib.PjitFunction
+    with (
+        replacing(kind, "__call__", jitted),
+        replacing(pxla.ExecuteReplicated, "__call__", launch),
+        replacing(pxla, "MeshExecutableFastpathData", with_notice),
+        replacing(xla_client, "batched_device_put", put),
+        replacing(xla_client, "batched_copy_array_to_devices_with_sharding", copy),
+        replacing(compiler, "compile_or_get_cached", compile),
+    ):
+        if sys.version_info < (3, 12):
+            _stop_vectorcalls(kind)
+        # Every function's next call goes through Python. Nothing is traced or compiled again.
+        _jaxlib.PjitFunctionCache.clear_all()
+        try:
+            yield
+        finally:
+            _jaxlib.PjitFunctionCache.clear_all()
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class _Notice:
+    """Rebuilding the results' tree is the one thing for which C++ calls back into Python."""
+
+    notify: Callable[[Sequence[Any]], None]
+    tree: Any
+
+    def tree_flatten(self) -> tuple[list[int], "_Notice"]:
+        return [0] * self.tree.num_leaves, self
+
+    @staticmethod
+    def tree_unflatten(notice: "_Notice", leaves: Sequence[Any]) -> Any:
+        notice.notify(leaves)
+        return notice.tree.unflatten(leaves)
+
+
+def _stop_vectorcalls(kind: type) -> None:
+    """They pass `__call__` by. From 3.12 on, Python stops them itself when that is replaced."""
+    flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_OFFSET)
+    assert flags.value == kind.__flags__
+    flags.value &= ~_HAS_VECTORCALL

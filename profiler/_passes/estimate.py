@@ -1,0 +1,118 @@
+"""The time and the workspace of each fusion group, from shapes alone."""
+
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+
+from .._ir import (
+    CHEAP,
+    LIBRARY_CALLS,
+    TRANSFER,
+    Candidate,
+    Costs,
+    Graph,
+    Hardware,
+    Move,
+    Op,
+    Operand,
+    Stage,
+    Value,
+    carry_of,
+    work_of,
+)
+
+_FUSING = ("reduce_", "arg", "max_pool_", "scatter", "gather", "dynamic_update_slice", "erf_inv")
+"""The starts of the names of operations whose kernels compute their cheap operands themselves."""
+
+_FREE = ("optimization_barrier", TRANSFER)
+
+
+def estimate(
+    graph: Graph,
+    groups: Sequence[Stage],
+    hardware: Hardware,
+    bodies: Mapping[Op, Sequence[Candidate]],
+) -> Costs:
+    """A workspace is less than nothing where an output takes the place of an operand."""
+    readers = Counter(value for group in groups for value in group.reads)
+    readers.update(graph.results)
+    seconds, workspaces = {}, {}
+    for group in groups:
+        op = group.ops[-1]
+        workspaces[group] = _stored_in_passing(graph, group) - _overwritten(graph, group, readers)
+        if op in bodies:
+            share = graph.share_on_device(op)
+            workspaces[group] += int(share * max(body.peak_bytes for body in bodies[op]))
+            seconds[group] = share * _loop_seconds(op, bodies[op], hardware)
+        elif op.name in _FREE:
+            seconds[group] = 0
+        else:
+            seconds[group] = _kernel_seconds(graph, group, hardware)
+        seconds[group] += hardware.launch_seconds
+    return Costs(hardware, seconds, workspaces)
+
+
+def own_bytes(graph: Graph, group: Stage, ignored: Container[Value] = ()) -> int:
+    """The least that a group holds while it runs: what it writes, and reads without overwriting."""
+    overwritten = [x for x, _ in _aliases(group.ops[-1]) if isinstance(x, Value)]
+    held = (*group.writes, *(value for value in group.reads if value not in overwritten))
+    return sum(graph.new_bytes[value] for value in held if value not in ignored)
+
+
+def _stored_in_passing(graph: Graph, group: Stage) -> int:
+    """The operands that are made only for a kernel that can't fuse them, and its unread outputs."""
+    op = group.ops[-1]
+    if op.name in CHEAP or op.name in LIBRARY_CALLS or op.name.startswith(_FUSING):
+        return 0
+    passing = {*op.inputs, *op.outputs}.difference(group.reads, group.writes)
+    for operand, output in _aliases(op):
+        if isinstance(operand, Value):
+            passing.discard(operand)
+        # A loop that reads a donated argument can't write to its memory meanwhile.
+        if graph.in_place.get(output, operand) != operand and graph.in_place[output] in op.inputs:
+            passing.add(output)
+    return graph.bytes_of(passing)
+
+
+def _overwritten(graph: Graph, group: Stage, readers: Mapping[Value, int]) -> int:
+    op, size = group.ops[-1], 0
+    for operand, output in _aliases(op):
+        if isinstance(operand, Value) and operand in group.reads and readers[operand] == 1:
+            size += min(graph.new_bytes[operand], graph.new_bytes[output])
+    return size
+
+
+def _aliases(op: Op) -> list[tuple[Operand, Value]]:
+    """The operands that XLA overwrites with an output, if nothing else needs them."""
+    if op.name in _FREE:
+        return list(zip(op.operands, op.outputs, strict=False))
+    if op.name == "dynamic_update_slice" or op.name.startswith("scatter"):
+        return [(op.operands[0], op.outputs[0])]
+    return list(zip(carry_of(op), op.outputs, strict=False)) if op.equation else []
+
+
+def _kernel_seconds(graph: Graph, group: Stage, hardware: Hardware) -> float:
+    op = group.ops[-1]
+    moved = graph.bytes_of(group.writes)
+    for value in group.reads:
+        # A slice reads only its own part.
+        readers = [reader for reader in group.ops if value in reader.inputs]
+        is_sliced = all(reader.name in ("dynamic_slice", "slice") for reader in readers)
+        parts = sum(graph.bytes_of(reader.outputs) for reader in readers)
+        moved += min(parts, graph.sizes[value]) if is_sliced else graph.sizes[value]
+    if op.name == "dynamic_update_slice":
+        moved = 2 * graph.bytes_of(op.inputs[1:])
+    flops = work_of(graph, group)[0]
+    return moved / hardware.bytes_per_second + flops / hardware.flops_per_second
+
+
+def _loop_seconds(op: Op, bodies: Sequence[Candidate], hardware: Hardware) -> float:
+    """A `while` counts as one iteration. Copies in a body run beside it."""
+    assert op.equation
+    graph, copied = bodies[0].graph, 0
+    for inner in graph.ops:
+        if inner.name == TRANSFER and inner.equation:
+            starts = inner.equation.params["move"] in (Move.OFFLOAD, Move.PREFETCH)
+            copied += starts * graph.bytes_of(inner.outputs)
+    copying = copied / hardware.link_bytes_per_second
+    computing = max(body.seconds for body in bodies) + hardware.copy_drag * copying
+    return max(computing, copying) * op.equation.params.get("length", 1)

@@ -1,0 +1,149 @@
+"""Chooses the values that the plan manages, and gives each the operations that make it.
+
+Autodiff saves twice the bytes that XLA keeps, because XLA redoes elementwise work inside the
+kernel that needs it. So only some values are anchors, which exist in memory. Every other value is
+cheap, and is made again inside each node that uses it.
+"""
+
+import math
+from collections import Counter, defaultdict
+from itertools import accumulate
+
+from .._ir import (
+    CHEAP,
+    CONVOLUTION,
+    LIBRARY_CALLS,
+    VIEWS,
+    Graph,
+    Op,
+    Stage,
+    Value,
+    make_stage,
+    with_copied_results,
+)
+
+_LONGEST_REDONE_CHAIN = 32
+_LONGEST_KERNEL = 128
+_MOST_FUSED_INPUTS = 8
+# Keeping a value's inputs in its place may take this many times its own bytes.
+_MOST_HELD_PER_BYTE = 1.5
+
+
+def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
+    """The graph gains copies where a result can't take its donated memory when it is made."""
+    fixed = {*graph.given, *graph.results, *graph.totals, *_library_operands(graph)}
+    anchors = _choose_anchors(graph, fixed) - (_shares(graph) - fixed)
+    anchors -= _inside_one_kernel(_nodes(graph, anchors), fixed)
+    nodes = _nodes(graph, anchors)
+    if early := _too_early_to_overwrite(graph, nodes):
+        graph = with_copied_results(graph, early)
+        nodes = _nodes(graph, anchors | set(graph.results))
+    return graph, nodes
+
+
+def _choose_anchors(graph: Graph, fixed: set[Value]) -> set[Value]:
+    uses: dict[Value, list[int]] = defaultdict(list)
+    for position, op in enumerate(graph.ops):
+        for value in set(op.inputs):
+            uses[value].append(position)
+    opaque_up_to = list(accumulate(op.name not in CHEAP for op in graph.ops))
+
+    anchors = set(fixed)
+    sources: dict[Value, set[Value]] = {}
+    chains: dict[Value, set[Op]] = {}
+    for position, op in enumerate(graph.ops):
+        if op.name not in CHEAP or op.outputs[0] in anchors or len(op.inputs) > _MOST_FUSED_INPUTS:
+            anchors.update(value for value in op.outputs if value in uses)
+            continue
+        (value,) = op.outputs
+        made_from = set().union(*(sources.get(operand, {operand}) for operand in op.inputs))
+        chain = {op}.union(*(chains.get(operand, ()) for operand in op.inputs))
+        last_use = uses[value][-1]
+        outlives_its_kernel = (
+            len(uses[value]) > 1 or opaque_up_to[last_use - 1] > opaque_up_to[position]
+        )
+        # A source that is itself in use for most of that time costs nothing to keep.
+        held = sum(
+            graph.new_bytes[source]
+            for source in made_from
+            if 2 * uses[source][-1] <= position + last_use
+        )
+        if len(chain) >= _LONGEST_REDONE_CHAIN or (
+            outlives_its_kernel and held > _MOST_HELD_PER_BYTE * graph.sizes[value]
+        ):
+            anchors.add(value)
+        else:
+            sources[value], chains[value] = made_from, chain
+    return anchors
+
+
+def _inside_one_kernel(nodes: list[Stage], fixed: set[Value]) -> set[Value]:
+    """The cheap anchors that only one cheap node reads, and at once. XLA never stores those."""
+    readers = Counter(value for node in nodes for value in node.reads)
+    found: set[Value] = set()
+    recent: dict[Value, int] = {}  # since the last opaque node, with the lengths of their chains
+    for node in nodes:
+        last = node.ops[-1]
+        if last.name not in CHEAP or len(last.inputs) > _MOST_FUSED_INPUTS:
+            recent.clear()
+            continue
+        length = len(node.ops)
+        for value in node.reads:
+            if readers[value] == 1 and length + recent.get(value, math.inf) <= _LONGEST_KERNEL:
+                found.add(value)
+                length += recent[value]
+        recent |= {value: length for value in node.writes if value not in fixed}
+    return found
+
+
+def _shares(graph: Graph) -> set[Value]:
+    """What is added to a running total at once. XLA can do that in the kernel that makes it."""
+    pairs = zip(graph.ops, graph.ops[1:], strict=False)
+    return {
+        op.outputs[0]
+        for op, adding in pairs
+        if op.name != CONVOLUTION
+        and not graph.totals.isdisjoint(adding.outputs)
+        and adding.name in CHEAP
+        and adding.inputs[-1:] == op.outputs
+    }
+
+
+def _library_operands(graph: Graph) -> set[Value]:
+    viewed: dict[Value, Value] = {}
+    operands: set[Value] = set()
+    for op in graph.ops:
+        if op.name in VIEWS and op.inputs:
+            viewed[op.outputs[0]] = viewed.get(op.inputs[0], op.inputs[0])
+        elif op.name in LIBRARY_CALLS:
+            operands.update(viewed.get(value, value) for value in op.inputs)
+    return operands
+
+
+def _nodes(graph: Graph, anchors: set[Value]) -> list[Stage]:
+    chains: dict[Value, tuple[Op, ...]] = {}
+    nodes = []
+    for op in graph.ops:
+        ops = (*dict.fromkeys(step for value in op.inputs for step in chains.get(value, ())), op)
+        writes = [value for value in op.outputs if value in anchors]
+        if writes or op.has_effects:
+            nodes.append(make_stage(graph, ops, writes))
+        else:
+            chains[op.outputs[0]] = ops
+    return nodes
+
+
+def _too_early_to_overwrite(graph: Graph, nodes: list[Stage]) -> list[Value]:
+    last_read = {value: position for position, node in enumerate(nodes) for value in node.reads}
+    follows_large: set[Value] = set()
+    early = []
+    for position, node in enumerate(nodes):
+        if any(v in follows_large or not graph.is_small(v) for v in node.reads + node.writes):
+            follows_large.update(node.writes)
+        for value in node.writes:
+            # The old value of a counter or a key stays to the end, for recomputations to read.
+            if value in graph.overwrites and (
+                last_read[graph.overwrites[value]] > position or value not in follows_large
+            ):
+                early.append(value)
+    return early

@@ -1,0 +1,321 @@
+"""Decides what to keep, recompute and offload, by playing the step ahead of time.
+
+The rule is that of Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616): when room
+runs out, evict the value that is large, cheap to get back and far from use. Played ahead of time,
+it knows each value's next use, can weigh a copy against a recomputation, and can take back the
+evictions that later ones made needless. It is greedy, so the planner tries several `Heuristic`s.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import accumulate
+from operator import itemgetter
+
+from .._ir import Action, Copy, Costs, Graph, Move, Stage, Value
+from ..pool._arena import padded
+from .prune import keep_what_fits, last_chances_to_recompute
+
+# A schedule that runs more nodes than this, for each of the step's own, is of no use.
+_MOST_RUNS_PER_NODE = 12
+# Pieces that read their neighbours draw ever more of them in, and are slow to find that out.
+_MOST_REPEATS_PER_PIECE = 2
+# Taking needless evictions back seldom gains more than this.
+_PRUNED = 1.1
+_VISITS_PER_NODE = 200
+_SHORTLIST_PER_EVICTION = 3
+
+
+@dataclass(frozen=True)
+class Heuristic:
+    recompute: bool
+    lower_tier_bytes: int
+    """Zero for no offload."""
+    distance_power: float = 1
+    dependents_weight: float = 1
+    """How much it counts that evicted values would be made from the candidate."""
+    offload_weight: float = 1
+    """How much a copy's cost counts. Where memory is short, copies hide worse than they seem to."""
+    evictions_per_ranking: int = 1
+    """Between two rankings of all values, only the best of the last one are weighed again."""
+    gives_up: bool = False
+    """Where long dropped chains make ranking slow."""
+
+
+def evict_to_fit(
+    graph: Graph,
+    nodes: Sequence[Stage],
+    costs: Costs,
+    room: int,
+    heuristic: Heuristic,
+    most_seconds: float = math.inf,
+) -> list[Action] | None:
+    """The nodes, with repeats and with a prefetch just where an offloaded value is needed.
+    None if they don't fit, or would clearly take longer than that."""
+    try:
+        schedule = _Play(graph, nodes, costs, room, heuristic).run(most_seconds)
+    except _NoRoomError:
+        return None
+    return keep_what_fits(graph, schedule, costs, room)
+
+
+class _NoRoomError(Exception):
+    pass
+
+
+class _Play:
+    def __init__(
+        self, graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, heuristic: Heuristic
+    ) -> None:
+        self.graph, self.nodes, self.costs = graph, nodes, costs
+        self.room, self.heuristic = room, heuristic
+        self.results = set(graph.results) - graph.stored
+        self.maker = {value: node for node in nodes for value in node.writes}
+        # Small values count as always there: the schedule keeps one for as long as it is read.
+        self.managed = {
+            value for value in self.maker if value not in self.results and not graph.is_small(value)
+        }
+        self.managed |= graph.streamed | graph.stored
+        self.sources = {node: [v for v in node.reads if v in self.managed] for node in nodes}
+        self.uses: dict[Value, list[int]] = defaultdict(list)
+        self.dependents: dict[Value, list[Value]] = defaultdict(list)
+        for position, node in enumerate(nodes):
+            for value in node.reads:
+                self.uses[value].append(position)
+                self.dependents[value] += [v for v in node.writes if v in self.managed]
+        self.starts = [0.0, *accumulate(costs.seconds[node] for node in nodes)]
+        self.deadlines = last_chances_to_recompute(graph, nodes) if heuristic.recompute else {}
+
+        self.schedule: list[Action] = []
+        self.now = 0
+        self.repeats_left = _MOST_REPEATS_PER_PIECE * len(nodes) if graph.is_split else math.inf
+        self.live = 0
+        self.clock = 0.0
+        self.lane_free_at = 0.0
+        self.resident: dict[Value, float] = {}  # with the time at which each was made
+        self.arrivals: dict[Value, int] = {}
+        # What no node of the step reads any more stays for the dropped values that come from it.
+        self.past: set[Value] = set()
+        self.needed_at: dict[int, list[Value]] = defaultdict(list)  # those that can't die earlier
+        self.shortlist: list[tuple[float, Value]] = []
+        self.until_ranking = self.visits = 0
+        self.made: set[Value] = set()
+        self.offloaded = set(graph.streamed)
+        self.offloaded_bytes = 0
+        self.locks: Counter[Value] = Counter()
+
+    def run(self, most_seconds: float) -> list[Action]:
+        most_visits = _VISITS_PER_NODE * len(self.nodes) if self.heuristic.gives_up else math.inf
+        for position, node in enumerate(self.nodes):
+            self.now = position
+            self.past.update(v for v in self.needed_at.pop(position, ()) if v in self.resident)
+            self._run_with_sources(node)
+            least_seconds = self.clock + self.starts[-1] - self.starts[position + 1]
+            if least_seconds > _PRUNED * most_seconds or self.visits > most_visits:
+                raise _NoRoomError
+            for value in node.reads + node.writes:
+                is_done = not self.uses[value] or self.uses[value][-1] == self.now
+                if is_done and value not in self.managed and value not in self.results:
+                    self.live -= self.graph.new_bytes[value]
+                elif is_done and value in self.resident:
+                    self.past.add(value)
+        return self.schedule
+
+    def _run_with_sources(self, goal: Stage) -> None:
+        stack: list[tuple[Stage, list[Value]]] = [(goal, [])]
+        while stack:
+            node, locked = stack[-1]
+            missing = [value for value in self.sources[node] if value not in self.resident]
+            # The longest way back goes first, while no other source has to be held.
+            value = max(missing, key=self._cost_to_remake, default=None)
+            if value is None or value in self.offloaded:
+                fresh = [v for v in self.sources[node] if v in self.resident and v not in locked]
+                locked += fresh
+                self.locks.update(fresh)
+            if value is None:
+                self._perform(node, again=node is not goal)
+                self.locks.subtract(locked)
+                stack.pop()
+                if stack:
+                    made = [v for v in self.sources[stack[-1][0]] if v in node.writes]
+                    stack[-1][1].extend(made)
+                    self.locks.update(made)
+            elif value in self.offloaded:
+                self._perform(Copy(Move.PREFETCH, value), again=True)
+            else:
+                stack.append((self.maker[value], []))
+
+    def _perform(self, action: Action, *, again: bool) -> None:
+        self.repeats_left -= again and isinstance(action, Stage)
+        if len(self.schedule) > _MOST_RUNS_PER_NODE * len(self.nodes) or self.repeats_left < 0:
+            raise _NoRoomError
+        sizes = self.graph.new_bytes
+        workspace = self.costs.workspaces[action] if isinstance(action, Stage) else 0
+        self._make_room(workspace + sum(sizes[value] for value in action.writes))
+        self.schedule.append(action)
+        self.clock += self.costs.seconds[action] if isinstance(action, Stage) else 0
+        for value in action.writes:
+            if value in self.managed:
+                if value not in self.resident:
+                    self.live += sizes[value]
+                    self.arrivals[value] = len(self.schedule)
+                if not self.uses[value] or self.uses[value][-1] < self.now:
+                    self.past.add(value)
+                self.resident[value] = self.clock
+                self.made.add(value)
+            elif not again:
+                self.live += sizes[value]
+            if value in self.graph.stored and not again:
+                self._offload(value)
+
+    def _make_room(self, size: int) -> None:
+        while self.live + size > self.room:
+            dead = sorted(self._dead(), key=self.arrivals.__getitem__)
+            for victim in dead or [self._cheapest_to_lose()]:
+                if self.live + size > self.room:
+                    del self.resident[victim]
+                    self.past.discard(victim)
+                    self.live -= self.graph.sizes[victim]
+
+    def _dead(self) -> Iterator[Value]:
+        for value in [value for value in self.past if not self.locks[value]]:
+            if (need := self._demand(value, 0)[0]) is None:
+                yield value
+            elif need > self.now:
+                self.past.remove(value)
+                self.needed_at[need].append(value)
+
+    def _cheapest_to_lose(self) -> Value:
+        """Offloads it, if that is the cheaper way."""
+        self.until_ranking -= 1
+        victim, offload = self._next_on_shortlist() if self.until_ranking > 0 else (None, False)
+        if victim is None:
+            self.until_ranking = count = self.heuristic.evictions_per_ranking
+            (_, victim, offload), *rest = self._ranking(_SHORTLIST_PER_EVICTION * (count - 1) + 1)
+            self.shortlist = [(score, value) for score, value, _ in rest if value is not None]
+        if victim is None:
+            raise _NoRoomError
+        if offload and victim not in self.offloaded:
+            self._offload(victim)
+            self.offloaded_bytes += padded(self.graph.sizes[victim])
+        return victim
+
+    def _next_on_shortlist(self) -> tuple[Value | None, bool]:
+        """Scores mostly rise, so a value that still beats the others' old scores is the best."""
+        while len(self.shortlist) > 1:
+            _, value = heappop(self.shortlist)
+            if value in self.resident and not self.locks[value]:
+                score, offload = self._score(value, math.inf)
+                if score <= self.shortlist[0][0] and score < math.inf:
+                    return value, offload
+                if score < math.inf:
+                    heappush(self.shortlist, (score, value))
+        return None, False
+
+    def _ranking(self, count: int) -> list[tuple[float, Value | None, bool]]:
+        """So many of the cheapest, each with whether to offload it. None fills the places."""
+        ranking: list[tuple[float, Value | None, bool]] = [(math.inf, None, False)] * count
+        for value in self.resident:
+            if not self.locks[value]:
+                score, offload = self._score(value, ranking[-1][0])
+                if score < ranking[-1][0]:
+                    insort(ranking, (score, value, offload), key=itemgetter(0))
+                    ranking.pop()
+        return ranking
+
+    def _score(self, value: Value, to_beat: float) -> tuple[float, bool]:
+        """What losing it costs for what it frees, and whether that is by offload."""
+        by_offload = self.heuristic.offload_weight * self._cost_to_offload(value)
+        uses = self.uses[value]
+        # Its own next use is the latest at which it can be needed.
+        latest = uses[bisect_left(uses, self.now)] if uses and uses[-1] >= self.now else -1
+        to_match = to_beat * self._gain(value, latest)
+        enough = to_match / self.heuristic.dependents_weight if by_offload >= to_match else math.inf
+        next_use, dependents_cost, last_need = self._demand(value, enough)
+        if next_use is None:
+            return 0, False
+        if dependents_cost > enough:
+            return math.inf, False
+        gain = self._gain(value, next_use)
+        if last_need <= self.deadlines.get(value, -1) and value not in self.offloaded:
+            cost = self.heuristic.dependents_weight * dependents_cost
+            if not self._is_remade_by(value, next_use):
+                cost += self._cost_to_remake(value, min(by_offload, to_beat * gain) - cost)
+            if cost < by_offload:
+                return cost / gain, False
+        return by_offload / gain, True
+
+    def _gain(self, value: Value, next_use: int) -> float:
+        distance = self.starts[next_use] - self.starts[self.now]
+        return self.graph.sizes[value] * (distance + 1e-6) ** self.heuristic.distance_power
+
+    def _offload(self, value: Value) -> None:
+        self.lane_free_at = self._copied_at(value)
+        self.offloaded.add(value)
+
+    def _is_remade_by(self, value: Value, position: int) -> bool:
+        """Whether its node has to run again by then anyway, for another of its outputs."""
+        return any(
+            self._was_dropped(other) and self.now <= max(self.uses[other], default=-1) <= position
+            for other in self.maker[value].writes
+            if other != value
+        )
+
+    def _demand(self, value: Value, enough: float) -> tuple[int | None, float, int]:
+        """When the value is next needed, what the dropped values that come from it cost to make,
+        and when it is last needed. Making those counts as a need. It stops once they cost more
+        than enough."""
+        first, last, makers = len(self.nodes), -1, set[Stage]()
+        cost, seen, stack = 0.0, {value}, [value]
+        while stack and cost <= enough:
+            current = stack.pop()
+            uses = self.uses[current]
+            if uses and uses[-1] >= self.now:
+                first, last = min(first, uses[bisect_left(uses, self.now)]), max(last, uses[-1])
+                if current != value and (maker := self.maker[current]) not in makers:
+                    makers.add(maker)
+                    cost += self.costs.seconds[maker]
+            for dependent in self.dependents[current]:
+                if dependent not in seen and self._was_dropped(dependent):
+                    seen.add(dependent)
+                    stack.append(dependent)
+        self.visits += len(seen)
+        return (None if last < 0 else first), cost, last
+
+    def _was_dropped(self, value: Value) -> bool:
+        return value in self.made and value not in self.resident and value not in self.offloaded
+
+    def _cost_to_remake(self, value: Value, enough: float = math.inf) -> float:
+        cost, seen, stack = 0.0, {value}, [value]
+        while stack and cost < enough:
+            current = stack.pop()
+            if current in self.offloaded:
+                cost += self._copy_seconds(current)
+                continue
+            cost += self.costs.seconds[self.maker[current]]
+            for source in self.sources[self.maker[current]]:
+                if source not in seen and source not in self.resident:
+                    seen.add(source)
+                    stack.append(source)
+        return cost
+
+    def _cost_to_offload(self, value: Value) -> float:
+        hardware, seconds = self.costs.hardware, self._copy_seconds(value)
+        if value in self.offloaded:
+            return seconds
+        if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.heuristic.lower_tier_bytes:
+            return math.inf
+        if not self.graph.can_offload(value):
+            return math.inf
+        # The way back is taken to hide as well as the way down does.
+        exposed = min(seconds, max(0, self._copied_at(value) - self.clock))
+        return 2 * (exposed + hardware.copy_drag * seconds + 2 * hardware.launch_seconds)
+
+    def _copy_seconds(self, value: Value) -> float:
+        return self.costs.hardware.link_seconds(self.graph, value)
+
+    def _copied_at(self, value: Value) -> float:
+        return max(self.lane_free_at, self.resident[value]) + self._copy_seconds(value)

@@ -1,0 +1,32 @@
+"""Makes XLA pick a convolution's algorithm again, among those with a smaller workspace.
+
+XLA takes the fastest algorithm whatever its workspace, but passes over one that the pool refuses.
+It then remembers its pick for every convolution that reads the same. cuDNN only asks whether either
+operand's precision is the highest, so other precisions with the same answer compute the same
+values, and read differently.
+"""
+
+from dataclasses import replace
+
+from jax.lax import Precision
+
+from .._ir import Op, Stage
+
+OTHER_PICKS = (1, 2, 3)
+
+_DEFAULT, _HIGH, _HIGHEST = Precision.DEFAULT, Precision.HIGH, Precision.HIGHEST
+_WITH_TF32 = ((_DEFAULT, _HIGH), (_HIGH, _DEFAULT), (_HIGH, _HIGH), (_DEFAULT, _DEFAULT))
+_WITHOUT = ((_HIGHEST, _HIGH), (_HIGH, _HIGHEST), (_HIGHEST, _DEFAULT), (_DEFAULT, _HIGHEST))
+
+
+def ops_to_compile(stage: Stage) -> list[Op]:
+    picks = dict(stage.picks)
+    return [_respelled(op, picks[op]) if op in picks else op for op in stage.ops]
+
+
+def _respelled(op: Op, pick: int) -> Op:
+    assert op.equation
+    own = op.equation.params["precision"] or (_DEFAULT, _DEFAULT)
+    others = [pair for pair in (_WITHOUT if _HIGHEST in own else _WITH_TF32) if pair != own]
+    parameters = {**op.equation.params, "precision": others[pick - 1]}
+    return replace(op, equation=op.equation.replace(params=parameters))

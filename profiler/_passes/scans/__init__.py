@@ -1,0 +1,6 @@
+"""Rematerialisation and offload in scans, which stay loops."""
+
+from .checkpoints import Checkpoints, ScanPair, choose_checkpoints, scan_pairs
+from .rewrite import remat_scans
+
+__all__ = ["Checkpoints", "ScanPair", "choose_checkpoints", "remat_scans", "scan_pairs"]

@@ -1,0 +1,61 @@
+"""Runs the passes from remat to overlap under several heuristics, and keeps the best result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._ir import Candidate, Stage, edge_bytes
+from .overlap import finish_before_callbacks, overlap_copies
+from .remat import Heuristic, evict_to_fit
+from .workspace import Algorithms
+
+_WEIGHTS = ((0.5, 1, 4), (0.5, 1, 1), (1, 1, 4), (0.25, 1, 2), (0.5, 3, 2), (1, 1, 1), (0.5, 1, 16))
+"""The heuristic's `distance_power`, `dependents_weight` and `offload_weight`."""
+_SHARE_FOR_COPIES = 0.05
+_GROUPS_PER_EFFORT = 200
+"""For each so many groups, the heuristic ranks its values less often."""
+_MOST_GROUPS_SIMULATED = 12_000
+"""By all the heuristics together."""
+
+Try = tuple[Heuristic, float]
+"""With the share of the free bytes that it leaves to copies in flight."""
+
+
+def heuristics_for(groups: int, recompute: bool, host_bytes: int, *, thorough: bool) -> list[Try]:
+    """The first is the likeliest to fit."""
+    count = max(1, _MOST_GROUPS_SIMULATED // max(1, groups)) if thorough else 1
+    share = _SHARE_FOR_COPIES if thorough and host_bytes else 0
+    per_ranking = 1 + groups // _GROUPS_PER_EFFORT
+    tries: list[Try] = []
+    for distance, dependents, offload in _WEIGHTS[:count]:
+        heuristic = Heuristic(
+            recompute, host_bytes, distance, dependents, offload, per_ranking, gives_up=bool(tries)
+        )
+        tries.append((heuristic, share))
+    if host_bytes and recompute:
+        tries.append((replace(tries[0][0], lower_tier_bytes=0, gives_up=True), 0))
+    return tries
+
+
+def fastest_schedule(
+    start: Candidate, algorithms: Algorithms, tries: Sequence[Try], to_beat: float
+) -> Candidate | None:
+    """`start` runs each group once. None if nothing fits its free bytes in less than that time."""
+    graph, costs, free_bytes = start.graph, start.costs, start.free_bytes
+    orders = algorithms.starting_points([a for a in start.schedule if isinstance(a, Stage)])
+    if any(edge_bytes(graph, group) + costs.workspaces[group] > free_bytes for group in orders[-1]):
+        return None
+    best = None
+    for heuristic, share in tries:
+        aim = int(free_bytes * (1 - share))
+        for groups in orders:
+            if schedule := evict_to_fit(graph, groups, costs, aim, heuristic, to_beat):
+                schedule = algorithms.fastest_that_fit(graph, schedule, aim)
+                schedule = overlap_copies(graph, schedule, costs, free_bytes)
+                found = replace(start, schedule=finish_before_callbacks(schedule))
+                if found.peak_bytes <= free_bytes and found.seconds < to_beat:
+                    best, to_beat = found, found.seconds
+        # Where the first fails, the others would take long to fail too.
+        if to_beat == math.inf:
+            break
+    return best

@@ -1,0 +1,52 @@
+"""Opens the branches around large, light work, so that it can be split.
+
+Optimisers put their update under a `cond`, to skip a step or to gather several. Work that only
+passes over its operands is cheap enough to do for every branch, and to choose from afterwards.
+"""
+
+from jax import lax
+
+from .._ir import CHEAP, ELEMENTWISE, Builder, Graph, Op, flatten
+
+
+def open_branches(graph: Graph, piece_bytes: int) -> Graph:
+    """Those that read or write a value above that size."""
+
+    def is_worth_opening(op: Op) -> bool:
+        return (
+            op.name == "cond"
+            and any(graph.sizes[value] > piece_bytes for value in op.inputs + op.outputs)
+            and all(map(graph.can_offload, op.outputs))
+            and _is_light(op)
+        )
+
+    # Opening one brings out those inside it.
+    while chosen := set(filter(is_worth_opening, graph.ops)):
+        builder = Builder(graph)
+        for op in graph.ops:
+            if op in chosen:
+                select_among_branches(op, builder)
+            else:
+                builder.ops.append(op)
+        graph = builder.finish(graph)
+    return graph
+
+
+def _is_light(op: Op) -> bool:
+    if not op.equation or op.name != "cond":
+        return op.name in CHEAP or op.name in ELEMENTWISE or op.name.startswith("reduce_")
+    parameters = op.equation.params
+    # Another platform's branch may not even compile here.
+    return not parameters.get("branches_platforms") and all(
+        _is_light(inner) for branch in parameters["branches"] for inner in flatten(branch).ops
+    )
+
+
+def select_among_branches(op: Op, builder: Builder) -> None:
+    assert op.equation
+    (index, *operands), callers = op.operands, (op.equation, *op.callers)
+    results = [builder.inline(own, operands, callers) for own in op.equation.params["branches"]]
+    for output, *cases in zip(op.outputs, *results, strict=True):
+        choice = builder.trace(lax.select_n, [index, *cases], callers)
+        (chosen,) = builder.inline(choice, [index, *cases], callers, as_it_is=True)
+        builder.ops.append(Op(None, (chosen,), (output,), callers))

@@ -1,0 +1,282 @@
+"""Chooses the operations to tile, and the axis for each.
+
+An axis of the largest value is followed through the operations that touch it, and on through the
+other large values that they touch. Those operations are a run. Of that value's axes, the one wins
+that leaves the least whole, and then the one that moves the fewest bytes. What is left over starts
+further runs.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import NamedTuple
+
+from ..._ir import CHEAP, LIBRARY_CALLS, VIEWS, Graph, Op, Value
+from .rule import TilingRule
+from .rules import tiling_rules
+
+_MOST_TILES = 128
+_MOST_COPIES_PER_PART = 64
+_ALIGNMENT = 16
+
+
+class Division(NamedTuple):
+    tiles: int
+    """Fewer, if the axis is shorter."""
+    groups: int = 0
+    """Of those that no tile may cut through, such as the sequences among a batch's tokens."""
+
+    def spans(self, length: int) -> list[range]:
+        """All but the last are alike, and share their executables."""
+        step = -(-length // self.tiles)
+        if self.groups and length % self.groups == 0:
+            step = -(-self.groups // self.tiles) * (length // self.groups)
+        elif step > 8 * _ALIGNMENT:
+            step += -step % _ALIGNMENT
+        return [range(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+class Cut(NamedTuple):
+    rule: TilingRule
+    division: Division
+    run: int
+
+
+@dataclass(frozen=True)
+class Cuts:
+    ops: Mapping[Op, Cut]
+    arguments: Mapping[Value, tuple[int, Division]]
+    """Those that are fetched and overwritten in parts, with the axis."""
+    assembled: frozenset[Value]
+    """The results that leave in parts."""
+    whole: frozenset[Value]
+    """What something needs in one block."""
+
+    @property
+    def tiles(self) -> int:
+        return sum(min(cut.division.tiles, cut.rule.length) for cut in self.ops.values())
+
+
+@dataclass
+class _Run:
+    axes: dict[Value, int] = field(default_factory=dict)
+    rules: dict[Op, TilingRule] = field(default_factory=dict)
+
+
+def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
+    """Aims at no value over that size, beside those that lie on the device anyway."""
+    return _Search(graph, tile_bytes).cuts()
+
+
+class _Search:
+    def __init__(self, graph: Graph, tile_bytes: int) -> None:
+        self._graph, self._tile_bytes = graph, tile_bytes
+        self._rules_of = cache(partial(tiling_rules, graph))
+        self._makers = {value: op for op in graph.ops for value in op.outputs}
+        self._readers: dict[Value, list[Op]] = defaultdict(list)
+        free = set(graph.given).difference(graph.overwrites.values())
+        for op in graph.ops:
+            for value in dict.fromkeys(op.inputs):
+                self._readers[value].append(op)
+            if op.name in VIEWS - {"broadcast_in_dim", "copy"} and free.issuperset(op.inputs):
+                free.update(op.outputs)
+        used = {*self._makers, *self._readers} - free
+        self._large = {value for value in used if graph.sizes[value] > tile_bytes}
+        # Such as a large value's copy in half precision. To join it would take twice its size.
+        self._followed = {value for value in used if 2 * graph.sizes[value] > tile_bytes}
+        self._twins = {**graph.overwrites, **{old: new for new, old in graph.overwrites.items()}}
+        self._results = set(graph.results)
+        self._axes: dict[Value, int] = {}
+        self._cuts: dict[Op, Cut] = {}
+
+    def cuts(self) -> Cuts:
+        graph, divisions = self._graph, dict[Value, Division]()
+        for seed in sorted(self._large, key=lambda value: (-graph.sizes[value], value)):
+            if seed in self._axes:
+                continue
+            axes = [axis for axis, size in enumerate(graph.avals[seed].shape) if size > 1]
+            if run := min((self._follow(seed, a) for a in axes), key=self._cost, default=None):
+                division = self._division(run)
+                self._axes |= run.axes
+                divisions |= dict.fromkeys(run.axes, division)
+                if self._is_in_memory(run):
+                    self._cuts |= {op: Cut(rule, division, seed) for op, rule in run.rules.items()}
+
+        arguments = {v: (self._axes[v], divisions[v]) for v in self._arguments_in_parts()}
+        assembled = frozenset(v for v in graph.results if self._is_assembled(v, arguments))
+        gained = {v for v in self._followed if not self._is_needed_whole(v, assembled)}
+        gained = {v for v in gained if v in arguments or self._made_along(v) is not None}
+        self._cuts = {
+            op: cut
+            for op, cut in self._cuts.items()
+            if not gained.isdisjoint(op.inputs + op.outputs)
+        }
+        self._cuts |= self._bridges()
+        made = (value for op in self._cuts for value in op.outputs)
+        whole = frozenset(value for value in made if self._is_needed_whole(value, assembled))
+        return Cuts(self._cuts, arguments, assembled, whole)
+
+    def _follow(self, seed: Value, axis: int) -> _Run:
+        sizes, run = self._graph.sizes, _Run({seed: axis})
+        queue = [(-sizes[seed], seed)]
+
+        def reach(value: Value, axis: int | None) -> None:
+            is_new = value in self._followed and value not in run.axes and value not in self._axes
+            if is_new and axis is not None:
+                run.axes[value] = axis
+                heapq.heappush(queue, (-sizes[value], value))
+
+        def left_whole(op: Op, rule: TilingRule) -> int:
+            return max((sizes[value] for value in self._misfits(op, rule, run)), default=0)
+
+        while queue:
+            _, value = heapq.heappop(queue)
+            reach(self._twins.get(value, value), run.axes[value])
+            for op in self._touching(value):
+                if op in run.rules or op in self._cuts:
+                    continue
+                rules = (
+                    w for w in self._rules_of(op) if (value, run.axes[value]) in _places(op, w)
+                )
+                rule = min(
+                    rules, key=lambda rule: (left_whole(op, rule), -rule.length), default=None
+                )
+                if rule and left_whole(op, rule) <= sizes[value]:
+                    run.rules[op] = rule
+                    for place in _places(op, rule):
+                        reach(*place)
+        return run
+
+    def _touching(self, value: Value) -> list[Op]:
+        return ([self._makers[value]] if value in self._makers else []) + self._readers[value]
+
+    def _misfits(self, op: Op, rule: TilingRule, run: _Run) -> Iterator[Value]:
+        """The large values that this rule would need whole."""
+        for value, axis in _places(op, rule):
+            chosen = run.axes.get(value, self._axes.get(value, axis))
+            if value in self._large and (axis is None or axis != chosen):
+                yield value
+
+    def _count(self, run: _Run) -> int:
+        places = (place for op, rule in run.rules.items() for place in _places(op, rule))
+        largest = max((self._graph.sizes[v] for v, axis in places if axis is not None), default=0)
+        return min(_MOST_TILES, 1 << (-(-largest // self._tile_bytes) - 1).bit_length())
+
+    def _division(self, run: _Run) -> Division:
+        """A reshape would have to copy a tile that starts inside one of the axes it merges."""
+        lengths = [
+            self._graph.avals[value].shape[axis]
+            for op, rule in run.rules.items()
+            for value, axis in _places(op, rule)
+            if op.name == "reshape" and axis is not None and value in self._large
+        ]
+        count, groups = self._count(run), math.gcd(*lengths)
+        if len(set(lengths)) < 2 or groups < count:
+            return Division(count)
+        return Division(min(_MOST_TILES, -(-groups // (groups // count))), groups)
+
+    def _cost(self, run: _Run) -> tuple[int, int, int]:
+        graph, count, moved = self._graph, self._count(run), 0
+        whole = {value for op, rule in run.rules.items() for value in self._misfits(op, rule, run)}
+        left = {}
+        for value in self._large.intersection(run.axes):
+            axis = run.axes[value]
+            is_stuck = value in graph.streamed and not _can_be_fetched(graph, value, axis)
+            if is_stuck or any(op not in run.rules for op in self._touching(value)):
+                whole.add(value)
+            elif (length := graph.avals[value].shape[axis]) < count:
+                left[value] = graph.sizes[value] // length
+        left |= {value: graph.sizes[value] for value in whole}
+        for op, rule in run.rules.items():
+            moved += count * graph.bytes_of(v for v, axis in rule.reads(op) if axis is None)
+            if rule.totals:
+                moved += 3 * count * graph.bytes_of(op.outputs)
+                # Such a statistic is likely to be applied to what it was taken of, in another pass.
+                if op.name not in LIBRARY_CALLS and graph.avals[op.outputs[0]].size > 1:
+                    moved += 2 * graph.bytes_of(op.inputs)
+        return max(self._tile_bytes, *left.values(), 0), sum(left.values()), moved
+
+    def _is_in_memory(self, run: _Run) -> bool:
+        """Cheap work between arguments and results is one kernel, and has no large value."""
+        graph = self._graph
+        return any(
+            value in graph.streamed
+            or (value in self._makers and any(op.name not in CHEAP for op in self._touching(value)))
+            for value in run.axes
+        )
+
+    def _arguments_in_parts(self) -> Iterator[Value]:
+        graph = self._graph
+        for value in graph.arguments:
+            if (axis := self._axes.get(value)) is None or not self._is_read_along(value, axis):
+                continue
+            if value in graph.streamed:
+                if _can_be_fetched(graph, value, axis):
+                    yield value
+            elif self._made_along(new := self._twins[value]) == axis and self._is_read_along(
+                new, axis
+            ):
+                yield value
+
+    def _is_assembled(self, result: Value, arguments: Container[Value]) -> bool:
+        if result in self._graph.overwrites:
+            return self._graph.overwrites[result] in arguments
+        axis = self._made_along(result)
+        is_new = result in self._large and result not in self._graph.parts
+        return is_new and axis is not None and self._is_read_along(result, axis)
+
+    def _made_along(self, value: Value) -> int | None:
+        op = self._makers.get(value)
+        return dict(self._cuts[op].rule.writes(op))[value] if op in self._cuts else None
+
+    def _is_read_along(self, value: Value, axis: int) -> bool:
+        return all(
+            op in self._cuts
+            and all(a == axis for v, a in self._cuts[op].rule.reads(op) if v == value)
+            for op in self._readers[value]
+        )
+
+    def _is_needed_whole(self, value: Value, assembled: frozenset[Value]) -> bool:
+        axis = self._made_along(value) if value in self._makers else self._axes.get(value)
+        if axis is None or not self._is_read_along(value, axis):
+            return True
+        if value in assembled:
+            return value in self._twins and self._axes[self._twins[value]] != axis
+        return value in self._results
+
+    def _bridges(self) -> dict[Op, Cut]:
+        """Small values on the way from one tile back to the same, such as a softmax's sums.
+        If they were joined, no tile could go on before all had come that far."""
+        found: dict[Op, Cut] = {}
+        along: dict[Value, tuple[int | None, Cut]] = {}
+        for op in self._graph.ops:
+            cut = self._cuts.get(op)
+            source = next((value for value in op.inputs if value in along), None)
+            if not cut and source is not None and op.name not in LIBRARY_CALLS:
+                axis, upstream = along[source]
+                rules = (w for w in self._rules_of(op) if (source, axis) in w.reads(op))
+                if rule := next((rule for rule in rules if not rule.totals), None):
+                    cut = found[op] = upstream._replace(rule=rule)
+            if cut and not cut.rule.totals:
+                along |= {value: (axis, cut) for value, axis in cut.rule.writes(op)}
+
+        bridges: dict[Op, Cut] = {}
+        for op, cut in reversed(found.items()):
+            for value, axis in cut.rule.writes(op):
+                for reader in self._readers[value]:
+                    later = self._cuts.get(reader) or bridges.get(reader)
+                    if later and later.run == cut.run and (value, axis) in later.rule.reads(reader):
+                        bridges[op] = cut
+        return bridges
+
+
+def _places(op: Op, rule: TilingRule) -> list[tuple[Value, int | None]]:
+    return [*rule.reads(op), *rule.writes(op)]
+
+
+def _can_be_fetched(graph: Graph, value: Value, axis: int) -> bool:
+    """A part takes one copy for each index along the axes before its own."""
+    return math.prod(graph.avals[value].shape[:axis]) <= _MOST_COPIES_PER_PART

@@ -1,0 +1,243 @@
+"""One loop over tiles: the rows that each tile computes and reads, and the code that does it.
+
+A tile of an output needs its halo from the values before it, so those are computed a little wider.
+Consecutive tiles that differ only in where they start share a `scan`. The tiles at a padded edge,
+and a shorter last one, get their own.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from ... import _jax
+from ..._ir import CHEAP, Graph, Op, Value, read
+from .rule import TilingRule
+
+_MOST_TILES = 256
+
+_Spans = dict[Op, range]
+"""For one tile, the rows that each operation computes along its rule's axis."""
+
+
+@dataclass
+class _Series:
+    """Tiles with the same code, whose starts grow evenly."""
+
+    number: int
+    """Of the first."""
+    count: int
+    strides: list[int]
+
+
+class TileLoop:
+    def __init__(self, graph: Graph, rules: Mapping[Op, TilingRule], sinks: Sequence[Op]) -> None:
+        """`rules` has the body's operations in order. The sinks' outputs leave the loop whole."""
+        self._graph, self._rules, self.sinks = graph, rules, sinks
+        self._makers = {
+            place: op
+            for op, rule in rules.items()
+            for place in rule.writes(op)
+            if place[1] is not None
+        }
+        places = (place for op, rule in rules.items() for place in rule.reads(op))
+        self.inputs = [value for value, axis in places if (value, axis) not in self._makers]
+        self.outputs = [value for op in sinks for value in op.outputs]
+        self.main = max(rules, key=lambda op: (op.name not in CHEAP, graph.bytes_of(op.outputs)))
+        """The operation whose line the loop gets."""
+        # Tiles that are multiples of this line up through reshapes and strides.
+        self._units = math.gcd(*(rule.length for rule in rules.values()))
+
+    def count_for(self, tile_bytes: int) -> int:
+        """The tiles that it takes to keep each value's within that size."""
+        sizes = self._graph.sizes
+        largest = max(
+            sizes[value]
+            for op, rule in self._rules.items()
+            for value, axis in (*rule.reads(op), *rule.writes(op))
+            if axis is not None
+        )
+        count = min(_MOST_TILES, max(2, -(-largest // max(1, tile_bytes))))
+        # A shorter last tile would be compiled and tuned once more.
+        return next((n for n in range(count, 2 * count) if self._units % n == 0), count)
+
+    def run(self, count: int, env: Mapping[Value, Any]) -> list[Any]:
+        """The outputs, from the inputs' arrays."""
+        tiles = [self._own_spans(number, count) for number in range(count)]
+        tiles = [spans for spans in tiles if spans]
+        carry: dict[Value, Any] = {}
+        for series in self._series(tiles):
+            carry = self._run_series(env, carry, tiles[series.number], series)
+        avals = [self._graph.avals[value] for value in self.outputs]
+        return [_jax.typed_as(aval, carry[v]) for aval, v in zip(avals, self.outputs, strict=True)]
+
+    def _own_spans(self, number: int, count: int) -> _Spans:
+        spans = {}
+        for op in self.sinks:
+            length = self._rules[op].length
+            units = self._units if self._units >= count else length
+            step = -(-units // count) * (length // units)
+            if span := range(length)[number * step : (number + 1) * step]:
+                spans[op] = span
+        return spans
+
+    def _with_halos(self, own: _Spans) -> _Spans:
+        spans = dict(own)
+        for op, rule in reversed(list(self._rules.items())):
+            if op not in spans:
+                continue
+            needs = zip(op.operands, rule.operands, rule.tile(spans[op]).spans, strict=True)
+            for operand, axis, needed in needs:
+                if needed and (maker := self._maker(operand, axis)):
+                    so_far = spans.get(maker, needed)
+                    start, stop = min(so_far.start, needed.start), max(so_far.stop, needed.stop)
+                    spans[maker] = range(start, stop)
+        return {op: spans[op] for op in self._rules if op in spans}
+
+    def _maker(self, operand: Any, axis: int | None) -> Op | None:
+        return self._makers.get((operand, axis)) if isinstance(operand, Value) else None
+
+    def _layout(self, own: _Spans) -> tuple[list[Any], dict[Any, int]]:
+        """What a tile's code depends on, and the starts that are its operands."""
+        spans, code, starts = self._with_halos(own), list[Any](), dict[Any, int]()
+        for op, span in spans.items():
+            rule, tile = self._rules[op], self._rules[op].tile(span)
+            starts[op] = span.start
+            code.append((op, len(span), tile.form))
+            if op in own:
+                code.append((own[op].start - span.start, len(own[op])))
+            for number, (axis, needed) in enumerate(zip(rule.operands, tile.spans, strict=True)):
+                if axis is not None and needed:
+                    maker = self._maker(op.operands[number], axis)
+                    starts[op, number] = needed.start
+                    code.append((number, len(needed), maker and needed.start - spans[maker].start))
+        return code, starts
+
+    def _series(self, tiles: Sequence[_Spans]) -> list[_Series]:
+        found: list[_Series] = []
+        last_code, last_starts = None, np.zeros(0, int)
+        for number, own in enumerate(tiles):
+            code, named = self._layout(own)
+            starts = np.array(list(named.values()))
+            strides = (starts - last_starts).tolist() if code == last_code else None
+            if strides and (found[-1].count == 1 or found[-1].strides == strides):
+                found[-1].count += 1
+                found[-1].strides = strides
+            else:
+                found.append(_Series(number, 1, [0] * len(starts)))
+            last_code, last_starts = code, starts
+        return found
+
+    def _run_series(
+        self, env: Mapping[Value, Any], carry: dict[Value, Any], own: _Spans, series: _Series
+    ) -> dict[Value, Any]:
+        firsts, spans = self._layout(own)[1], self._with_halos(own)
+        strides = dict(zip(firsts, series.strides, strict=True))
+
+        def starts_at(index: jax.Array) -> dict[Any, jax.Array]:
+            lines = {key: (first, strides[key]) for key, first in firsts.items()}
+            at = {(a, b): np.uint32(a) + index * np.uint32(b) for a, b in set(lines.values())}
+            return {key: at[line] for key, line in lines.items()}
+
+        def compute(index: jax.Array, carry: dict[Value, Any]) -> list[list[Any]]:
+            made = self._compute(env, spans, starts_at(index), carry)
+            return [made[op] for op in own]
+
+        if unmet := [op for op in own if op.outputs[0] not in carry]:
+            carry = carry | self._initial(env, unmet, spans, starts_at)
+
+        def iteration(state: Any, _: None) -> Any:
+            index, carry = state
+            carry, starts = dict(carry), starts_at(index)
+            for op, made in zip(own, compute(index, carry), strict=True):
+                with _jax.as_if(op.equation):
+                    carry |= self._absorb(op, carry, made, own[op], spans[op], starts[op])
+            return (index + np.uint32(1), carry), None
+
+        return lax.scan(iteration, (np.uint32(0), carry), None, series.count)[0][1]
+
+    def _initial(
+        self, env: Mapping[Value, Any], ops: list[Op], spans: _Spans, starts_at: Any
+    ) -> dict[Value, Any]:
+        """The type of a running total is known only once its rule has been traced."""
+        scatters = {op: read(env, op.operands[0]) for op in ops if _is_scatter(self._rules[op])}
+        carry = {op.outputs[0]: first for op, first in scatters.items()}
+
+        def shares(index: jax.Array) -> list[Any]:
+            made = self._compute(env, spans, starts_at(index), {})
+            return [made[op][0] for op in totals]
+
+        if totals := [op for op in ops if self._rules[op].fold]:
+            avals = jax.make_jaxpr(shares)(np.uint32(0)).out_avals
+            carry |= {op.outputs[0]: _jax.zeros(a) for op, a in zip(totals, avals, strict=True)}
+        for op in ops:
+            if not self._rules[op].totals:
+                carry |= {value: _jax.zeros(self._graph.avals[value]) for value in op.outputs}
+        return carry
+
+    def _compute(
+        self, env: Mapping[Value, Any], spans: _Spans, starts: Mapping[Any, Any], carry: Any
+    ) -> dict[Op, list[Any]]:
+        """One tile of each operation's outputs, or its share of their total."""
+        made: dict[Op, list[Any]] = {}
+        sliced: dict[Any, Any] = {}
+
+        def take(op: Op, number: int, axis: int, needed: range) -> Any:
+            operand = op.operands[number]
+            if maker := self._maker(operand, axis):
+                tile, first = made[maker][maker.outputs.index(operand)], spans[maker].start
+                return lax.slice_in_dim(tile, needed.start - first, needed.stop - first, axis=axis)
+            start = starts[op, number]
+            if (key := (operand, axis, len(needed), id(start))) not in sliced:
+                sliced[key] = lax.dynamic_slice_in_dim(read(env, operand), start, len(needed), axis)
+            return sliced[key]
+
+        for op, span in spans.items():
+            rule, tile = self._rules[op], self._rules[op].tile(span)
+            with _jax.as_if(op.equation and _jax.inlined(op.equation, op.callers)):
+                operands = []
+                for number, axis in enumerate(rule.operands):
+                    if axis is None:
+                        operands.append(read(env, op.operands[number]))
+                    elif tile.spans[number]:
+                        operands.append(take(op, number, axis, tile.spans[number]))
+                if _is_scatter(rule):
+                    operands[0] = carry.get(op.outputs[0], operands[0])
+                if rule.run:
+                    outputs = jax.tree.leaves(rule.run(tile.form, starts[op], *operands))
+                else:
+                    outputs = list(_jax.bind(op.equation, operands)) if op.equation else operands
+                if not rule.totals:
+                    avals = [self._graph.avals[value] for value in op.outputs]
+                    outputs = list(map(_jax.typed_as, avals, outputs))
+            made[op] = outputs
+        return made
+
+    def _absorb(
+        self, op: Op, carry: Any, made: list[Any], own: range, computed: range, start: jax.Array
+    ) -> dict[Value, Any]:
+        """A sink's outputs, with one more tile in them."""
+        rule, value = self._rules[op], op.outputs[0]
+        if _is_scatter(rule):
+            return {value: made[0]}
+        if rule.fold:
+            total = rule.fold(carry[value], *made)
+            # Only a sum starts from the zeros that the loop is given.
+            return {value: total if rule.fold is lax.add else lax.select(start > 0, total, made[0])}
+        skipped, updated = own.start - computed.start, {}
+        for (value, axis), tile in zip(rule.writes(op), made, strict=True):
+            assert axis is not None
+            rows = lax.slice_in_dim(tile, skipped, skipped + len(own), axis=axis)
+            at = start + np.uint32(skipped)
+            whole = lax.dynamic_update_slice_in_dim(carry[value], rows, at, axis)
+            updated[value] = _jax.typed_as(self._graph.avals[value], whole)
+        return updated
+
+
+def _is_scatter(rule: TilingRule) -> bool:
+    """Each tile updates what the one before it left."""
+    return rule.totals and not rule.fold

@@ -1,0 +1,79 @@
+"""A tiling rule: how one operation runs a tile at a time, along one axis."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from ... import _jax
+from ..._ir import Op, Value
+
+Axes = tuple[int | None, ...]
+
+
+class Tile(NamedTuple):
+    spans: tuple[range, ...]
+    """What it reads of each operand. An operand whose span is empty is left out."""
+    form: Hashable
+    """All that its code depends on, beside its operands' shapes."""
+
+
+@dataclass(frozen=True)
+class TilingRule:
+    length: int
+    """Of the axis that the tiles run along."""
+    operands: Axes
+    """Every tile reads the whole of an operand that has no axis."""
+    outputs: Axes
+    """An output that has no axis is a total over the tiles."""
+    run: Callable[..., Any] | None
+    """Of a tile's form, its start and its operands. None for the equation as it is."""
+    reach: Callable[[range], Tile] | None = None
+    """None where a tile reads its own span of each operand. Its form is then its length."""
+    fold: Callable[..., Any] | None = None
+    """Adds all that a tile's `run` gives to the total, which starts as the first of that. Without
+    it, a total is the next tile's first operand."""
+    reads_start: bool = False
+    """Whether a tile's values depend on where it lies."""
+
+    @property
+    def totals(self) -> bool:
+        return None in self.outputs
+
+    def tile(self, span: range) -> Tile:
+        return self.reach(span) if self.reach else Tile((span,) * len(self.operands), len(span))
+
+    def reads(self, op: Op) -> Iterator[tuple[Value, int | None]]:
+        pairs = zip(op.operands, self.operands, strict=True)
+        return ((operand, axis) for operand, axis in pairs if isinstance(operand, Value))
+
+    def writes(self, op: Op) -> Iterator[tuple[Value, int | None]]:
+        return zip(op.outputs, self.outputs, strict=True)
+
+
+class Call:
+    """An equation, with the shapes that it is applied to."""
+
+    def __init__(self, equation: core.JaxprEqn, operands: list[Any], outputs: list[Any]) -> None:
+        self.equation, self.parameters = equation, equation.params
+        self.name = equation.primitive.name
+        self.operands, self.outputs = operands, outputs
+        self.shape: tuple[int, ...] = outputs[0].shape
+        self.known: list[int | None] = [None] * len(operands)
+        """The values of the operands that are constant integers."""
+
+    def bind(self, *operands: Any, **changes: Any) -> Any:
+        return _jax.bind_with(self.equation, operands, changes)
+
+    def unchanged(self, form: Hashable, start: Any, *operands: Any) -> Any:
+        return self.bind(*operands)
+
+    def resizing(self, name: str, axis: int) -> Callable[..., Any]:
+        """The `run` of a rule in which one parameter has the tile's length at that place."""
+        sizes = self.parameters[name]
+        return lambda length, _, *x: self.bind(*x, **{name: with_item(sizes, axis, length)})
+
+
+def with_item(items: Any, place: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:place], item, *items[place + 1 :])

@@ -1,0 +1,244 @@
+"""The tiling rules of each primitive. One that has none stays whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from ..._ir import CONVOLUTION, ELEMENTWISE, Graph, Op, Operand, Value
+from . import indexed, windowed
+from .accumulators import partial_result
+from .random import random_bits
+from .rule import Call, Tile, TilingRule, with_item
+
+_FOLDS = {
+    "reduce_sum": lax.add,
+    "reduce_prod": lax.mul,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+    "reduce_xor": lax.bitwise_xor,
+    "argmax": None,
+    "argmin": None,
+}
+
+
+def tiling_rules(graph: Graph, op: Op) -> list[TilingRule]:
+    """Those along leading axes come first."""
+    if op.has_effects or not all(graph.aval_of(x).size for x in op.operands + op.outputs):
+        return []
+    return [
+        rule
+        for rule in all_rules(graph, op)
+        if all(graph.can_offload(v) for v, axis in rule.reads(op) if axis is not None)
+        and all(map(graph.can_offload, op.outputs))
+        and not (graph.mesh and _crosses_shards(graph, op, rule))
+    ]
+
+
+def has_rule(op: Op) -> bool:
+    return not op.equation or op.name in ELEMENTWISE or op.name in _RULES
+
+
+def all_rules(graph: Graph, op: Op) -> Iterator[TilingRule]:
+    """Whatever its types and shardings."""
+    if not op.equation or op.name in ELEMENTWISE:
+        operands = list(map(graph.aval_of, op.operands))
+        yield from _elementwise(operands, graph.avals[op.outputs[0]].shape)
+    elif rules_of := _RULES.get(op.name):
+        yield from rules_of(call_of(graph, op))
+
+
+def call_of(graph: Graph, op: Op) -> Call:
+    assert op.equation
+    operands, outputs = (list(map(graph.aval_of, own)) for own in (op.operands, op.outputs))
+    call = Call(op.equation, operands, outputs)
+    call.known = [_constant_integer(graph, operand) for operand in op.operands]
+    return call
+
+
+def _crosses_shards(graph: Graph, op: Op, rule: TilingRule) -> bool:
+    """Such a tile would lie on some of the devices, and XLA would gather the whole to take it."""
+    return any(
+        axis is not None and graph.shape_on_device(value)[axis] < graph.avals[value].shape[axis]
+        for value, axis in (*rule.reads(op), *rule.writes(op))
+    )
+
+
+def _constant_integer(graph: Graph, operand: Operand) -> int | None:
+    array = graph.constants.get(operand) if isinstance(operand, Value) else operand.val
+    is_known = isinstance(array, int | np.ndarray | np.generic) and np.ndim(array) == 0
+    return int(array) if is_known and np.asarray(array).dtype.kind in "iu" else None  # type: ignore[arg-type]
+
+
+def _elementwise(operands: list[Any], shape: tuple[int, ...]) -> Iterator[TilingRule]:
+    for axis, length in enumerate(shape):
+        axes = tuple(axis if x.shape[axis : axis + 1] == (length,) else None for x in operands)
+        if axis in axes:
+            yield TilingRule(length, axes, (axis,), None)
+
+
+def _beside(name: str, call: Call) -> Iterator[TilingRule]:
+    """For an operation that works along the axes in that parameter, and keeps the others."""
+    own = np.atleast_1d(call.parameters[name])
+    for axis, length in enumerate(call.shape):
+        if axis not in own:
+            axes = (axis,) * len(call.operands), (axis,) * len(call.outputs)
+            yield TilingRule(length, *axes, call.unchanged)
+
+
+def _dropping(name: str, call: Call) -> Iterator[TilingRule]:
+    """For an operation whose outputs lack the axes in that parameter."""
+    gone = np.atleast_1d(call.parameters[name])
+    kept = [axis for axis in range(call.operands[0].ndim) if axis not in gone]
+    for axis, source in enumerate(kept):
+        yield TilingRule(call.shape[axis], (source,), (axis,) * len(call.outputs), call.unchanged)
+
+
+def _reduction(fold: Callable[..., Any] | None, call: Call) -> Iterator[TilingRule]:
+    yield from _dropping("axes", call)
+    share = partial(partial_result, call) if fold in (lax.add, lax.mul) else call.unchanged
+    for axis in call.parameters["axes"] if fold else ():
+        yield TilingRule(call.operands[0].shape[axis], (axis,), (None,), share, fold=fold)
+
+
+def _transpose(call: Call) -> Iterator[TilingRule]:
+    for axis, source in enumerate(call.parameters["permutation"]):
+        yield TilingRule(call.shape[axis], (source,), (axis,), call.unchanged)
+
+
+def _tile(call: Call) -> Iterator[TilingRule]:
+    for axis, repeats in enumerate(call.parameters["reps"]):
+        if repeats == 1:
+            yield TilingRule(call.shape[axis], (axis,), (axis,), call.unchanged)
+
+
+def _broadcast(call: Call) -> Iterator[TilingRule]:
+    places = enumerate(call.parameters["broadcast_dimensions"])
+    sources = {axis: n for n, axis in places if call.operands[0].shape[n] == call.shape[axis]}
+    for axis, length in enumerate(call.shape):
+        yield TilingRule(length, (sources.get(axis),), (axis,), call.resizing("shape", axis))
+
+
+def _iota(call: Call) -> Iterator[TilingRule]:
+    def counted_on(axis: int, length: int, start: jax.Array) -> jax.Array:
+        counts = lax.broadcasted_iota(start.dtype, with_item(call.shape, axis, length), axis)
+        return lax.add(counts, start).astype(call.outputs[0].dtype)
+
+    for axis, length in enumerate(call.shape):
+        is_own = axis == call.parameters["dimension"]
+        run = partial(counted_on, axis) if is_own else call.resizing("shape", axis)
+        yield TilingRule(length, (), (axis,), run, reads_start=is_own)
+
+
+def _reshape(call: Call) -> Iterator[TilingRule]:
+    """Two axes go together if there are as many elements before the one as before the other."""
+    old, new = call.operands[0].shape, call.shape
+    if call.parameters["dimensions"] is not None:
+        return
+
+    def reach(source: int, axis: int, span: range) -> Tile:
+        groups = math.gcd(old[source], new[axis])
+        old_rows, new_rows = old[source] // groups, new[axis] // groups
+        first, stop = span.start // new_rows, -(-span.stop // new_rows)
+        form = (stop - first) * new_rows, span.start - first * new_rows, len(span)
+        return Tile((range(first * old_rows, stop * old_rows),), form)
+
+    def run(axis: int, form: tuple[int, int, int], _: Any, x: jax.Array) -> jax.Array:
+        rows, skipped, length = form
+        covering = lax.reshape(x, with_item(new, axis, rows))
+        return (
+            lax.slice_in_dim(covering, skipped, skipped + length, axis=axis)
+            if rows > length
+            else covering
+        )
+
+    sources = {math.prod(old[:source]): source for source, size in enumerate(old) if size > 1}
+    for axis, length in enumerate(new):
+        source = sources.get(math.prod(new[:axis]))
+        if source is not None and math.gcd(old[source], length) > 1:
+            yield TilingRule(
+                length, (source,), (axis,), partial(run, axis), partial(reach, source, axis)
+            )
+
+
+def _concatenate(call: Call) -> Iterator[TilingRule]:
+    own = call.parameters["dimension"]
+    ends = np.cumsum([0, *(x.shape[own] for x in call.operands)]).tolist()
+
+    def reach(span: range) -> Tile:
+        spans = (
+            range(max(span.start, start) - start, min(span.stop, stop) - start)
+            for start, stop in pairwise(ends)
+        )
+        return Tile(tuple(spans), None)
+
+    yield from _beside("dimension", call)
+    yield TilingRule(call.shape[own], (own,) * len(call.operands), (own,), call.unchanged, reach)
+
+
+def _stack(call: Call) -> Iterator[TilingRule]:
+    own = call.parameters["axis"]
+    for axis, length in enumerate(call.shape):
+        if axis != own:
+            sources = (axis - (axis > own),) * len(call.operands)
+            yield TilingRule(length, sources, (axis,), call.unchanged)
+
+
+def _product(call: Call) -> Iterator[TilingRule]:
+    summed, batched = call.parameters["dimension_numbers"]
+    left, right = (
+        [axis for axis in range(x.ndim) if axis not in (*summed[side], *batched[side])]
+        for side, x in enumerate(call.operands)
+    )
+    sources = [*zip(*batched, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
+    for axis, pair in enumerate(sources):
+        yield TilingRule(call.shape[axis], pair, (axis,), call.unchanged)
+
+    share = partial(partial_result, call)
+    for pair in zip(*summed, strict=True) if call.outputs[0].dtype != np.bool else ():
+        yield TilingRule(call.operands[0].shape[pair[0]], pair, (None,), share, fold=lax.add)
+
+
+_RULES: dict[str, Callable[[Call], Iterator[TilingRule]]] = {
+    **{name: partial(_reduction, fold) for name, fold in _FOLDS.items()},
+    **dict.fromkeys(
+        ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split", "top_k"),
+        partial(_beside, "axis"),
+    ),
+    "sort": partial(_beside, "dimension"),
+    "rev": partial(_beside, "dimensions"),
+    "squeeze": partial(_dropping, "dimensions"),
+    "unstack": partial(_dropping, "axis"),
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dot_general": _product,
+    "iota": _iota,
+    "random_bits": random_bits,
+    "reshape": _reshape,
+    "stack": _stack,
+    "tile": _tile,
+    "transpose": _transpose,
+    CONVOLUTION: windowed.convolution,
+    **dict.fromkeys(
+        ("reduce_window_max", "reduce_window_min", "reduce_window_sum"), windowed.pooling
+    ),
+    "max_pool_choice": windowed.pooling,
+    "max_pool_spread": windowed.pooling_spread,
+    "select_and_scatter_add": windowed.pooling_gradient,
+    "pad": windowed.pad,
+    "slice": indexed.static_slice,
+    "dynamic_slice": indexed.dynamic_slice,
+    "dynamic_update_slice": indexed.dynamic_update_slice,
+    "gather": indexed.gather,
+    **dict.fromkeys(
+        ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"),
+        indexed.scatter,
+    ),
+}

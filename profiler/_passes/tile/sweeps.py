@@ -1,0 +1,88 @@
+"""Groups tiled operations into sweeps, which take each tile as far as it can go before the next.
+
+A sweep starts where the program first comes to a tiled operation. Later ones of the same run join
+it, unless they have to wait for a total or for other heavy work. So the logits of a language model
+are made, turned into their gradient and multiplied back a tile at a time, and never made twice.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from ..._ir import CHEAP, LIBRARY_CALLS, LOOPS, Graph, Op, Value
+from .axes import Cut
+
+_LONGEST_MOVED_CHAIN = 64
+
+
+def in_sweeps(graph: Graph, cuts: Mapping[Op, Cut]) -> Iterator[Op | list[Op]]:
+    """All operations in an order in which they can run, with the tiled ones in lists."""
+    runs: dict[int, list[Op]] = defaultdict(list)
+    for op in graph.ops:
+        if op in cuts:
+            runs[cuts[op].run].append(op)
+    waiting = {value: op for op in graph.ops for value in op.outputs}
+    done: set[Op] = set()
+
+    def finish(*ops: Op) -> None:
+        done.update(ops)
+        for value in (value for op in ops for value in op.outputs):
+            del waiting[value]
+
+    def with_sources(op: Op) -> Iterator[Op]:
+        for value in op.inputs:
+            if value in waiting:
+                yield from with_sources(waiting[value])
+        finish(op)
+        yield op
+
+    for op in graph.ops:
+        if op in done:
+            continue
+        if op not in cuts:
+            yield from with_sources(op)
+            continue
+        left = [later for later in runs[cuts[op].run] if later not in done]
+        sweep = _worth_joining(_able_to_join(left, cuts, waiting))
+        for value in (value for member in sweep for value in member.inputs):
+            if value in waiting and waiting[value] not in cuts:
+                yield from with_sources(waiting[value])
+        finish(*sweep)
+        yield sweep
+
+
+def _able_to_join(ops: list[Op], cuts: Mapping[Op, Cut], waiting: Mapping[Value, Op]) -> list[Op]:
+    can_move: dict[Op, bool] = {}
+
+    def can_be_had(value: Value, depth: int = 0) -> bool:
+        """Light work may move up, such as the gradient of a mean."""
+        if (op := waiting.get(value)) is None:
+            return True
+        if op not in can_move:
+            can_move[op] = (
+                depth < _LONGEST_MOVED_CHAIN
+                and not (op in cuts or op.has_effects or op.name in LIBRARY_CALLS | LOOPS)
+                and all(can_be_had(source, depth + 1) for source in op.inputs)
+            )
+        return can_move[op]
+
+    able, in_tiles = [], set[tuple[Value, int | None]]()
+    for op in ops:
+        rule = cuts[op].rule
+        if all(place in in_tiles or can_be_had(place[0]) for place in rule.reads(op)):
+            able.append(op)
+            in_tiles.update(() if rule.totals else rule.writes(op))
+    return able
+
+
+def _worth_joining(able: list[Op]) -> list[Op]:
+    """Cheap work that has nothing to do with this sweep waits for the one that reads it."""
+    chosen, made, read = set(), set[Value](), set[Value]()
+    for op in able:
+        if op is able[0] or op.name not in CHEAP or not made.isdisjoint(op.inputs):
+            chosen.add(op)
+            made.update(op.outputs)
+    for op in reversed(able):
+        if op in chosen or not read.isdisjoint(op.outputs):
+            chosen.add(op)
+            read.update(op.inputs)
+    return [op for op in able if op in chosen]

@@ -1,0 +1,62 @@
+"""Each way to save less for a scan's gradient gives the same values."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from steps import assert_same
+from test_planner import graph_of
+from tilings import results_of
+
+from shoehorn.profiler._fit.device import register_transfers
+from shoehorn.profiler._ir import HARDWARE
+from shoehorn.profiler._passes.scans import choose_checkpoints, remat_scans, scan_pairs
+
+
+def random_recurrence(seed):
+    """With a key, a counter and a weak number in its carry, and outputs that others read."""
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    length, reverse, unroll = rng.choice([9, 12, 13, 23]), rng.random() < 0.5, rng.choice([1, 2])
+    has_branch, reads_hidden = rng.random() < 0.5, rng.random() < 0.5
+
+    def loss(weight, hidden, series):
+        def cell(carry, x):
+            hidden, key, count, rate = carry
+            key, own = jax.random.split(key)
+            gate = jnp.tanh(jnp.sin(hidden @ weight + x) @ weight.T)
+            if has_branch:
+                gate = lax.cond(count % 2, jnp.cos, lambda gate: gate * gate, gate)
+            hidden += rate * jnp.where(jax.random.bernoulli(own, 0.8, gate.shape), gate, 0)
+            return (hidden, key, count + 1, rate * 0.9), (hidden, gate.sum())
+
+        carry = hidden, jax.random.key(seed), 0, 0.5
+        (last, _, count, rate), (all_hidden, sums) = lax.scan(
+            cell, carry, series, reverse=reverse, unroll=unroll
+        )
+        total = jnp.mean(jnp.sin(all_hidden if reads_hidden else last)) + jnp.mean(sums**2) / 99
+        return total, (count, rate, sums)
+
+    shapes = (8, 8), (16, 8), (length, 16, 8)
+    arguments = [numbers.standard_normal(shape, np.float32) / 2 for shape in shapes]
+    return jax.value_and_grad(loss, (0, 1, 2), has_aux=True), arguments
+
+
+@pytest.mark.parametrize(("seed", "way"), list(enumerate(["some", "carry", "host", "chunks"])))
+def test_a_random_recurrence(seed, way):
+    step, arguments = random_recurrence(seed)
+    graph = graph_of(step, lambda: arguments, ())
+    (pair,) = scan_pairs(graph)
+    carries = pair.stack_bytes(pair.forward.inner_carry)
+    most = {"some": pair.residual_bytes - 1, "carry": carries}.get(way, carries // 2)
+    options = {"recompute": True, "nest": True, "host_bytes": (way == "host") << 30}
+    choice = choose_checkpoints(pair, most, HARDWARE["cpu"], **options)
+    assert (bool(choice.offloaded), bool(choice.chunk)) == (way == "host", way == "chunks")
+    assert (pair.stack_bytes(choice.saved) > carries) == (way == "some")
+
+    register_transfers(jax.devices()[0])
+    rewritten = remat_scans(graph, (choice,))
+    results = jax.jit(lambda *leaves: results_of(rewritten, leaves))(*arguments)
+    assert_same(results, jax.tree.leaves(jax.jit(step)(*arguments)))

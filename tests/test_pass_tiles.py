@@ -1,0 +1,75 @@
+"""Tile loops give what the whole operations give."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import split_steps
+from jax import lax
+from steps import assert_same
+from test_planner import graph_of
+from test_tiling_numerics import random_program
+from tilings import assert_same_bits, results_of
+
+from shoehorn.profiler._ir import bodies_of
+from shoehorn.profiler._passes.tile import tile_in_loops
+
+ANY = 1 << 60
+
+
+def run(graph, arguments):
+    return jax.jit(lambda *tree: results_of(graph, jax.tree.leaves(tree)))(*arguments)
+
+
+def largest_made(graph):
+    inner = [largest_made(body) for op in graph.ops for body in bodies_of(op)]
+    return max([*inner, *(graph.bytes_of(op.outputs[:1]) for op in graph.ops)])
+
+
+@pytest.mark.parametrize("name", ["language_model", "attention", "convolutions"])
+def test_no_large_value_exists_whole(name):
+    step, arguments = getattr(split_steps, name)(scale=1)
+    graph = graph_of(step, arguments, (0,))
+    tiled = tile_in_loops(graph, 1 << 20, ANY)
+    assert largest_made(tiled) < 1.2 * 2**20 < largest_made(graph) / 5
+    assert_same(run(tiled, arguments()), jax.tree.leaves(jax.jit(step)(*arguments())), 1e-3)
+
+
+def test_the_code_does_not_grow_with_the_tiles_and_logits_are_made_once():
+    graph = graph_of(*split_steps.language_model(scale=1), (0,))
+    coarse, fine = (tile_in_loops(graph, size, ANY) for size in (4 << 20, 1 << 19))
+    lengths = [
+        [op.equation.params["length"] for op in form.ops if op.name == "scan"]
+        for form in (coarse, fine)
+    ]
+    assert lengths == [[4], [64]]
+    assert not any(saving.recomputed_ops for saving in fine.savings)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 5, 11])
+def test_a_random_program_of_any_type_has_jits_bits(seed):
+    program, arguments = random_program(seed)
+    graph = graph_of(program, lambda: arguments, ())
+    tiled = tile_in_loops(graph, 400, ANY)
+    assert tiled is not graph
+    for ours, theirs in zip(run(tiled, arguments), jax.jit(program)(*arguments), strict=True):
+        assert jax.typeof(ours) == jax.typeof(theirs)
+        assert_same_bits(ours, theirs)
+
+
+@pytest.mark.parametrize("rows", [60, 61, 97])
+def test_halos_edges_and_a_short_last_tile(rows):
+    def stencil(x, places):
+        wide = x @ jnp.arange(64.0).reshape(2, 32)
+        summed = lax.reduce_window(wide, 0.0, lax.add, (5, 1), (1, 1), "SAME")
+        pooled = lax.reduce_window(summed - wide, -np.inf, lax.max, (3, 1), (2, 1), "VALID")
+        scattered = jnp.ones((3, 32)).at[places].add(summed)
+        return pooled.sum(1), pooled.min(0), wide[::3].max(1), summed[places[:3] * 20], scattered
+
+    rng = np.random.default_rng(rows)
+    arguments = rng.integers(-9, 0, (rows, 2)).astype("f"), rng.integers(0, 3, rows)
+    graph = graph_of(stencil, lambda: arguments, ())
+    tiled = tile_in_loops(graph, 2000, ANY)
+    assert largest_made(tiled) <= 2000
+    for ours, theirs in zip(run(tiled, arguments), jax.jit(stencil)(*arguments), strict=True):
+        assert_same_bits(ours, theirs)
