@@ -30,6 +30,13 @@ jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """JAX's caches grow to millions of objects, which every full collection would walk again."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def pool():
     """The pool without a limit, before and after the test."""

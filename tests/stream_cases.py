@@ -9,6 +9,7 @@ from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
 import pytest
+from transfers import AWAIT, OFFLOAD, PREFETCH, RELEASE, transfer
 
 from shoehorn.profiler.pool import Tier, copy
 from shoehorn.profiler.pool._library import native
@@ -169,3 +170,35 @@ def case_a_forked_child_leaves_the_gpu_alone():
         os._exit(refused)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
     assert values_in(block) == {7}
+
+
+def case_a_loop_offloads_one_buffer_and_gets_its_values_back_in_reverse():
+    compute, buffer = new_stream(), device.allocate(SIZE)
+    stall(compute)
+    for value in (1, 2, 3):
+        fill(buffer, value, compute)
+        assert not transfer(OFFLOAD, buffer, compute)
+        assert not transfer(RELEASE, buffer, compute)
+    seen = [device.allocate(SIZE) for _ in range(3)]
+    for block in seen:
+        fill(buffer, 9, compute)
+        assert not transfer(PREFETCH, buffer, compute)
+        assert not transfer(AWAIT, buffer, compute, frees=True)
+        copy(block, buffer, stream=compute)
+    finish(compute)
+    assert list(map(values_in, seen)) == [{3}, {2}, {1}]
+    assert pinned.stats().live_bytes == 0
+    assert "never offloaded" in transfer(PREFETCH, buffer, compute)
+
+
+def case_a_failed_run_gives_its_host_blocks_back():
+    compute, buffer, other = new_stream(), device.allocate(SIZE), device.allocate(SIZE)
+    for run in (1, 2):
+        assert not transfer(OFFLOAD, buffer, compute, run=run)
+        assert not transfer(RELEASE, buffer, compute, run=run)
+        assert pinned.stats().live_bytes == SIZE
+    assert not transfer(PREFETCH, buffer, compute, run=2)
+    assert "moved a buffer" in transfer(AWAIT, other, compute, run=2)
+    assert pinned.stats().live_bytes == 0
+    pinned.set_limit(SIZE // 2)
+    assert "limit" in transfer(OFFLOAD, buffer, compute, run=3)
