@@ -23,7 +23,7 @@ from .plan import Plan
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
 _MOST_ROUNDS = 5
-_FIRST_MARGIN, _LATER_MARGIN = 0.03, 0.01
+_LEAST_MARGIN, _MOST_MARGIN, _LATER_MARGIN = 0.03, 0.08, 0.01
 """Of the free bytes, for what the estimate misses."""
 _MOST_OVERESTIMATE = 1.2
 """A step that is estimated to need more, for its budget, isn't compiled as it is."""
@@ -77,7 +77,9 @@ class Program:
             return self._as_jit()
 
         free_bytes = 2 * budget - self._devices.with_spare(budget) - graph.given_bytes
-        aim = int(free_bytes * (1 - _FIRST_MARGIN))
+        # The holes that XLA leaves between its buffers go by the largest one.
+        holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
+        aim = int(free_bytes - min(holes, _MOST_MARGIN * free_bytes))
         for _ in range(_MOST_ROUNDS):
             if not (candidate := self._plan(partial(self._planner.plan, graph, aim), aim)):
                 break
@@ -164,7 +166,7 @@ class Program:
                 raise
             # Even one operation's trial takes more than there is.
             need = max(self._estimate(candidate), self._most_live_bytes or 0)
-            return Compiled(candidate, computation, int(need * (1 + _FIRST_MARGIN)))
+            return Compiled(candidate, computation, int(need * (1 + _LEAST_MARGIN)))
         need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         need += memory.output_size_in_bytes - memory.alias_size_in_bytes
         self._report(
