@@ -93,7 +93,7 @@ def test_a_plan_does_not_grow_with_the_length():
     assert rows(4000) < 1.2 * rows(1000)
 
 
-def test_gradients_accumulated_by_a_scan():
+def accumulation(depth):
     def step(weights, microbatches):
         def add(total, x):
             return jax.tree.map(jnp.add, total, jax.grad(mlp_loss)(weights, x)), None
@@ -102,7 +102,11 @@ def test_gradients_accumulated_by_a_scan():
         return (jax.tree.map(jnp.subtract, weights, total),)
 
     def arguments():
-        weights, x = mlp_arguments(20)
+        weights, x = mlp_arguments(depth)
         return weights, jnp.stack([x, -x])
 
-    assert_fits(step, arguments, "55%")
+    return step, arguments
+
+
+def test_gradients_accumulated_by_a_scan():
+    assert_fits(*accumulation(20), "55%")

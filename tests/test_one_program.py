@@ -11,13 +11,18 @@ from jax.sharding import AxisType
 from steps import (
     assert_same,
     layers,
-    mlp_arguments,
-    mlp_loss,
     mlp_step,
     on_host,
     random_step,
 )
-from test_fit_loops import cell_arguments, descent, layer, simulation, stacked_arguments
+from test_fit_loops import (
+    accumulation,
+    cell_arguments,
+    descent,
+    layer,
+    simulation,
+    stacked_arguments,
+)
 from test_fit_mesh import SHARERS, by_hand, mesh_of, sharded_arguments
 
 from shoehorn.profiler import BudgetError, install
@@ -88,18 +93,7 @@ def test_a_simulation_of_prime_length_with_less_than_a_carry_a_step(policy, pool
 
 
 def test_the_body_of_a_loop_is_planned(pool):
-    def step(weights, microbatches):
-        def add(total, x):
-            return jax.tree.map(jnp.add, total, jax.grad(mlp_loss)(weights, x)), None
-
-        total, _ = lax.scan(add, jax.tree.map(jnp.zeros_like, weights), microbatches)
-        return (jax.tree.map(jnp.subtract, weights, total),)
-
-    def arguments():
-        weights, x = mlp_arguments(14)
-        return weights, jnp.stack([x, -x])
-
-    assert assert_fits(step, arguments, "60%", policy="offload").offloaded_bytes
+    assert assert_fits(*accumulation(14), "60%", policy="offload").offloaded_bytes
 
 
 @pytest.mark.parametrize(
