@@ -57,11 +57,13 @@ class Plan:
             "Predicted time": f"{1e3 * self.seconds:,.2f} ms",
         }
         lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
-        for (how, where), size in self._savings[:_MOST_ROWS]:
+        least = sum(size for _, size in self._savings) / 100
+        shown = [row for row in self._savings[:_MOST_ROWS] if row[1] >= least]
+        for (how, where), size in shown:
             lines.append(f"{format_size(size):>12}  {how:<10}  {where}")
-        if rest := self._savings[_MOST_ROWS:]:
+        if rest := self._savings[len(shown) :]:
             size = sum(size for _, size in rest)
-            lines.append(f"{format_size(size):>12}  at {len(rest):,} other places")
+            lines.append(f"{format_size(size):>12}  elsewhere")
         if not self._savings:
             lines.append("Nothing is recomputed, offloaded or tiled.")
         return "\n".join(lines)
