@@ -193,9 +193,9 @@ def case_a_loop_offloads_one_buffer_and_gets_its_values_back_in_reverse():
 
 def case_a_failed_run_gives_its_host_blocks_back():
     compute, buffer, other = new_stream(), device.allocate(SIZE), device.allocate(SIZE)
-    for run in (1, 2):
-        assert not transfer(OFFLOAD, buffer, compute, run=run)
-        assert not transfer(RELEASE, buffer, compute, run=run)
+    for run, block in ((1, other), (2, buffer)):
+        assert not transfer(OFFLOAD, block, compute, run=run)
+        assert not transfer(RELEASE, block, compute, run=run)
         assert pinned.stats().live_bytes == SIZE
     assert not transfer(PREFETCH, buffer, compute, run=2)
     assert "moved a buffer" in transfer(AWAIT, other, compute, run=2)

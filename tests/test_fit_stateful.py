@@ -1,5 +1,10 @@
 """An operation that gives other values each time is run once."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,23 +67,15 @@ def test_a_draw_without_a_key_has_one_value_and_differs_from_the_next(pool, name
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs cuDNN")
-@pytest.mark.parametrize("policy", ["auto", "recompute"])
-def test_cudnns_dropout_has_one_mask_for_a_value_and_its_gradient(pool, policy):
-    from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
+@pytest.mark.parametrize("flags", ["", "--xla_gpu_enable_command_buffer="])
+def test_cudnns_dropout_has_one_mask_for_a_value_and_its_gradient(flags):
+    def run(way):
+        command = [sys.executable, Path(__file__).with_name("cudnn_dropout.py"), way]
+        environment = os.environ | {"XLA_FLAGS": flags, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    def layers(v, q):
-        for _ in range(6):
-            v = dot_product_attention(q, q, v, scale=1.0, dropout_rate=0.5)
-        return jnp.sum(v.astype(np.float32) ** 2)
-
-    def step(v, q):
-        # The loss is quadratic in v, so this is 2 if the masks agree.
-        loss, gradient = jax.value_and_grad(layers)(v, q)
-        return jnp.sum(gradient.astype(np.float32) * v) / loss
-
-    v = jax.random.normal(jax.random.key(0), (256, 128, 8, 64), jnp.bfloat16)
-    with pytest.raises(BudgetError) as refusal:
-        fit(step, 1, policy=policy).plan(v, v)
-    fitted = fit(step, refusal.value.minimum_bytes, policy=policy)
-    for _ in range(2):
-        assert fitted(v, v) == pytest.approx(2, rel=0.02)
+    if (plain := run("jit")).returncode < 0:
+        pytest.skip(f"XLA itself ends the process: {plain.stderr[:300]}")
+    fitted = run("auto")
+    assert fitted.returncode == 0, fitted.stderr
+    assert list(map(float, fitted.stdout.split())) == pytest.approx([2, 2], rel=0.02)

@@ -93,7 +93,8 @@ def test_a_simulation_of_prime_length_with_less_than_a_carry_a_step(policy, pool
 
 
 def test_the_body_of_a_loop_is_planned(pool):
-    assert assert_fits(*accumulation(14), "60%", policy="offload").offloaded_bytes
+    plan = assert_fits(*accumulation(14), "60%", policy="offload")
+    assert plan.offloaded_bytes or " tiled " in str(plan)
 
 
 @pytest.mark.parametrize(

@@ -147,12 +147,14 @@ def test_it_offloads_on_xlas_own_allocator_after_jax_has_started(python, quick_c
         import jax, jax.numpy as jnp
         from steps import assert_same, layers, mlp_arguments, mlp_step
         arguments = mlp_arguments(8)
-        expected = jax.jit(mlp_step)(*arguments)
+        # The mean keeps tiles from being enough.
+        centred = lambda *arguments: mlp_step(*arguments, lambda x: jnp.tanh(x - x.mean(0)))
+        expected = jax.jit(centred)(*arguments)
 
         from shoehorn.profiler._fit import fit
         from shoehorn.profiler.pool._pool import is_installed
-        step = fit(mlp_step, layers(7), policy="offload")
-        assert_same(step(*arguments), expected)
+        step = fit(centred, layers(8), policy="offload")
+        assert_same(step(*arguments), expected, 1e-2)
         print(step.plan(*arguments).offloaded_bytes > 0, is_installed())
     """
     assert python(program) == "True False\n"

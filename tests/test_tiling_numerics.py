@@ -52,6 +52,11 @@ def products(x):
     return product(x), kernel_gradient(images), kernel_gradient(images, 2), kernel_gradient(x[None])
 
 
+def can_convolve(dtype):
+    """A GPU's XLA has no such kernels for 8 bits."""
+    return ON_CPU or jnp.dtype(dtype).itemsize > 1
+
+
 def adds_up(op, way):
     return way.totals and way.length > 2
 
@@ -63,8 +68,11 @@ def test_sums_that_cancel_are_rounded_once(dtype):
     columns = np.stack([total, total], 1)
     exact = [columns, columns[None], total[None, None], columns[None]]
     options = {"arguments": [x.astype(dtype)], "counts": (3,), "only": adds_up}
-    tried = check_ways(products, **options, expected=exact)
-    assert tried == {"dot_general": 1, "conv_general_dilated": 5}
+    if can_convolve(dtype):
+        tried = check_ways(products, **options, expected=exact)
+        assert tried == {"dot_general": 1, "conv_general_dilated": 5}
+    else:
+        assert check_ways(product, **options, expected=exact[:1])
     assert check_ways(lambda x: lax.reduce_sum(x, (0,)), **options, expected=[total])
 
 
@@ -90,6 +98,8 @@ def test_a_scatter_adds_as_xla_does(dtype):
     ids=str,
 )
 def test_a_product_with_an_algorithm_is_rounded_once(dtype, preset):
+    if preset == PRESETS.F16_F16_F16 and not ON_CPU:
+        pytest.skip("a GPU's XLA lacks this algorithm")
     x = cancelling(0, 2)
     exact = [(x.T @ np.ones_like(x)).astype(dtype)]
     named = partial(product, precision=preset)
@@ -221,6 +231,8 @@ def random_program(seed):
 
     def convolved(x, w):
         images, kernel = x.reshape(4, -1, 8), jnp.stack([w, w.T])
+        if not can_convolve(dtype):
+            images, kernel = images.astype(np.float32), kernel.astype(np.float32)
         y, pull = jax.vjp(
             lambda k: lax.conv_general_dilated(images, k, (1,), "SAME", None, None, LAYOUT), kernel
         )
@@ -278,7 +290,7 @@ def test_fit_keeps_64_bit_mode_for_the_lines_that_ask_for_it(pool):
 
 def test_fit_fills_a_weak_result_tile_by_tile(pool):
     def step(a, b):
-        return lax.cummax(jnp.where(a @ b > 0, 1.0, -0.0), 1)
+        return lax.sort(jnp.where(a @ b > 0, 1.0, -0.0))
 
     a, b = map(np.sign, factors())
     fitted, arguments = fit(step, SCALE * 11 << 20), (np.tile(a, (4, 1)), b)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from shoehorn.profiler._ir.from_jaxpr import flatten
-from shoehorn.profiler._ir.graph import evaluate
+from shoehorn.profiler._ir.graph import evaluate, needed_ops
 from shoehorn.profiler._passes.tile.axes import Cut, Cuts, Division
 from shoehorn.profiler._passes.tile.rules import tiling_rules
 from shoehorn.profiler._passes.tile.unroll import Splitter
@@ -28,9 +28,10 @@ def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
     """The results have `jax.jit`'s types, and its bits unless others are expected. Whole numbers
     make the sums exact. Returns how many ways each primitive had."""
     graph = flatten(jax.jit(function).trace(*arguments).jaxpr)
-    forms, tried = [], Counter()
+    forms, ops, tried = [], [], Counter()
     for op, _, form in tiled_forms(graph, counts, only):
         forms.append(form)
+        ops.append(op)
         tried[op.name] += 1
 
     def run(*arguments):
@@ -42,10 +43,13 @@ def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
     # As stages are compiled, so that XLA mends no rounding.
     options = {"xla_allow_excess_precision": False}
     whole, tiled = jax.jit(run, compiler_options=options)(*arguments)
-    for results in tiled:
-        for ours, theirs, values in zip(results, whole, expected or whole, strict=True):
+    for op, results in zip(ops, tiled, strict=True):
+        compared = zip(graph.results, results, whole, expected or whole, strict=True)
+        for result, ours, theirs, values in compared:
             assert jax.typeof(ours) == jax.typeof(theirs)
-            assert_same_bits(ours, values)
+            # What isn't tiled is XLA's own, and cuDNN rounds some partial sums to bfloat16.
+            if op in needed_ops(graph.ops, [result]):
+                assert_same_bits(ours, values)
     return tried
 
 

@@ -30,7 +30,10 @@ class Devices:
         given = [sharding for sharding in lowering.shardings if sharding]
         meshes = [*(getattr(own, "mesh", None) for own in given), lowering.context_mesh]
         meshes.append(_jax.mesh_within(lowering.jaxpr))
-        self.mesh = next((m for m in meshes if isinstance(m, Mesh) and m.size > 1), None)
+        # A mesh of one device matters only for opening a `shard_map`.
+        equations = _jax.all_equations(_jax.opened(lowering.jaxpr)[0].eqns)
+        least = 1 if any(own.primitive.name == "shard_map" for own in equations) else 2
+        self.mesh = next((m for m in meshes if isinstance(m, Mesh) and m.size >= least), None)
         devices = (
             set(self.mesh.devices.flat) if self.mesh else {d for s in given for d in s.device_set}
         )

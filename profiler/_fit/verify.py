@@ -25,6 +25,8 @@ _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
 _MOST_ROUNDS = 5
 _LEAST_MARGIN, _MOST_MARGIN, _LATER_MARGIN = 0.03, 0.08, 0.01
 """Of the free bytes, for what the estimate misses."""
+_CUBLAS_BYTES = 32 << 20
+"""Its workspace for any product that the autotuner gives it."""
 _MOST_OVERESTIMATE = 1.2
 """A step that is estimated to need more, for its budget, isn't compiled as it is."""
 
@@ -79,7 +81,8 @@ class Program:
         free_bytes = 2 * budget - self._devices.with_spare(budget) - graph.given_bytes
         # The holes that XLA leaves between its buffers go by the largest one.
         holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
-        aim = int(free_bytes - min(holes, _MOST_MARGIN * free_bytes))
+        library = min(_CUBLAS_BYTES, free_bytes / 4) if self._devices.is_gpu else 0
+        aim = int(free_bytes - min(holes, _MOST_MARGIN * free_bytes) - library)
         for _ in range(_MOST_ROUNDS):
             if not (candidate := self._plan(partial(self._planner.plan, graph, aim), aim)):
                 break

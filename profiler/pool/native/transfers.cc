@@ -3,6 +3,7 @@
 // loop can offload in every iteration and its gradient can take the blocks back in reverse.
 #include <map>
 #include <mutex>
+#include <thread>
 #include <tuple>
 
 #include "cuda_device.h"
@@ -24,6 +25,7 @@ struct HostBlock {
 struct Slot {
   size_t first_address;  // on the device, of the first value that it took
   Tier* tier;
+  std::thread::id launcher = std::this_thread::get_id();
   std::vector<HostBlock> blocks = {};
 
   void FreeBlocks() {
@@ -56,12 +58,16 @@ Failure FromCuda(cuda::Result result) {
   return result ? Internal("A copy failed in CUDA: " + cuda::Describe(result) + ".") : Failure{};
 }
 
-// Nothing tells us of a run that failed halfway. But it is over once another has its memory.
+// Nothing tells us of a run that failed halfway. But it is over once another has its memory. On a
+// GPU one thread launches all of a run, so it is also over once that thread opens its slot again.
 Slot& OpenSlot(SlotKey key, size_t device_address, Tier* tier) {
   std::lock_guard lock(slots_mutex);
   if (auto found = slots.find(key); found != slots.end()) return found->second;
   for (auto old = slots.begin(); old != slots.end();) {
-    bool is_over = old->first.run != key.run && old->second.first_address == device_address;
+    const auto& [old_key, slot] = *old;
+    bool is_reopened = tier->gpu && slot.tier == tier && old_key.number == key.number &&
+                       slot.launcher == std::this_thread::get_id();
+    bool is_over = old_key.run != key.run && (is_reopened || slot.first_address == device_address);
     if (is_over) old->second.FreeBlocks();
     old = is_over ? slots.erase(old) : std::next(old);
   }
