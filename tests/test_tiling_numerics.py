@@ -290,7 +290,8 @@ def test_fit_keeps_64_bit_mode_for_the_lines_that_ask_for_it(pool):
 
 def test_fit_fills_a_weak_result_tile_by_tile(pool):
     def step(a, b):
-        return lax.sort(jnp.where(a @ b > 0, 1.0, -0.0))
+        # A GPU's cummax keeps the sign of a zero for some shapes only.
+        return lax.cummax(jnp.where(a @ b > 0, 1.0, -0.0 if ON_CPU else -1.0), 1)
 
     a, b = map(np.sign, factors())
     fitted, arguments = fit(step, SCALE * 11 << 20), (np.tile(a, (4, 1)), b)
