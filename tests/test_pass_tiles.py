@@ -8,7 +8,7 @@ import split_steps
 from jax import lax
 from steps import assert_same
 from test_planner import graph_of
-from test_tiling_numerics import random_program
+from test_tiling_numerics import random_program, under_jit
 from tilings import assert_same_bits, results_of
 
 from shoehorn.profiler._ir import bodies_of
@@ -52,7 +52,8 @@ def test_a_random_program_of_any_type_has_jits_bits(seed):
     graph = graph_of(program, lambda: arguments, ())
     tiled = tile_in_loops(graph, 400, ANY)
     assert tiled is not graph
-    for ours, theirs in zip(run(tiled, arguments), jax.jit(program)(*arguments), strict=True):
+    expected = under_jit(program, arguments)
+    for ours, theirs in zip(run(tiled, arguments), expected, strict=True):
         assert jax.typeof(ours) == jax.typeof(theirs)
         assert_same_bits(ours, theirs)
 

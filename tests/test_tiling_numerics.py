@@ -257,13 +257,23 @@ def random_program(seed):
     return program, [rng.integers(-3, 4, own).astype(dtype) for own in (shape, (8, 8))]
 
 
+def under_jit(program, arguments):
+    try:
+        return jax.jit(program)(*arguments)
+    except jax.errors.JaxRuntimeError as error:
+        if ON_CPU:
+            raise
+        pytest.skip(f"a GPU's XLA lacks a kernel for this type: {error}")
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_of_any_type_has_jits_bits_in_tiles(seed):
     program, arguments = random_program(seed)
     tiled = split(flatten(jax.jit(program).trace(*arguments).jaxpr), 900)
     assert tiled.is_split
+    expected = under_jit(program, arguments)
     results = jax.jit(lambda *leaves: results_of(tiled, leaves))(*arguments)
-    for ours, theirs in zip(results, jax.jit(program)(*arguments), strict=True):
+    for ours, theirs in zip(results, expected, strict=True):
         assert jax.typeof(ours) == jax.typeof(theirs)
         assert_same_bits(ours, theirs)
 
