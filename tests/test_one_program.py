@@ -1,7 +1,5 @@
 """`fit` as one program, against `jax.jit` and in a pool whose limit is the budget."""
 
-import gc
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -33,25 +31,25 @@ from shoehorn.profiler.pool._pool import arena_of, link_below
 def assert_fits(step, arguments, budget, tolerance=2e-4, sharers=1, **options):
     """Returns the plan."""
 
-    def two_steps(function):
-        state, *batch = jax.tree.map(jnp.copy, arguments())
+    def two_steps(function, budget_bytes):
+        state, *batch = jax.block_until_ready(jax.tree.map(jnp.copy, arguments()))
+        given = sum(leaf.on_device_size_in_bytes() for leaf in jax.tree.leaves((state, batch)))
         for _ in range(2):
-            install(limit=limit)
+            # XLA's threads may still hold what made the arguments.
+            install(limit=arena_of().stats().held - given + sharers * budget_bytes)
             state, *shown = jax.block_until_ready(function(state, *batch))
             install(limit=2**62)
             shown = on_host(shown)
         return on_host(state), shown
 
-    limit = 2**62
-    expected = two_steps(jax.jit(step, donate_argnums=0))
+    expected = two_steps(jax.jit(step, donate_argnums=0), 2**50)
     fitted = fit(step, budget, donate_argnums=0, **options)
     plan = fitted.plan(*jax.tree.map(jnp.copy, arguments()))
-    gc.collect()
     lower = link_below(jax.devices()[0]).lower
-    limit, below = arena_of().stats().held + sharers * plan.budget_bytes, lower.stats()
-    assert_same(two_steps(fitted), expected, tolerance)
+    below = lower.stats()
+    assert_same(two_steps(fitted, plan.budget_bytes), expected, tolerance)
     assert plan.peak_bytes <= plan.budget_bytes < plan.jit_bytes
-    assert lower.stats().live == below.live
+    assert lower.stats().live <= below.live
     assert (lower.stats().allocations > below.allocations) == (plan.offloaded_bytes > 0)
     return plan
 

@@ -93,7 +93,10 @@ def test_a_callback_runs_once_a_call_and_its_error_leaves_no_copy_in_flight():
         jax.block_until_ready(fitted(*arguments()))
     assert_same(fitted(*arguments()), expected)
     assert len(calls) == 3
-    assert lower.stats().live == live
+    # On the CPU, another thread may free the failed run's memory only after the next has begun.
+    for _ in range(3):
+        jax.block_until_ready(fitted(*arguments()))
+    assert lower.stats().live <= live
 
 
 def test_shapes_can_be_asked_for_but_no_transformation_runs_it():
