@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._ir import Candidate
+from .._ir import Candidate, Totals
 from .._sizes import format_size
 from .lines import describe
 
@@ -14,18 +14,9 @@ _PARTICIPLES = {"recompute": "recomputed", "offload": "offloaded", "tile": "tile
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Totals):
     """What one call of a fitted step does. It prints as a table."""
 
-    budget_bytes: int
-    jit_bytes: int
-    """What `jax.jit` would need with the same donation. An estimate, if that is far too much."""
-    peak_bytes: int
-    """What XLA says that the program needs, arguments and results included."""
-    seconds: float
-    """The time that is estimated from shapes."""
-    offloaded_bytes: int
-    recomputed_ops: int
     _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
     """How, and at which line, so many bytes are saved. The most come first."""
 
@@ -48,15 +39,7 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        totals = {
-            "Budget": format_size(self.budget_bytes),
-            "Peak": format_size(self.peak_bytes),
-            "jax.jit's need": format_size(self.jit_bytes),
-            "Offloaded": format_size(self.offloaded_bytes),
-            "Recomputed": f"{self.recomputed_ops:,} ops",
-            "Predicted time": f"{1e3 * self.seconds:,.2f} ms",
-        }
-        lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
+        lines = [*self._total_lines({}), ""]
         least = sum(size for _, size in self._savings) / 100
         shown = [row for row in self._savings[:_MOST_ROWS] if row[1] >= least]
         for (how, where), size in shown:

@@ -45,6 +45,7 @@ from .schedule import (
     tensors_of,
 )
 from .stateful import TRANSFER, draws_without_key
+from .totals import Totals, format_time
 from .transfers import first_token, offload, prefetch, release, wait_for
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "Schedule",
     "Stage",
     "Tensor",
+    "Totals",
     "Value",
     "accumulator_for",
     "bodies_of",
@@ -86,6 +88,7 @@ __all__ = [
     "evaluate_on_mesh",
     "first_token",
     "flatten",
+    "format_time",
     "is_on_host",
     "jaxprs_of",
     "live_bytes",

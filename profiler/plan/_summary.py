@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._ir import Costs, Graph, Op, Stage, duration, memory_profile
+from .._ir import Costs, Graph, Op, Stage, Totals, duration, format_time, memory_profile
 from .._sizes import format_size
 from ._layout import Layout
 
@@ -21,18 +21,9 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Totals):
     """What one call of a fitted step does. It prints as a table."""
 
-    budget_bytes: int
-    jit_bytes: int
-    """What `jax.jit` would need with the same donation."""
-    peak_bytes: int
-    """The most bytes live at once, arguments and results included."""
-    seconds: float
-    """The predicted time."""
-    offloaded_bytes: int = 0
-    recomputed_ops: int = 0
     _piece_bytes: int = 0
     _rows: Sequence[Row] = field(repr=False)
 
@@ -41,16 +32,8 @@ class Plan:
         for row in self._rows:
             time = "" if row.seconds is None else format_time(row.seconds)
             lines.append(f"{row.action:<10}{format_size(row.live_bytes):>12}{time:>12}  {row.what}")
-        totals = {
-            "Budget": format_size(self.budget_bytes),
-            "Peak": format_size(self.peak_bytes),
-            "jax.jit's need": format_size(self.jit_bytes),
-            "Offloaded": format_size(self.offloaded_bytes),
-            "Recomputed": f"{self.recomputed_ops:,} ops",
-            **({"Split above": format_size(self._piece_bytes)} if self._piece_bytes else {}),
-            "Predicted time": format_time(self.seconds),
-        }
-        return "\n".join([*lines, "", *(f"{name:<16}{text:>12}" for name, text in totals.items())])
+        tiles = {"Split above": format_size(self._piece_bytes)} if self._piece_bytes else {}
+        return "\n".join([*lines, "", *self._total_lines(tiles)])
 
 
 def summarise_whole(
@@ -107,7 +90,3 @@ def rows_of(layout: Layout, costs: Costs, describe: Callable[[Op], str] = Op.des
 
 def _host_seconds(graph: Graph) -> float:
     return _SECONDS_PER_ARRAY * (len(graph.arguments) + len(graph.returned))
-
-
-def format_time(seconds: float) -> str:
-    return f"{1e3 * seconds:,.2f} ms"

@@ -40,9 +40,8 @@ def tile_in_loops(graph: Graph, most_bytes: int, loop_bytes: int) -> Graph:
             # Those that make tiled values end as dead code.
             steps += [loop, *(op for op in sweep if op not in loop.sinks)]
     repeats = sum(saving.recomputed_ops for saving in tiler.savings)
-    if not tiler.looped or repeats > _MOST_REPEATS * sum(
-        op.name not in CHEAP for op in tiler.looped
-    ):
+    distinct = sum(op.name not in CHEAP for op in tiler.looped)
+    if not tiler.looped or repeats > _MOST_REPEATS * distinct:
         return graph
 
     builder = Builder(graph)
