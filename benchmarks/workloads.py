@@ -41,9 +41,11 @@ class Gpt(NamedTuple):
     tokens: int
     vocabulary: int
     dtype: str
+    is_scanned: bool = False
 
 
 GPT2_SMALL = Gpt(12, 768, 12, 1024, 50304, "bfloat16")
+SCANNED_BILLION = Gpt(18, 2048, 16, 2048, 50304, "bfloat16", is_scanned=True)
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,11 @@ def transformer(size: Gpt, attention: Any, batch_size: int, mark: Mark) -> Work:
     def loss(parameters: Tree, text: jax.Array) -> jax.Array:
         embedding = parameters["embedding"].astype(size.dtype)
         x = embedding[text[:, :-1]] + parameters["positions"].astype(size.dtype)
-        for own in parameters["blocks"]:
-            x = mark(block)(own, x)
+        if size.is_scanned:
+            x, _ = lax.scan(lambda x, own: (mark(block)(own, x), None), x, parameters["blocks"])
+        else:
+            for own in parameters["blocks"]:
+                x = mark(block)(own, x)
         logits = (normalised(x, parameters["gain"]) @ embedding.T).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, text[:, 1:]).mean()
 
@@ -148,6 +153,8 @@ def transformer(size: Gpt, attention: Any, batch_size: int, mark: Mark) -> Work:
             for _ in range(size.layers)
         ],
     }
+    if size.is_scanned:
+        parameters["blocks"] = jax.tree.map(lambda *own: np.stack(own), *parameters["blocks"])
     text = random.rng.integers(0, size.vocabulary, (batch_size, size.tokens + 1), np.int32)
     solver = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
     return _trained(loss, parameters, text, solver=solver)
@@ -273,6 +280,7 @@ WORKLOADS = {
     "resnet50": Workload(partial(network, "resnet50"), 128, (75, 50, 30, 20)),
     "gpt2-cudnn": Workload(partial(transformer, GPT2_SMALL, "cudnn"), 16, (75, 55)),
     "gpt2-xla": Workload(partial(transformer, GPT2_SMALL, "xla"), 16, (50, 30)),
+    "scanned-billion": Workload(partial(transformer, SCANNED_BILLION, "cudnn"), 8, (35,)),
     "transformer": Workload(
         partial(transformer, Gpt(6, 192, 6, 256, 2048, "float32"), "xla"), 8, (35,)
     ),
