@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -21,11 +20,8 @@ import click
 import numpy as np
 from traces import FREE, Trace
 
-from shoehorn.profiler.plan._packing import Block, first_fit, pack
-
 _HERE = Path(__file__).parent
 _TIGHT_LIMIT = 1.05
-_SPARE_ROOM = (0, 0.005, 0.01, 0.02, 0.03, 0.04, 0.06, 0.08, 0.12, 0.2)
 
 
 class Replayed(NamedTuple):
@@ -165,48 +161,6 @@ def gpu(traces: list[Trace]) -> None:
             for row, trace in enumerate(traces)
         ),
     )
-
-
-@main.command()
-@_traces
-@click.option("--effort", type=click.IntRange(1, 1000), default=8, help="That of fit's plans is 1.")
-def placement(traces: list[Trace], effort: int) -> None:
-    """Packs each trace ahead of time, as a plan does."""
-
-    def row(trace: Trace) -> list[str]:
-        blocks = [Block(lower, upper - 1, size) for lower, upper, size in trace.blocks]
-        start = time.perf_counter()
-        offsets = _tightest(blocks, trace.peak(), effort)
-        seconds = time.perf_counter() - start
-        _check_apart(trace, offsets)
-        arriving = sorted(blocks, key=lambda block: block.first)
-        reaches = (
-            max(at + block.size for block, at in zip(*placed, strict=True))
-            for placed in ((arriving, first_fit(arriving)), (blocks, offsets))
-        )
-        ratios = [f"{reach / trace.peak():.3f}" for reach in reaches]
-        return [trace.name, f"{len(blocks):,}", *ratios, f"{seconds:.1f}"]
-
-    columns = ["Trace", "Blocks", "As they arrive", "Planned", "Seconds"]
-    _table("The highest address over the most live bytes", columns, map(row, traces))
-
-
-def _tightest(blocks: list[Block], peak: int, effort: int) -> list[int]:
-    """The planner packs into a given room, so it is offered more and more."""
-    for spare in _SPARE_ROOM:
-        reach, offsets = pack({}, dict(enumerate(blocks)), top := int(peak * (1 + spare)), effort)
-        if reach <= top:
-            break
-    return [offsets[number] for number in range(len(blocks))]
-
-
-def _check_apart(trace: Trace, offsets: Sequence[int]) -> None:
-    lower, upper, sizes = np.array(trace.blocks).T
-    starts = np.array(offsets)
-    for block, start in zip(trace.blocks, offsets, strict=True):
-        meets = (lower < block.upper) & (block.lower < upper)
-        if (meets & (starts < start + block.size) & (start < starts + sizes)).sum() != 1:
-            raise click.ClickException(f"Blocks of {trace.name} overlap.")
 
 
 @main.command()

@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 from shoehorn.profiler._passes import POLICIES
 from shoehorn.profiler._sizes import parse_size
 
-_STAGED, _ONE_PROGRAM, _JIT = "methods.fitted", "methods.in_one_program", "methods.jitted"
+_FIT, _JIT = "methods.fitted", "methods.jitted"
 _TORCH_SHARES = (0.5, 0.2)
 _COLUMNS = (
     "Method|Limit, MiB|Peak, MiB|Step, ms|Time|Offloaded, MiB|Planned peak|Planned time"
@@ -29,8 +29,7 @@ _COLUMNS = (
 
 
 class _Run:
-    def __init__(self, task: Task, method: str, together: bool, offload_state: bool) -> None:
-        self._method = method
+    def __init__(self, task: Task, together: bool, offload_state: bool) -> None:
         self._task, self._together, self._offload_state = task, together, offload_state
         self._cases: list[Case] = []
 
@@ -42,7 +41,7 @@ class _Run:
 
     def start_fit(self, label: str, budget: int, policy: str = "auto") -> Case:
         name = f"`fit`, {label}" if policy == "auto" else f"`fit`, {policy}, {label}"
-        return self.start(name, self._method, budget, policy, self._offload_state)
+        return self.start(name, _FIT, budget, policy, self._offload_state)
 
     def finish(self) -> list[Measurement]:
         for case in self._cases:
@@ -130,7 +129,6 @@ def _row(result: Measurement, jit: Measurement | None) -> str:
 )
 @click.option("--only", metavar="SIZE", help="Run just fit, within this budget.")
 @click.option("--offload-state", is_flag=True, help="As fit's option.")
-@click.option("--one-program", is_flag=True, help="Fit by the compiler pass, and not in stages.")
 @click.option("--all-peers", is_flag=True, help="Needs a GPU, and PyTorch with torchvision.")
 @click.option("--together", is_flag=True, help="Compile cases side by side, and share a cache.")
 @click.option("--json", "out", type=click.Path(path_type=Path), help="A file for chart.py.")
@@ -141,13 +139,12 @@ def main(
     fits: list[tuple[str, int]],
     only: str | None,
     offload_state: bool,
-    one_program: bool,
     all_peers: bool,
     together: bool,
     out: Path | None,
 ) -> None:
     task = Task(workload, batch_size or WORKLOADS[workload].batch_size, steps)
-    run = _Run(task, _ONE_PROGRAM if one_program else _STAGED, together, offload_state)
+    run = _Run(task, together, offload_state)
     with tempfile.TemporaryDirectory() as cache:
         if together:
             os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache)

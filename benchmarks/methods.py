@@ -9,7 +9,7 @@ import numpy as np
 from jax import ad_checkpoint
 from workloads import WORKLOADS, Mark, Work
 
-from shoehorn.profiler import _fit, fit, install, profile
+from shoehorn.profiler import fit, install, profile
 
 Measurement = dict[str, Any]
 Phases = Iterator[Measurement]
@@ -88,18 +88,6 @@ def fitted(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:
     pool.trim()
     yield {"budget_bytes": budget, "policy": policy, "first_seconds": first}
     yield _measured_in_pool(step, work, arguments, task.steps)
-
-
-def in_one_program(task: Task, budget: int, policy: Any, offload_state: bool) -> Phases:
-    """As `fitted`, by the compiler pass that is to replace the stages."""
-    if offload_state:
-        raise ValueError("One program can't stream its state yet.")
-    pool, work = install(limit=budget), task.build()
-    step = _fit.fit(work.step, budget, policy=policy, donate_argnums=0)
-    first = run_steps(step, work.arguments, 1)[0][0]
-    pool.trim()
-    yield {"budget_bytes": budget, "policy": policy, "first_seconds": first}
-    yield _measured_in_pool(step, work, work.arguments, task.steps)
 
 
 def _measured_in_pool(

@@ -19,7 +19,7 @@ import numpy as np
 
 from shoehorn.profiler import fit, install
 from shoehorn.profiler.pool import Tier
-from shoehorn.profiler.pool._pool import link_below
+from shoehorn.profiler.pool._pool import host_arena_of
 
 _LAYERS = 6
 _BATCH_SIZES = (384, 448, 512)
@@ -54,7 +54,7 @@ def main(steps: int) -> None:
     jitted = jax.jit(_step, donate_argnums=0)
     if not all(fitted.plan(weights, batch).offloaded_bytes for batch in batches):
         raise click.ClickException("The step fits without offloading, so this would show little.")
-    lower, kept, start = link_below(jax.devices()[0]).lower, deque[Any](maxlen=64), time.time()
+    lower, kept, start = host_arena_of(jax.devices()[0]), deque[Any](maxlen=64), time.time()
 
     click.echo(
         "| Steps | Seconds | Allocations | Reserved, MiB | Below, MiB | Resident, MiB | Loss |"

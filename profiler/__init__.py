@@ -8,20 +8,18 @@ __all__ = ["BudgetError", "HostArray", "fit", "install", "profile", "split"]
 # Each is imported when it is first used, so that `pool` can be imported without JAX.
 _MODULES = {
     "BudgetError": "._fit",
-    "HostArray": ".runtime._host_array",
-    "fit": ".runtime._fit",
+    "HostArray": "._fit",
+    "fit": "._fit",
     "install": ".pool._pool",
     "profile": ".record._profile",
     "split": ".cluster._split",
 }
 
 if TYPE_CHECKING:
-    from ._fit import BudgetError
+    from ._fit import BudgetError, HostArray, fit
     from .cluster._split import split
     from .pool._pool import install
     from .record._profile import profile
-    from .runtime._fit import fit
-    from .runtime._host_array import HostArray
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Byte counts as people type and read them."""
+"""Byte counts and times as people type and read them."""
 
 import numbers
 import re
@@ -67,3 +67,7 @@ def format_size(size: float) -> str:
         return f"{size:,.0f} B"
     value = size / 1024**power
     return f"{value:,.{2 if value < 10 else 1}f} {_PREFIXES[power - 1]}iB"
+
+
+def format_time(seconds: float) -> str:
+    return f"{1e3 * seconds:,.2f} ms"

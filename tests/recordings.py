@@ -3,14 +3,11 @@
 import json
 import linecache
 import resource
-import time
 from contextlib import contextmanager
-from unittest import mock
 
 from click.testing import CliRunner
 
 from shoehorn.profiler._commands import main
-from shoehorn.profiler.pool._links import FileLink
 from shoehorn.profiler.report._analysis import Analysis
 from shoehorn.profiler.report._format import line_of
 
@@ -46,12 +43,6 @@ def full_disk(free_bytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-def slow_copies():
-    """On busy cores, the CPU's copying thread could otherwise finish each before it is awaited."""
-    copy = FileLink.copy_now
-    return mock.patch.object(FileLink, "copy_now", lambda *own: (time.sleep(0.02), copy(*own)))
-
-
 def mark_of(label):
     frame = line_of(label.stack)
     return frame and linecache.getline(frame.path, frame.line).partition("  # ")[2].strip()
@@ -74,3 +65,9 @@ def label_of(analysis, address):
 
 def all_labels(analysis):
     return [part.label for tag in analysis.tags for part in tag.parts]
+
+
+def buffer_labels(analysis):
+    """Also of the buffers that are dead when their block is at its fullest."""
+    requests = (tag.request for tag in analysis.tags if tag.request)
+    return [buffer.label for request in requests for buffer in request.buffers]

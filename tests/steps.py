@@ -126,7 +126,7 @@ def assert_same(actual, expected, tolerance=2e-4):
 
 
 def assert_fits(step, arguments, budget, tolerance=2e-4, **options):
-    """Two steps give what `jax.jit` gives, in stages, in a pool whose limit is the budget."""
+    """Two steps give what `jax.jit` gives, in a pool whose limit is the budget."""
 
     def two_steps(function):
         state, *batch = arguments()

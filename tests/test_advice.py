@@ -16,9 +16,9 @@ from recordings import opened
 from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_host
 
 from shoehorn.profiler import fit, install, profile
+from shoehorn.profiler._fit.headroom import Headroom
 from shoehorn.profiler.pool._pool import arena_of
 from shoehorn.profiler.report._refusal import last_refusal
-from shoehorn.profiler.runtime._step import Step
 
 
 @pytest.fixture
@@ -130,19 +130,14 @@ def test_state_that_leaves_no_room_can_be_streamed_as_advised(advice_for):
 
 
 def test_a_step_that_is_fitted_already_is_not_sent_to_fit(pool, tmp_path):
-    step, given = fit(mlp_step), mlp_arguments(2)
-    step(*given)
-    limit = arena_of().stats().held + layers(1)
-    original = Step._run
+    step, given = fit(mlp_step, "1GiB"), mlp_arguments(2)
 
-    def once_another_thread_has_taken_the_room(*arguments):
-        install(limit=limit)
-        return original(*arguments)
+    def once_another_thread_has_taken_the_memory():
+        step(*given)
+        install(limit=arena_of().stats().held + layers(1))
+        with mock.patch.object(Headroom, "is_ample", lambda _: True):
+            jax.block_until_ready(step(*given))
 
-    with (
-        mock.patch.object(Step, "_run", once_another_thread_has_taken_the_room),
-        pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as raised,
-        profile(tmp_path),
-    ):
-        jax.block_until_ready(step(*given))
+    with pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as raised, profile(tmp_path):
+        once_another_thread_has_taken_the_memory()
     assert "This step is fitted already" in raised.value.__notes__[-1]

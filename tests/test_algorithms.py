@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from graphs import graph_of, replay
 from steps import assert_same, on_host
-from test_planner import Estimates, graph_of, replay
 
 from shoehorn.profiler import fit, install, profile
-from shoehorn.profiler._ir.schedule import Stage
-from shoehorn.profiler.plan._planner import Planner
+from shoehorn.profiler._ir import CONVOLUTION, HARDWARE
+from shoehorn.profiler._passes import Kernel, Planner, kernel_key
 
 IMAGES, KERNEL = (64, 56, 56, 128), (5, 5, 128, 128)
 ACTIVATION = 4 * int(np.prod(IMAGES))
@@ -29,32 +29,19 @@ def loss(kernels, x):
     return jnp.mean(x**2)
 
 
-class TwoAlgorithms(Estimates):
-    """The fast one takes six activations, and the other none."""
-
-    def workspaces(self, graph, stages, *, tuned):
-        def is_fast(stage):
-            return sum(op.name == "conv_general_dilated" for op in stage.ops) > len(stage.picks)
-
-        return {stage: 6 * ACTIVATION * is_fast(stage) for stage in stages}
-
-    def seconds(self, graph, stages, *, tuned):
-        return {s: self.hardware.estimate(graph, s) * (1.2 if s.picks else 1) for s in stages}
-
-    def with_leaner_algorithms(self, graph, node):
-        return [replace(node, picks=((node.ops[-1], 1),))]
-
-
-def test_the_lean_algorithm_is_taken_only_where_room_is_short():
+def test_the_lean_algorithm_is_taken_only_where_memory_is_short():
     graph = graph_of(jax.grad(loss), lambda: ([jnp.zeros(KERNEL)] * 8, jnp.zeros(IMAGES)), ())
+    convolutions = [op for op in graph.ops if op.name == CONVOLUTION]
+    planner = Planner(replace(HARDWARE["gpu"], least_tile_bytes=2**40), "recompute", 0)
+    kernels = Kernel(6 * ACTIVATION, 1e-3), Kernel(0, 1.2e-3)
+    planner.learn({kernel_key(graph, op): kernels for op in convolutions})
 
-    def lean_and_all(room):
-        layout = Planner(graph, "recompute", TwoAlgorithms()).lay_out(room * ACTIVATION)
-        replay(layout)
-        assert layout.extent <= room * ACTIVATION
-        stages = [action for action in layout.schedule if isinstance(action, Stage)]
-        ops = [op for stage in stages for op in stage.ops if op.name == "conv_general_dilated"]
-        return sum(len(stage.picks) for stage in stages), len(ops)
+    def lean_and_all(activations):
+        candidate = planner.plan(graph, graph.given_bytes + activations * ACTIVATION)
+        replay(candidate)
+        assert candidate.peak_bytes <= activations * ACTIVATION
+        picks = [own.pick for _, own in candidate.groups() if own.main.name == CONVOLUTION]
+        return sum(picks), len(picks)
 
     assert lean_and_all(40)[0] == 0
     lean, every = lean_and_all(13)

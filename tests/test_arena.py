@@ -4,10 +4,9 @@ import ctypes
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
-from shoehorn.profiler.pool._arena import Arena, Watch, as_ranges, padded
+from shoehorn.profiler.pool._arena import Arena, Watch, padded
 from shoehorn.profiler.pool._library import native
 
 MIB = 1 << 20
@@ -153,39 +152,6 @@ def test_huge_requests_and_too_low_limits_change_nothing(arena):
     with pytest.raises(ValueError, match="already hold"):
         arena.set_limit(LIMIT // 4)
     assert (arena.stats().live, arena.stats().limit) == (LIMIT // 2, LIMIT)
-
-
-def test_expected_blocks_go_where_the_plan_says_and_others_keep_out(arena):
-    lease = arena.lease(64 << 10, from_top=False)
-    arena.expect(as_ranges(np.array([(lease + 8192, 100), (lease, 5000), (lease + 16384, 100)])))
-    stranger = arena.allocate(300)
-    placed = [arena.allocate(size) for size in (5000, 100, 100)]
-    assert not lease <= stranger < lease + (64 << 10)
-    assert placed == [lease, lease + 8192, lease + 16384]
-    arena.end_leases()
-    for address in (stranger, *placed[1:]):
-        arena.free(address)
-    assert arena.allocate(MIB) == lease + padded(5000)
-
-
-def test_devices_that_share_an_arena_get_their_blocks_side_by_side_from_any_thread(arena):
-    lease = arena.lease(64 << 10, from_top=False)
-    arena.share_expectations(2)
-    arena.expect(as_ranges(np.array([(lease, 4096), (lease + 8192, 4096)])))
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        placed = [
-            own.submit(arena.allocate, 4096).result() for own in (first, first, second, second)
-        ]
-    assert [address - lease for address in placed] == [0, 8192, 4096, 12288]
-
-
-def test_a_refusal_does_not_use_up_a_placement(arena):
-    ballast = arena.allocate(LIMIT)
-    lease = arena.lease(8192, from_top=True)
-    arena.expect(as_ranges(np.array([(lease, 8192)])))
-    assert not arena.allocate(8192)
-    arena.free(ballast)
-    assert arena.allocate(8192) == lease
 
 
 def test_a_watch_keeps_the_peak_since_it_was_opened(arena):

@@ -1,4 +1,4 @@
-"""Plans and timings on disk, beside JAX's compilation cache."""
+"""Fitted programs on disk, beside JAX's compilation cache."""
 
 import json
 
@@ -8,23 +8,18 @@ PROGRAM = """
     from functools import partial
     from shoehorn.profiler import fit, install
     install()
-    from shoehorn.profiler.plan._planner import Planner
-    from shoehorn.profiler.runtime._meter import DeviceMeter
+    from shoehorn.profiler._passes import Planner
     from steps import assert_same, layers, mlp_arguments, mlp_step
 
-    work = []
-    for owner, name in ((Planner, "lay_out"), (DeviceMeter, "_time")):
-        def noted(*arguments, name=name, real=getattr(owner, name)):
-            work.append(name)
-            return real(*arguments)
-        setattr(owner, name, noted)
+    work, plan = [], Planner.plan
+    Planner.plan = lambda *given, **options: work.append("plan") or plan(*given, **options)
 
     def run(activation, budget):
         work.clear()
         step, arguments = partial(mlp_step, activation=activation), mlp_arguments(10)
-        fitted = fit(step, layers(budget))
+        fitted = fit(step, layers(budget), policy="offload")
         assert_same(fitted(*arguments), jax.jit(step)(*arguments))
-        return str(fitted.plan(*arguments)), sorted(set(work))
+        return fitted.plan(*arguments).peak_bytes, sorted(set(work))
 
     cases = [(jnp.tanh, 8), (jnp.tanh, 9), (lambda x: jnp.tanh(2 * x), 8)]
     print(json.dumps([run(*case) for case in cases[: int(os.environ["CASES"])]]))
@@ -37,10 +32,10 @@ def test_a_second_process_plans_only_what_is_new_or_damaged(python, tmp_path):
         return json.loads(python(PROGRAM, JAX_COMPILATION_CACHE_DIR=folder, CASES=str(cases)))
 
     ((plan, work),) = run(1)
-    assert work == ["_time", "lay_out"]
+    assert work == ["plan"]
     same, other_budget, other_step = run(3)
     assert same == [plan, []]
-    assert "lay_out" in other_budget[1]
+    assert "plan" in other_budget[1]
     assert other_step[1] == work
 
     for number, entry in enumerate(sorted((tmp_path / "shoehorn").iterdir())):

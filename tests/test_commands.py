@@ -56,7 +56,7 @@ def test_plan(command, quick_compiler):
     ("options", "cause"),
     [
         (["--budget", "0.5"], "ambiguous"),
-        (["--budget", "1MiB"], "needs at least"),
+        (["--budget", "1MiB"], "alone hold"),
         (["--data", "nowhere"], "nowhere is not a folder"),
         (["--mean", "nothing"], "nothing is missing"),
         (["--epochs", 1, "--steps", 1], "not both"),

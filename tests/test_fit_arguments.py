@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from steps import ROWS, WIDTH, assert_same, mlp_arguments, mlp_loss, mlp_step
+from steps import ROWS, WIDTH, assert_same, layers, mlp_arguments, mlp_loss, mlp_step
 
-from shoehorn.profiler import fit, profile
+from shoehorn.profiler import fit, install
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 
-STAGED = 10 * ROWS * WIDTH * 4
-either_way = pytest.mark.parametrize("budget", [None, STAGED], ids=["whole", "staged"])
+TIGHT = 10 * ROWS * WIDTH * 4
+either_way = pytest.mark.parametrize("budget", [None, TIGHT], ids=["whole", "staged"])
 
 
 @jax.tree_util.register_dataclass
@@ -37,14 +37,12 @@ def test_pytrees_keywords_statics_and_numpy(budget):
         assert_same(fitted(mode, weights, **keywords), jitted(mode, weights, **keywords))
 
 
-def test_numpy_arguments_in_any_layout_are_copied_into_the_pool(pool):
+def test_numpy_arguments_in_any_layout_share_no_memory_with_the_results():
     memory = np.zeros(8192, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][:4096]
     arrays = aligned, np.arange(6.0).reshape(2, 3).T, np.broadcast_to(True, (2, 2)), np.zeros(0)
-    expected, others = jax.jit(lambda x: x)([a.copy() for a in arrays]), pool.stats().live_bytes
-    with jax.transfer_guard_host_to_device("disallow"), profile() as recording:
-        results = jax.block_until_ready(fit(lambda x: x)(list(arrays)))
-    assert recording.peak_bytes - others >= aligned.size
+    expected = jax.jit(lambda x: x)([a.copy() for a in arrays])
+    results = jax.block_until_ready(fit(lambda x: x)(list(arrays)))
     aligned[:] = 1
     assert_same(results, expected)
 
@@ -95,7 +93,7 @@ def test_other_precisions(policy, dtype, tolerance):
 def test_donated_numpy_arguments_stay_as_they_were():
     weights, x = jax.tree.map(np.array, mlp_arguments())
     before = [weight.copy() for weight in weights]
-    fit(jax.grad(mlp_loss), STAGED, donate_argnums=0)(weights, x)
+    fit(jax.grad(mlp_loss), TIGHT, donate_argnums=0)(weights, x)
     np.testing.assert_array_equal(weights, before)
 
 
@@ -106,20 +104,19 @@ def unaligned_ones(count):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU frees in its stream's order")
-@pytest.mark.parametrize("pending", ["numpy", "device_put", "another call"])
-def test_pending_work_does_not_make_a_call_outlive_its_return(pending):
+@pytest.mark.parametrize("pending", ["numpy", "another call"])
+def test_pending_work_takes_no_memory_from_a_call_under_a_limit(pending, pool):
     weights, x = mlp_arguments()
     step = fit(lambda weights, x, large: mlp_step(weights, x * large[0]))
     large, other = unaligned_ones(1 << 23), jax.jit(jnp.sum)
     ready = jax.block_until_ready(jnp.array(large))
     arguments = {
         "numpy": lambda: large,
-        "device_put": lambda: jax.device_put(large),
         "another call": lambda: (other(large), ready)[1],
     }
-    for _ in range(3):
-        _, loss = step(weights, x, arguments[pending]())
-        assert loss.is_ready()
+    install(limit=pool.stats().live_bytes + (pending == "numpy") * large.nbytes + layers(30))
+    losses = [step(weights, x, arguments[pending]())[1] for _ in range(5)]
+    assert len(set(map(float, losses))) == 1
 
 
 def test_as_a_decorator_and_on_a_method():

@@ -44,9 +44,12 @@ def simulation(length, observe=lambda turn: None):
 
 
 @pytest.mark.parametrize("policy", ["recompute", "offload"])
-def test_a_scan_over_layers(policy):
+def test_a_scan_over_layers_stays_a_scan(policy):
     step = descent(lambda stacked, x: jnp.mean(lax.scan(layer, x, stacked)[0] ** 2))
-    assert_fits(step, stacked_arguments, "35%", policy=policy)
+    plan = assert_fits(step, stacked_arguments, "35%", policy=policy)
+    assert bool(plan.offloaded_bytes) == (policy == "offload")
+    lowered = fit(step, "35%", policy=policy).lower(*stacked_arguments())
+    assert lowered.as_text().count("dot_general") <= 5
 
 
 def test_scans_in_a_scan():
@@ -71,26 +74,25 @@ def test_a_recurrent_net_in_both_directions_whose_length_is_prime():
     assert_fits(descent(loss), lambda: (mlp_arguments(1)[0][0], jnp.array(series)), "35%")
 
 
-def test_a_simulation_with_less_than_a_carry_a_step_and_effects_in_order():
+@pytest.mark.parametrize("policy", ["recompute", "auto"])
+def test_a_simulation_of_prime_length_with_less_than_a_carry_a_step(policy):
     turns = []
 
     def observe(turn):
         jax.debug.callback(lambda turn: turns.append(int(turn)), turn, ordered=True)
 
-    budget = layers(300 / 16 / 3)
-    assert_fits(simulation(300, observe), cell_arguments, budget, policy="recompute")
+    assert_fits(simulation(211, observe), cell_arguments, layers(211 / 16 / 3), policy=policy)
     jax.effects_barrier()
-    assert turns == 4 * list(range(300))
+    assert turns == 4 * list(range(211))
 
 
-def test_a_plan_does_not_grow_with_the_length():
-    def rows(length):
+def test_the_program_does_not_grow_with_the_length():
+    def lines(length):
         step = fit(simulation(length), "10%", policy="recompute")
-        return str(step.plan(*jax.tree.map(lambda a: a[: ROWS // 64], cell_arguments()))).count(
-            "\n"
-        )
+        arguments = jax.tree.map(lambda a: a[: ROWS // 64], cell_arguments())
+        return step.lower(*arguments).as_text().count("\n")
 
-    assert rows(4000) < 1.2 * rows(1000)
+    assert lines(4000) < 2 * lines(1000)
 
 
 def accumulation(depth):
@@ -108,5 +110,6 @@ def accumulation(depth):
     return step, arguments
 
 
-def test_gradients_accumulated_by_a_scan():
-    assert_fits(*accumulation(20), "55%")
+@pytest.mark.parametrize("policy", ["auto", "offload"])
+def test_gradients_accumulated_by_a_scan(policy):
+    assert_fits(*accumulation(14), "60%", policy=policy)

@@ -47,7 +47,7 @@ def assert_as_under_jit(step, arguments, budget, **options):
         shardings = jax.tree.map(lambda array: array.sharding, results)
     del state, rest, loss, results
     gc.collect()
-    others, misplaced = arena_of().stats().held, arena_of().stats().misplaced
+    others = arena_of().stats().held
     state, *rest = arguments()
     plan = fitted.plan(state, *rest)
     install(limit=others + SHARERS * plan.budget_bytes)
@@ -60,7 +60,6 @@ def assert_as_under_jit(step, arguments, budget, **options):
         assert jax.tree.map(lambda array: array.sharding, (state, loss)) == shardings
     assert recording.peak_bytes <= others + SHARERS * plan.peak_bytes * 1.01
     assert plan.peak_bytes <= plan.budget_bytes
-    assert arena_of().stats().misplaced == misplaced
     return plan
 
 
@@ -93,7 +92,7 @@ def test_a_random_step_runs_on_a_mesh(pool, seed):
     assert [a.sharding for a in jax.tree.leaves(results)] == [
         a.sharding for a in jax.tree.leaves(expected)
     ]
-    assert "the whole step" not in str(fitted.plan(*arguments))
+    assert "Nothing is" not in str(fitted.plan(*arguments))
 
 
 def by_hand(mesh, step=mlp_step, **options):
@@ -106,12 +105,14 @@ def by_hand(mesh, step=mlp_step, **options):
     return jax.shard_map(on_each, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"check_vma": False}])
-def test_the_inside_of_a_shard_map_is_planned(pool, options):
+@pytest.mark.parametrize(
+    ("options", "policy"), [({}, "offload"), ({"check_vma": False}, "recompute")]
+)
+def test_the_inside_of_a_shard_map_is_planned(pool, options, policy):
     mesh = mesh_of()
     arguments = partial(sharded_arguments, mesh)
-    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, layers(7), policy="recompute")
-    assert plan.recomputed_ops
+    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, layers(7), policy=policy)
+    assert plan.recomputed_ops or plan.offloaded_bytes
 
 
 def test_a_shard_map_is_differentiated_with_a_scan_inside_and_an_axis_left_to_xla(pool):
@@ -136,7 +137,7 @@ def test_a_shard_map_is_differentiated_with_a_scan_inside_and_an_axis_left_to_xl
 
 
 @pytest.mark.parametrize("how", ["auto", "explicit", "shard_map"])
-def test_logits_are_split_on_each_device(pool, how):
+def test_logits_are_tiled_on_each_device(pool, how):
     mesh = mesh_of(AxisType.Explicit if how == "explicit" else AxisType.Auto)
 
     def loss_of(table, x):
@@ -153,7 +154,7 @@ def test_logits_are_split_on_each_device(pool, how):
 
     with jax.set_mesh(mesh):
         fitted = by_hand(mesh, step) if how == "shard_map" else step
-        assert "Split above" in str(assert_as_under_jit(fitted, arguments, layers(24)))
+        assert " tiled " in str(assert_as_under_jit(fitted, arguments, layers(24)))
 
 
 def test_sharded_state_is_streamed_and_read_back(pool):
@@ -248,5 +249,5 @@ def test_two_processes_agree_on_a_plan_that_fits_both(spawn):
         expected, loss, peak, plan = json.loads(output.splitlines()[-1])
         assert loss == pytest.approx(expected, rel=1e-5)
         assert peak <= 7 * 2048 * WIDTH * 4
-        plans.append(plan.partition("Budget")[0])
+        plans.append(plan)
     assert plans[0] == plans[1]

@@ -7,7 +7,7 @@ from steps import assert_same, on_host, random_step
 from shoehorn.profiler import BudgetError, fit, install, profile
 
 
-@pytest.mark.parametrize("seed", [0, 2, 7, 8])
+@pytest.mark.parametrize("seed", [0, 1, 2, 7, 8])
 def test_results_match_jit_within_the_budget(seed, pool):
     step, arguments = random_step(seed)
     policy = ("auto", "recompute", "offload")[seed % 3]
@@ -38,4 +38,4 @@ def test_results_match_jit_within_the_budget(seed, pool):
     assert plan.peak_bytes <= budget
     assert not plan.offloaded_bytes or policy != "recompute"
     assert not plan.recomputed_ops or policy != "offload"
-    assert "one executable" not in str(plan)
+    assert "Nothing is" not in str(plan)

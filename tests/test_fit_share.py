@@ -8,9 +8,9 @@ import pytest
 from steps import ROWS, assert_same, mlp_arguments, mlp_step
 
 from shoehorn.profiler import BudgetError, fit
+from shoehorn.profiler._fit.peers import Peers
+from shoehorn.profiler._fit.share import RisingShare
 from shoehorn.profiler._sizes import Share
-from shoehorn.profiler.runtime._peers import Peers
-from shoehorn.profiler.runtime._share import RisingShare
 
 
 def test_a_short_batch_trains_in_the_bytes_of_a_full_one(pool):

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from split_steps import SCALE
+from large_steps import SCALE
 
 from shoehorn.profiler import BudgetError, fit
 from shoehorn.profiler._ir.from_jaxpr import flatten
-from shoehorn.profiler._passes.fuse import group_into_nodes
+from shoehorn.profiler._passes.fuse import fusion_groups
 from shoehorn.profiler._passes.prune import last_chances_to_recompute
 
 SHAPE = 256 * SCALE, 256
@@ -38,7 +38,7 @@ def test_the_planner_may_not_recompute_it(name):
     def step(w):
         return jnp.tanh(SOURCES[name]() @ w) @ w
 
-    graph, nodes = group_into_nodes(flatten(jax.jit(step).trace(np.eye(256, dtype="f")).jaxpr))
+    graph, nodes = fusion_groups(flatten(jax.jit(step).trace(np.eye(256, dtype="f")).jaxpr))
     deadlines = last_chances_to_recompute(graph, nodes)
     first = next(node for node in nodes if node.ops[-1].name == "dot_general")
     (source,) = set(first.reads) - {0}

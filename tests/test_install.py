@@ -186,7 +186,7 @@ def test_cpu_devices_share_one_pool_and_a_step_follows_its_arguments(python):
             print(error)
     """
     printed = python(program, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    assert printed.startswith("True True\nfit runs a step on one device or on a mesh")
+    assert printed.startswith("True True\nReceived incompatible devices")
 
 
 def test_the_spill_file_lies_in_spill_dir_and_has_no_name(python, tmp_path):

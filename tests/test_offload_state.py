@@ -1,6 +1,10 @@
 """State and weights that are larger than the budget."""
 
+import contextlib
+import gc
 import pickle
+import sys
+import traceback
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +14,7 @@ import pytest
 from steps import assert_same, mlp_loss, on_host
 
 from shoehorn.profiler import BudgetError, HostArray, fit, install, profile
-from shoehorn.profiler.pool._pool import link_below
+from shoehorn.profiler.pool._pool import host_arena_of
 
 ON_CPU = jax.default_backend() == "cpu"
 SIDE, DEPTH = (256, 12) if ON_CPU else (2048, 12)
@@ -61,7 +65,7 @@ def test_state_streams_through_a_third_of_its_size(streaming_step, pool):
     assert len(host_arrays(state)) >= 2 * DEPTH
     assert_same(state, expected)
     del state
-    assert link_below(jax.devices()[0]).lower.stats().live == 0
+    assert host_arena_of(jax.devices()[0]).stats().live == 0
 
 
 def test_state_on_the_device_moves_down_and_is_deleted(streaming_step, pool):
@@ -90,7 +94,7 @@ def test_a_host_array_is_read_pickled_and_donated(streaming_step):
 def test_numpy_weights_stream_in_inference(pool):
     weights, x = host_arguments()
     expected = on_host(jax.jit(mlp_loss)(weights, x))
-    with pytest.raises(BudgetError, match="stream them with offload_state"):
+    with pytest.raises(BudgetError, match="stream the arguments with offload_state"):
         fit(mlp_loss, 6 * WEIGHT)(weights, x)
     others = pool.stats().live_bytes
     with profile() as recording:
@@ -98,7 +102,7 @@ def test_numpy_weights_stream_in_inference(pool):
     assert recording.peak_bytes - others <= 6 * WEIGHT
 
 
-def test_a_lower_tier_too_small_for_the_state_donates_nothing(pool):
+def test_a_host_too_small_for_the_state_donates_nothing(pool):
     install(host_limit=4 * WEIGHT)
     state, x = jax.tree.map(jnp.array, adam_arguments())
     with pytest.raises(BudgetError, match="host_limit"):
@@ -125,3 +129,55 @@ def test_resident_memory_falls_once_the_state_is_below(python):
         print((before - resident()) >> 20)
     """)
     assert int(fall) > 256 - 40 - 16
+
+
+def test_a_donated_array_that_is_given_twice_is_refused_before_any_is_taken(streaming_step):
+    (weights, moments), x = jax.tree.map(jnp.array, adam_arguments())
+    with pytest.raises(ValueError, match="twice"):
+        streaming_step(([*weights[1:], weights[-1]], moments), x)
+    assert not any(weight.is_deleted() for weight in weights)
+
+
+def test_it_can_be_lowered_and_compiled_first(streaming_step):
+    state, x = adam_arguments()
+    compiled = streaming_step.lower(state, x).compile()
+    memory = compiled.memory_analysis()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes <= 12 * WEIGHT
+    twice = compiled(compiled(state, x)[0], x)
+    assert_same(twice, jax.jit(adam_step)(jax.jit(adam_step)(state, x)[0], x))
+
+
+def test_an_interrupt_at_any_call_leaves_no_block_behind(pool):
+    step = fit(
+        lambda state: [a / 2 for a in state], 4 * WEIGHT, offload_state=True, donate_argnums=0
+    )
+    state, on_host = host_arguments()[0][:5], host_arena_of(jax.devices()[0])
+    step(state)
+    live = pool.stats().live_bytes, on_host.stats().live
+
+    def run_until(turn):
+        """Returns how many calls into Shoehorn there were."""
+        calls = 0
+
+        def interrupt(frame, event, _):
+            nonlocal calls
+            if event == "call" and frame.f_globals["__name__"].startswith("shoehorn"):
+                # An exception in a finaliser is only printed.
+                callers = traceback.extract_stack(frame, 3)
+                calls += not any(own.filename.endswith("weakref.py") for own in callers)
+                if calls == turn:
+                    raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            step(state)
+        finally:
+            sys.setprofile(None)
+        return calls
+
+    for turn in range(1, run_until(-1) - 8, 3):
+        with contextlib.suppress(KeyboardInterrupt):
+            run_until(turn)
+        gc.collect()
+        assert (pool.stats().live_bytes, on_host.stats().live) == live, turn
+    assert_same(step(state), [a / 2 for a in state])

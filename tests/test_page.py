@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from recordings import slow_copies
 from steps import layers, mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
@@ -50,7 +49,7 @@ def run(tmp_path_factory):
     folder, step = tmp_path_factory.mktemp("run"), fit(mlp_step, layers(8), policy="offload")
     (weights, x), kept = mlp_arguments(), []
     step.plan(weights, x)
-    with profile(folder) as recording, slow_copies():
+    with profile(folder) as recording:
         for _ in range(6):
             weights, _ = step(weights, x)
             kept.append(jnp.sin(weights[0]))

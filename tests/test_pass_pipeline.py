@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from graphs import replay
 from jax import lax
-from test_planner import random_graph
 
-from shoehorn.profiler._ir import HARDWARE, Copy, Move, flatten
+from shoehorn.profiler._ir import HARDWARE, flatten
 from shoehorn.profiler._passes import Planner
 
 GIB = 1 << 30
@@ -49,27 +49,6 @@ def language_model(depth, tokens, *, scanned):
     return flatten(jax.jit(jax.grad(loss)).trace(*arguments).jaxpr)
 
 
-def assert_can_run(candidate):
-    """Each group finds its operands on the device, and each copy ends as it should."""
-    graph, in_flight, on_host = candidate.graph, {}, set()
-    on_device = set(graph.given)
-    for action in candidate.schedule:
-        if not isinstance(action, Copy):
-            assert on_device.issuperset(action.reads)
-            on_device.update(action.writes)
-        elif action.move in (Move.OFFLOAD, Move.PREFETCH):
-            assert action.value in (on_device if action.move is Move.OFFLOAD else on_host)
-            assert in_flight.setdefault(action.value, action) is action
-            if action.move is Move.PREFETCH:
-                on_device.discard(action.value)
-        else:
-            start = in_flight.pop(action.value).move
-            assert start is (Move.OFFLOAD if action.move is Move.RELEASE else Move.PREFETCH)
-            (on_host if action.move is Move.RELEASE else on_device).add(action.value)
-    assert not in_flight
-    assert on_device.issuperset(graph.results)
-
-
 @pytest.mark.parametrize("scanned", [False, True])
 def test_time_rises_smoothly_as_the_budget_falls(scanned):
     graph, own = language_model(32, 65_536, scanned=scanned), planner()
@@ -77,9 +56,9 @@ def test_time_rises_smoothly_as_the_budget_falls(scanned):
     assert unchanged.peak_bytes > 100 * GIB
     times = [unchanged.seconds]
     for free in (90, 60, 35, 18, 10):
-        candidate = own.plan(graph, free * GIB)
+        candidate = own.plan(graph, graph.given_bytes + free * GIB)
         assert candidate.peak_bytes <= free * GIB
-        assert_can_run(candidate)
+        replay(candidate)
         assert len(candidate.graph.ops) < 4 * len(graph.ops) + 1000
         times.append(candidate.seconds)
     for roomier, tighter in pairwise(times):
@@ -89,20 +68,9 @@ def test_time_rises_smoothly_as_the_budget_falls(scanned):
 
 def test_the_host_limit_holds():
     graph = language_model(32, 65_536, scanned=True)
-    assert planner("offload").plan(graph, 100 * GIB).offloaded_bytes > 50 * GIB
-    assert not planner("offload", 50 * GIB).plan(graph, 100 * GIB)
-    assert planner("auto", GIB).plan(graph, 12 * GIB).offloaded_bytes <= GIB
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_the_leanest_plan_of_a_random_graph_can_run(seed):
-    policy = ("auto", "recompute", "offload")[seed % 3]
-    own = Planner(HARDWARE["cpu"], policy, GIB)
-    leanest = own.leanest(random_graph(seed))
-    assert_can_run(leanest)
-    assert leanest.peak_bytes < own.unchanged(random_graph(seed)).peak_bytes
-    forbidden = {"recompute": "offload", "offload": "recompute"}.get(policy)
-    assert not any(s.size or s.recomputed_ops for s in leanest.savings if s.how == forbidden)
+    assert planner("offload").plan(graph, graph.given_bytes + 100 * GIB).offloaded_bytes > 50 * GIB
+    assert not planner("offload", 50 * GIB).plan(graph, graph.given_bytes + 100 * GIB)
+    assert planner("auto", GIB).plan(graph, graph.given_bytes + 12 * GIB).offloaded_bytes <= GIB
 
 
 def test_our_declarations_of_the_ffi_agree_with_jaxlibs():

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from graphs import graph_of
 from jax import lax
 from steps import assert_same
-from test_planner import graph_of
 from tilings import results_of
 
 from shoehorn.profiler._fit.device import register_transfers

@@ -2,12 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import large_steps
 import numpy as np
 import pytest
-import split_steps
+from graphs import graph_of
 from jax import lax
 from steps import assert_same
-from test_planner import graph_of
 from test_tiling_numerics import random_program, under_jit
 from tilings import assert_same_bits, results_of
 
@@ -28,7 +28,7 @@ def largest_made(graph):
 
 @pytest.mark.parametrize("name", ["language_model", "attention", "convolutions"])
 def test_no_large_value_exists_whole(name):
-    step, arguments = getattr(split_steps, name)(scale=1)
+    step, arguments = getattr(large_steps, name)(scale=1)
     graph = graph_of(step, arguments, (0,))
     tiled = tile_in_loops(graph, 1 << 20, ANY)
     assert largest_made(tiled) < 1.2 * 2**20 < largest_made(graph) / 5
@@ -36,7 +36,7 @@ def test_no_large_value_exists_whole(name):
 
 
 def test_the_code_does_not_grow_with_the_tiles_and_logits_are_made_once():
-    graph = graph_of(*split_steps.language_model(scale=1), (0,))
+    graph = graph_of(*large_steps.language_model(scale=1), (0,))
     coarse, fine = (tile_in_loops(graph, size, ANY) for size in (4 << 20, 1 << 19))
     lengths = [
         [op.equation.params["length"] for op in form.ops if op.name == "scan"]

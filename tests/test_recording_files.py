@@ -111,7 +111,7 @@ def test_labels_with_windows_line_ends_read_the_same(whole, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("heading", "cause"), [(b'["shoehorn recording",2]', "Upgrade"), (b"<html>", "not part of")]
+    ("heading", "cause"), [(b'["shoehorn recording",3]', "Upgrade"), (b"<html>", "not part of")]
 )
 def test_another_format_is_refused(whole, tmp_path_factory, heading, cause):
     result = report(changed(whole, tmp_path_factory, "labels.jsonl", lambda _: heading + b"\n"))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from mutations import mutated
-from recordings import opened, shoehorn, slow_copies, summary_of
+from recordings import opened, shoehorn, summary_of
 from steps import mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
@@ -21,7 +21,7 @@ def whole(tmp_path_factory):
     run, step = tmp_path_factory.mktemp("whole"), fit(mlp_step, "70%", policy="offload")
     weights, x = mlp_arguments()
     step.plan(weights, x)
-    with profile(run) as recording, slow_copies():
+    with profile(run) as recording:
         for _ in range(2):
             weights, _ = step(weights, x)
         jax.jit(lambda x: jnp.sin(x.T @ x).sum())(x)

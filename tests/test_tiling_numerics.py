@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from split_steps import SCALE
-from tilings import assert_same_bits, check_ways, results_of, tiled_forms
+from large_steps import SCALE
+from tilings import assert_same_bits, check_ways, results_of, tiled_forms, unrolled
 
 from shoehorn.profiler import HostArray, fit
 from shoehorn.profiler._ir.from_jaxpr import flatten
 from shoehorn.profiler._ir.graph import evaluate
-from shoehorn.profiler._passes.tile.unroll import split
 
 ON_CPU = jax.default_backend() == "cpu"
 PRESETS = lax.DotAlgorithmPreset
@@ -269,8 +268,8 @@ def under_jit(program, arguments):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_of_any_type_has_jits_bits_in_tiles(seed):
     program, arguments = random_program(seed)
-    tiled = split(flatten(jax.jit(program).trace(*arguments).jaxpr), 900)
-    assert tiled.is_split
+    tiled = unrolled(flatten(jax.jit(program).trace(*arguments).jaxpr), 900)
+    assert tiled.is_tiled
     expected = under_jit(program, arguments)
     results = jax.jit(lambda *leaves: results_of(tiled, leaves))(*arguments)
     for ours, theirs in zip(results, expected, strict=True):
@@ -292,7 +291,7 @@ def test_fit_keeps_64_bit_mode_for_the_lines_that_ask_for_it(pool):
         return variance, jnp.sin(a).sum()
 
     fitted, arguments = fit(step, SCALE * 2 << 20), factors()
-    assert "Split above" in str(fitted.plan(*arguments))
+    assert " tiled " in str(fitted.plan(*arguments))
     for ours, theirs in zip(fitted(*arguments), jax.jit(step)(*arguments), strict=True):
         assert jax.typeof(ours) == jax.typeof(theirs)
         np.testing.assert_allclose(ours, theirs, 1e-3)
@@ -305,7 +304,7 @@ def test_fit_fills_a_weak_result_tile_by_tile(pool):
 
     a, b = map(np.sign, factors())
     fitted, arguments = fit(step, SCALE * 11 << 20), (np.tile(a, (4, 1)), b)
-    assert "Split above" in str(fitted.plan(*arguments))
+    assert " tiled " in str(fitted.plan(*arguments))
     ours, theirs = fitted(*arguments), jax.jit(step)(*arguments)
     assert ours.weak_type
     assert jax.typeof(ours) == jax.typeof(theirs)

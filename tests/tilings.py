@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoehorn.profiler import _jax
 from shoehorn.profiler._ir.from_jaxpr import flatten
 from shoehorn.profiler._ir.graph import evaluate, needed_ops
-from shoehorn.profiler._passes.tile.axes import Cut, Cuts, Division
+from shoehorn.profiler._passes.tile.axes import Cut, Cuts, Division, choose_cuts
 from shoehorn.profiler._passes.tile.rules import tiling_rules
-from shoehorn.profiler._passes.tile.unroll import Splitter
-from shoehorn.profiler.runtime._compiler import written
+from shoehorn.profiler._passes.tile.unroll import _Unroller
 
 
 def tiled_forms(graph, counts, only=None):
@@ -21,7 +21,14 @@ def tiled_forms(graph, counts, only=None):
             if not only or only(op, way):
                 cuts = {op: Cut(way, Division(count), 0)}
                 whole = frozenset(op.outputs)
-                yield op, way, Splitter(graph, Cuts(cuts, {}, frozenset(), whole)).graph()
+                yield op, way, _Unroller(graph, Cuts(cuts, {}, frozenset(), whole)).graph()
+
+
+def unrolled(graph, tile_bytes):
+    """Into any number of tiles, and then once more."""
+    for _ in range(2):
+        graph = _Unroller(graph, choose_cuts(graph, tile_bytes)).graph()
+    return graph
 
 
 def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
@@ -40,7 +47,7 @@ def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
         tiled = [[env[value] for value in graph.results] for env in envs]
         return jax.tree.leaves(function(*arguments)), tiled
 
-    # As stages are compiled, so that XLA mends no rounding.
+    # As plans are compiled, so that XLA mends no rounding.
     options = {"xla_allow_excess_precision": False}
     whole, tiled = jax.jit(run, compiler_options=options)(*arguments)
     for op, results in zip(ops, tiled, strict=True):
@@ -54,17 +61,18 @@ def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
 
 
 def results_of(graph, leaves):
-    """Reads and writes the parts as a call would."""
+    """Reads and writes the slices as a call would."""
     env = graph.constants | dict(enumerate(leaves))
-    for value in graph.fetched_parts:
-        array, axis, start = graph.parts[value]
+    for value in graph.fetched_slices:
+        array, axis, start = graph.slices[value]
         stop = start + graph.avals[value].shape[axis]
         env[value] = jax.lax.slice_in_dim(env[array], start, stop, axis=axis)
     evaluate(graph.ops, env)
-    for value in graph.stored.intersection(graph.parts):
-        array, axis, start = graph.parts[value]
+    for value in graph.stored.intersection(graph.slices):
+        array, axis, start = graph.slices[value]
         whole = env.get(array, jnp.zeros(graph.avals[array].shape, graph.avals[array].dtype))
-        env[array] = written(axis, whole, start, env[value])
+        updated = jax.lax.dynamic_update_slice_in_dim(whole, env[value], start, axis)
+        env[array] = _jax.typed_as(jax.typeof(env[value]), updated)
     return [env[value] for value in graph.returned]
 
 

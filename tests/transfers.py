@@ -29,7 +29,7 @@ def transfer(move, block, stream, *, run=1, slot=0, frees=False):
     questions = answering(stream), *[0] * 11, answering(run), answering(0)
     api = words(*[0] * 6, new_error, 0, 0, 0, *questions)
     buffers = 0, 0, 2, 0, words(0, words(0, 0, 0, block.address))
-    numbers = block.size, frees, False, move, slot
-    attributes = 0, 0, 5, 0, 0, words(*(words(0, words(number)) for number in numbers))
+    numbers = -1, block.size, 1, frees, False, move, 0, 0, slot, 0
+    attributes = 0, 0, len(numbers), 0, 0, words(*(words(0, words(number)) for number in numbers))
     native.shoehorn_transfer_cuda(c_void_p(words(0, 0, api, 0, 3, *buffers, *buffers, *attributes)))
     return errors[0] if errors else None

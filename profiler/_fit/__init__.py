@@ -1,7 +1,21 @@
-"""`fit` as one program: all that touches a device or JAX's dispatch."""
+"""`fit`: all that touches a device or JAX's dispatch."""
 
-from .api import fit
+from .api import Fitted, fit
+from .dispatch import Request, executable_of
 from .errors import BudgetError
-from .nnx import refuse_opaque_objects, refusing_lost_updates
+from .host_array import HostArray
+from .nnx import refusing_lost_updates
+from .peers import Peers
+from .plan import Plan
 
-__all__ = ["BudgetError", "fit", "refuse_opaque_objects", "refusing_lost_updates"]
+__all__ = [
+    "BudgetError",
+    "Fitted",
+    "HostArray",
+    "Peers",
+    "Plan",
+    "Request",
+    "executable_of",
+    "fit",
+    "refusing_lost_updates",
+]

@@ -1,17 +1,16 @@
 """The refusal of a budget: what the step holds at its peak, and what would mend that."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from .._ir import Candidate, Graph, Stage, tensors_of
+from .._ir import Candidate, Graph, Group, tensors_of
 from .._passes import Policy
 from .._sizes import format_size
-from .lines import describe
+from .lines import describe, describe_argument, describe_value
 
 _MOST_ROWS = 6
-_OUTER_NAME = re.compile(r"\w+(\[[^\]]*\]|\.\w+)?")
 
 
 class BudgetError(ValueError):
@@ -32,79 +31,108 @@ class BudgetError(ValueError):
         return type(self), (str(self), self.minimum_bytes), self.__dict__
 
 
-def too_many_arguments(graph: Graph, names: Sequence[str], held: int, budget: int) -> str:
-    rows = _argument_rows(graph, names)
-    rows["the results"] = held - graph.argument_bytes
-    return "\n".join(
-        [
-            f"this step's arguments and results alone hold {format_size(held)}, and the budget is "
-            f"{format_size(budget)}:",
-            *_table(rows),
-            _mend_for_state(graph) or "Raise the budget, or lower the batch size.",
-        ]
-    )
+class Budget(NamedTuple):
+    total: int
+    in_pool: int
+    """What other arrays and other processes leave of the device, with the step's arguments."""
+    spare: int
+
+    @property
+    def most(self) -> int:
+        return min(self.total, self.in_pool)
+
+    @property
+    def for_plan(self) -> int:
+        return self.total - self.spare
 
 
-def too_high_a_peak(
-    leanest: Candidate, names: Sequence[str], need: int, budget: int, policy: Policy
-) -> str:
-    """`need` is XLA's own figure, or the estimate."""
-    graph = leanest.graph
-    rows = _argument_rows(graph, names) + _live_at_peak(leanest)
-    rows["XLA's own buffers, and holes between them"] = need - rows.total()
-    mend = "Raise the budget, or lower the batch size."
-    if policy != "auto":
-        mend = f"Raise the budget, lower the batch size, or try the policy auto for {policy}."
-    return "\n".join(
-        [
-            f"this step needs about {format_size(need)}, and the budget is {format_size(budget)}. "
-            "At its peak it holds:",
-            *_table(rows),
-            _mend_for_state(graph) or mend,
-        ]
-    )
+@dataclass(frozen=True)
+class Refusal:
+    """Writes the message."""
+
+    graph: Graph
+    names: Sequence[str]
+    budget: Budget
+    policy: Policy
+    offload_state: bool
+    unstreamed_state: int
+    """The bytes that the host has no memory for."""
+
+    def for_arguments(self, held: int) -> str:
+        rows = _argument_rows(self.graph, self.names)
+        rows["the results"] += held - rows.total()
+        start = f"this step's arguments and results alone hold {format_size(held)}"
+        return "\n".join([f"{start}, and {self._bound(held)}:", *_table(rows), self._mend(held)])
+
+    def for_peak(self, leanest: Candidate, need: int) -> str:
+        """`need` is XLA's own figure, or the estimate."""
+        rows = _argument_rows(leanest.graph, self.names) + _live_at_peak(leanest, self.names)
+        rows["XLA's own buffers, and holes between them"] = need - rows.total()
+        start = f"this step needs about {format_size(need)}, and {self._bound(need)}."
+        return "\n".join([f"{start} At its peak it holds:", *_table(rows), self._mend(need)])
+
+    def _is_for_others(self, need: int) -> bool:
+        return self.budget.in_pool < self.budget.total and need <= self.budget.total
+
+    def _bound(self, need: int) -> str:
+        if self._is_for_others(need):
+            return f"the device has only {format_size(max(0, self.budget.in_pool))} left for it"
+        return f"the budget is {format_size(self.budget.total)}"
+
+    def _mend(self, need: int) -> str:
+        graph = self.graph
+        if self._is_for_others(need):
+            return "Delete other arrays, raise the pool's limit, or lower the batch size."
+        if self.unstreamed_state:
+            state = format_size(self.unstreamed_state + graph.state_bytes_on_host)
+            return f"Raise the budget, or raise host_limit to the state's {state}."
+        if 4 * (saved := _saved_by_donation(graph)) > max(graph.argument_bytes, need // 4):
+            return (
+                "Raise the budget, or donate the arguments that the results replace, which saves "
+                f"up to {format_size(saved)}."
+            )
+        if self.policy != "auto":
+            return (
+                f"Raise the budget, lower the batch size, or try the policy auto for {self.policy}."
+            )
+        if not self.offload_state and 2 * graph.given_bytes > need:
+            return "Raise the budget, or stream the arguments with offload_state=True."
+        return "Raise the budget, or lower the batch size."
 
 
 def _argument_rows(graph: Graph, names: Sequence[str]) -> Counter[str]:
     rows: Counter[str] = Counter()
-    for value, name in zip(graph.arguments, names, strict=True):
-        outer = _OUTER_NAME.match(name)
-        rows[f"the argument {outer[0]}" if outer else "arguments"] += graph.sizes[value]
+    for value in graph.given.intersection(graph.arguments):
+        rows[describe_argument(names[value])] += graph.sizes[value]
     rows["arrays that the step closes over"] = graph.bytes_of(graph.constants)
+    rows["the results"] = graph.given_bytes - rows.total()
     return rows
 
 
-def _live_at_peak(candidate: Candidate) -> Counter[str]:
+def _live_at_peak(candidate: Candidate, names: Sequence[str]) -> Counter[str]:
     graph, schedule, rows = candidate.graph, candidate.schedule, Counter[str]()
     if not schedule:
         return rows
     peak = int(candidate.profile.argmax())
-    makers = {v: group for group in schedule if isinstance(group, Stage) for v in group.writes}
     for tensor in tensors_of(graph, schedule):
         if tensor.first <= peak <= tensor.last:
-            rows[describe(makers[tensor.value].main)] += graph.new_bytes[tensor.value]
-    if isinstance(group := schedule[peak], Stage):
+            rows[describe_value(graph, tensor.value, names)] += graph.new_bytes[tensor.value]
+    if isinstance(group := schedule[peak], Group):
         workspace, bodies = candidate.costs.workspaces[group], candidate.bodies.get(group.ops[-1])
         if bodies and not graph.mesh:
-            inner = _live_at_peak(max(bodies, key=lambda body: body.peak_bytes))
+            inner = _live_at_peak(max(bodies, key=lambda body: body.peak_bytes), ())
             rows, workspace = rows + inner, workspace - inner.total()
         rows[describe(group.main)] += workspace
     return rows
 
 
-def _mend_for_state(graph: Graph) -> str | None:
-    """If donating would save much: a result that is like an argument, and doesn't overwrite one."""
-    donated = set(graph.overwrites.values())
+def _saved_by_donation(graph: Graph) -> int:
+    """By the results that are like an argument, and don't overwrite one."""
+    donated = set(graph.aliases.values())
     spare = Counter(graph.avals[value] for value in graph.arguments if value not in donated)
-    new = Counter(graph.avals[value] for value in graph.results if value not in graph.overwrites)
+    new = Counter(graph.avals[value] for value in graph.results if value not in graph.aliases)
     sizes = {graph.avals[value]: graph.sizes[value] for value in graph.results}
-    saved = sum(sizes[aval] * number for aval, number in (spare & new).items())
-    if 4 * saved <= graph.argument_bytes:
-        return None
-    return (
-        f"Raise the budget, or donate the arguments that the results replace, which saves up to "
-        f"{format_size(saved)}."
-    )
+    return sum(sizes[aval] * number for aval, number in (spare & new).items())
 
 
 def _table(rows: Counter[str]) -> list[str]:

@@ -1,20 +1,30 @@
-"""Asks XLA for the workspaces of a convolution's algorithms, which no shape tells.
+"""Compiles and times the kernels that no shape tells about, where the plan depends on them.
 
-XLA takes the fastest algorithm whatever its workspace, but passes over one that the pool refuses.
-So a convolution with a large workspace is tuned again under lower and lower ceilings. XLA remembers
-each pick, and the whole program then gets it without tuning.
+XLA takes a convolution's fastest algorithm whatever its workspace, but passes over one that the
+pool refuses. So one with a large workspace is tuned again under lower and lower ceilings. XLA
+remembers each pick, and the whole program then gets it without tuning.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import time
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 
 from .. import _jax
-from .._ir import CONVOLUTION, Candidate, Graph, Op, evaluate_on_mesh, make_stage
-from .._passes import OTHER_PICKS, convolution_key, ops_to_compile
-from ..pool._pool import is_installed
+from .._ir import (
+    CONVOLUTION,
+    Candidate,
+    Graph,
+    Op,
+    can_be_tried,
+    evaluate_on_mesh,
+    has_own_kernel,
+    make_group,
+)
+from .._passes import OTHER_PICKS, Kernel, Kernels, kernel_key, ops_to_compile
 from .device import Devices
 
 # What each further pick may take, of the workspace of the one before.
@@ -23,63 +33,103 @@ _MOST_WORKSPACE_SHARE = 0.9
 _TUNER_OWN_BYTES = 1 << 20
 # A smaller workspace isn't worth the time that it takes to try the algorithms again.
 _WORKSPACES_IN_FREE_BYTES = 8
+_LAUNCHES, _LAUNCH_BOUND = 4, 0.7
+_STEADY_SECONDS = 0.5
 
 
 def unmeasured(
-    candidate: Candidate, known: Mapping[Hashable, Any]
+    candidate: Candidate, known: Kernels, least_bytes: float
 ) -> dict[Hashable, tuple[Graph, Op]]:
-    """The distinct convolutions that the candidate runs on large values."""
+    """The distinct kernels that the candidate runs twice, or on at least so many bytes."""
+    runs = Counter((graph, group.ops[-1]) for graph, group in candidate.groups())
     found = {}
-    for graph, group in candidate.groups():
-        op = group.ops[-1]
-        if op.name == CONVOLUTION and (key := convolution_key(graph, op)) not in known:
+    for (graph, op), count in runs.items():
+        matters = count > 1 or graph.bytes_of(op.inputs + op.outputs) >= least_bytes
+        if matters and has_own_kernel(op) and (key := kernel_key(graph, op)) not in known:
             found[key] = graph, op
     return found
 
 
-class Tuner:
-    def __init__(self, devices: Devices, options: dict[str, Any], most_live_bytes: int) -> None:
-        self._devices, self._options, self._most_live_bytes = devices, options, most_live_bytes
+def seconds_on_zeros(computation: Any) -> float:
+    """The first run also pays for the memory's pages, so a short one is repeated."""
+    launch, times = _jax.launcher_for(computation), list[float]()
+    while len(times) < 2 and sum(times) < _STEADY_SECONDS:
+        zeros = jax.block_until_ready(_jax.zero_arguments(computation))
+        start = time.perf_counter()
+        jax.block_until_ready(launch(*zeros))
+        times.append(time.perf_counter() - start)
+        del zeros
+    return min(times)
 
-    def workspaces(self, graph: Graph, op: Op, free_bytes: int) -> Sequence[int]:
-        """Of the fastest algorithm, and then of leaner ones if that is large."""
-        fastest = self._workspace(graph, op, 0, self._most_live_bytes)
-        if fastest is None:
-            # Not even its operands fit, so no candidate should count on it.
-            return [self._most_live_bytes]
-        found = [fastest]
-        can_pick = self._devices.is_gpu and is_installed()
+
+class Tuner:
+    def __init__(self, devices: Devices, options: Mapping[str, Any], most_live_bytes: int) -> None:
+        self._devices, self._most_live_bytes = devices, most_live_bytes
+        # Each process tries its own, and may try others than the rest do.
+        alone = {"xla_gpu_shard_autotuning": False} if devices.peers and devices.is_gpu else {}
+        self._options = {**options, **alone}
+
+    def kernels(self, graph: Graph, op: Op, free_bytes: int) -> list[Kernel]:
+        """The fastest algorithm, and then leaner ones if its workspace is large."""
+        # If not even its operands fit, no candidate should count on it.
+        found = [self._kernel(graph, op, 0, self._most_live_bytes) or Kernel(self._most_live_bytes)]
+        can_pick = op.name == CONVOLUTION and self._devices.is_gpu and self._devices.arenas
         for pick, share in zip(OTHER_PICKS, _WORKSPACE_SHARES, strict=True):
-            if not can_pick or found[-1] * _WORKSPACES_IN_FREE_BYTES <= free_bytes:
+            last = found[-1].workspace
+            if not can_pick or not free_bytes < last * _WORKSPACES_IN_FREE_BYTES:
                 break
             # XLA keeps the output of the first algorithm that runs, to check the others against.
-            allowed = share * found[-1] + graph.bytes_of(op.outputs)
-            most = int(min(allowed, _MOST_WORKSPACE_SHARE * found[-1])) + _TUNER_OWN_BYTES
+            allowed = share * last + graph.bytes_of(op.outputs)
+            most = int(min(allowed, _MOST_WORKSPACE_SHARE * last)) + _TUNER_OWN_BYTES
             most += self._devices.live_bytes() + graph.bytes_of(op.inputs + op.outputs)
-            leaner = self._workspace(graph, op, pick, min(most, self._most_live_bytes))
-            if leaner is None or leaner >= found[-1]:
+            leaner = self._kernel(graph, op, pick, min(most, self._most_live_bytes))
+            if not leaner or leaner.workspace >= last:
                 break
             found.append(leaner)
-        return found
+        return [Kernel(*own) for own in self._devices.peers.gather(found)[0]]
 
-    def _workspace(self, graph: Graph, op: Op, pick: int, live_bytes: int) -> int | None:
+    def _kernel(self, graph: Graph, op: Op, pick: int, live_bytes: int) -> Kernel | None:
         # In a loop's body, the operation has the shapes that it has on one device.
         alone = op if graph.mesh else replace(op, callers=())
-        group = make_stage(graph, [alone], [], [(alone, pick)] if pick else [])
+        group = replace(make_group(graph, [alone], []), pick=pick)
 
-        def convolution(*operands: Any) -> Any:
+        def kernel(*operands: Any) -> Any:
             env = dict(zip(group.reads, operands, strict=True))
-            return evaluate_on_mesh(graph, ops_to_compile(group), env)[op.outputs[0]]
+            env = evaluate_on_mesh(graph, ops_to_compile(group), env)
+            return [env[value] for value in op.outputs]
 
         forms = [_jax.abstract_argument(graph.form(value)) for value in group.reads]
         place = None if graph.mesh else _jax.sharding_on(self._devices.first)
-        with _jax.allowing_types(_jax.types_of(forms)):
-            lowered = jax.jit(convolution, out_shardings=place).lower(*forms)
+        jitted = jax.jit(kernel, out_shardings=place, compiler_options=self._options)
+        with _jax.allowing_types(_jax.types_of(graph.avals[v] for v in op.inputs + op.outputs)):
+            computation = _jax.computation_of(jitted.lower(*forms))
         try:
-            with self._devices.tuning_within(live_bytes), _jax.caching_quick_compilations():
-                memory: Any = lowered.compile(self._options).memory_analysis()
+            with self._devices.tuning_within(live_bytes):
+                workspace = computation.compile().memory_analysis().temp_size_in_bytes
         except jax.errors.JaxRuntimeError:
             if not self._devices.is_gpu:
                 raise
             return None
-        return memory.temp_size_in_bytes
+        need = self._devices.with_spare(workspace + graph.bytes_of(op.inputs + op.outputs))
+        has_memory = need <= min(
+            self._devices.free_bytes(), self._most_live_bytes - self._devices.live_bytes()
+        )
+        is_timed = self._devices.is_gpu and not self._devices.peers and can_be_tried([op])
+        return Kernel(workspace, _device_seconds(computation) if is_timed and has_memory else None)
+
+
+def _device_seconds(computation: Any) -> float | None:
+    """None if the host takes as long to launch it."""
+    launch, zeros = _jax.launcher_for(computation), _jax.zero_arguments(computation)
+    results, timings = jax.block_until_ready(launch(*zeros)), []
+    # Other programs can hold up any run.
+    for _ in range(2):
+        start = time.perf_counter()
+        for _ in range(_LAUNCHES):
+            del results
+            results = launch(*zeros)
+        launched = time.perf_counter() - start
+        jax.block_until_ready(results)
+        timings.append((time.perf_counter() - start, launched))
+    seconds, launched = min(timings)
+    return seconds / _LAUNCHES if launched < _LAUNCH_BOUND * seconds else None

@@ -6,16 +6,20 @@ from typing import Any
 
 import jax
 
+from .._ir import Hardware
 from .device import Devices
 
 # The autotuner pads each of its buffers with 16 MiB of guards. They can be thin, but must stay:
 # without them, a launch that is refused one block never frees those that it already got.
 _THIN_GUARDS = {"xla_gpu_redzone_padding_bytes": 32 << 10}
+# cuBLAS takes 32 MiB for any product.
+_WITHOUT_CUBLAS = {"xla_gpu_cublas_fallback": False}
+UNTUNED = {"xla_gpu_autotune_level": 0}
 
 _PASSES = "xla_disable_hlo_passes"
 
 
-def compiler_options(devices: Devices, users: dict[str, Any]) -> dict[str, Any]:
+def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]) -> dict[str, Any]:
     """The user's own win, and the user's disabled passes stay disabled."""
     # A recomputed bfloat16 value must round as the first one did.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
@@ -23,6 +27,8 @@ def compiler_options(devices: Devices, users: dict[str, Any]) -> dict[str, Any]:
     disabled = ["rematerialization"]
     if devices.is_gpu:
         options |= _THIN_GUARDS
+        if not hardware.product_workspace_bytes:
+            options |= _WITHOUT_CUBLAS
         if not devices.mesh:
             # It spends memory to hide collectives, and there are none.
             options["xla_gpu_enable_latency_hiding_scheduler"] = False

@@ -5,41 +5,67 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from .._ir import Candidate, Totals
-from .._sizes import format_size
-from .lines import describe
+from .._ir import Candidate
+from .._sizes import format_size, format_time
+from .lines import describe, describe_argument
 
 _MOST_ROWS = 12
 _PARTICIPLES = {"recompute": "recomputed", "offload": "offloaded", "tile": "tiled"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Totals):
+class Plan:
     """What one call of a fitted step does. It prints as a table."""
 
+    budget_bytes: int
+    jit_bytes: int
+    """What `jax.jit` would need with the same donation. An estimate, if that is far too much."""
+    peak_bytes: int
+    """The most bytes held at once, arguments and results included."""
+    seconds: float
+    """The predicted time."""
+    offloaded_bytes: int
+    """With the state that stays on the host."""
+    recomputed_ops: int
     _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
     """How, and at which line, so many bytes are saved. The most come first."""
 
     @classmethod
     def of(
-        cls, candidate: Candidate, *, budget_bytes: int, jit_bytes: int, peak_bytes: int
+        cls,
+        candidate: Candidate,
+        names: Sequence[str],
+        budget_bytes: int,
+        jit_bytes: int,
+        peak_bytes: int,
     ) -> Self:
-        savings: Counter[tuple[str, str]] = Counter()
+        graph, savings = candidate.graph, Counter[tuple[str, str]]()
         for saving in candidate.savings:
             if saving.size:
                 savings[_PARTICIPLES[saving.how], describe(saving.op)] += saving.size
+        streamed = [value for value in graph.arguments if value in graph.streamed]
+        for value in streamed:
+            savings["streamed", describe_argument(names[value])] += graph.sizes[value]
         return cls(
             budget_bytes=budget_bytes,
             jit_bytes=jit_bytes,
             peak_bytes=peak_bytes,
             seconds=candidate.seconds,
-            offloaded_bytes=candidate.offloaded_bytes,
+            offloaded_bytes=candidate.offloaded_bytes + graph.state_bytes_on_host,
             recomputed_ops=sum(saving.recomputed_ops for saving in candidate.savings),
             _savings=savings.most_common(),
         )
 
     def __str__(self) -> str:
-        lines = [*self._total_lines({}), ""]
+        totals = {
+            "Budget": format_size(self.budget_bytes),
+            "Peak": format_size(self.peak_bytes),
+            "jax.jit's need": format_size(self.jit_bytes),
+            "Offloaded": format_size(self.offloaded_bytes),
+            "Recomputed": f"{self.recomputed_ops:,} ops",
+            "Predicted time": format_time(self.seconds),
+        }
+        lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
         least = sum(size for _, size in self._savings) / 100
         shown = [row for row in self._savings[:_MOST_ROWS] if row[1] >= least]
         for (how, where), size in shown:

@@ -5,180 +5,313 @@ for that much less.
 """
 
 import re
+import warnings
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 
 from .. import _jax
-from .._ir import Candidate, flatten
+from .._ir import CONVOLUTION, Candidate, Graph, Value, can_be_tried, flatten
 from .._passes import Planner, Policy, emit
 from .._sizes import Share, format_size
 from .device import Devices, register_transfers
-from .errors import BudgetError, too_high_a_peak, too_many_arguments
+from .errors import Budget, BudgetError, Refusal
+from .executable import Executable, Summary, working_bytes
+from .facts import facts_of
+from .hardware import hardware_of
 from .measure import Tuner, unmeasured
-from .options import compiler_options
+from .offload import Streams
+from .options import UNTUNED, compiler_options
 from .plan import Plan
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
 _MOST_ROUNDS = 5
 _LEAST_MARGIN, _MOST_MARGIN, _LATER_MARGIN = 0.03, 0.08, 0.01
 """Of the free bytes, for what the estimate misses."""
-_CUBLAS_BYTES = 32 << 20
-"""Its workspace for any product that the autotuner gives it."""
-_MOST_OVERESTIMATE = 1.2
+_MOST_OVERESTIMATE = 1.15
 """A step that is estimated to need more, for its budget, isn't compiled as it is."""
+_LEAST_FREE_BYTES_FOR_CUBLAS = 256 << 20
+_MEASURED_KERNELS_IN_FREE_BYTES = 12
+"""A smaller kernel's workspace is only guessed, until an executable turns out too large."""
+
+
+class Options(NamedTuple):
+    budget: int | Share | None
+    policy: Policy
+    offload_state: bool
+    always_streamed: frozenset[Value]
 
 
 class Compiled(NamedTuple):
     candidate: Candidate
     computation: Any
+    options: dict[str, Any]
     need: int
-    """On each device, with the arguments."""
+    """On each device, with the arguments that it reads."""
+    working: int
+    """Beside the arguments."""
+
+    @property
+    def need_in_pool(self) -> int:
+        graph = self.candidate.graph
+        return self.working + graph.bytes_of(graph.given.intersection(graph.arguments))
 
 
 class Program:
     """A step for one set of argument types."""
 
     def __init__(
-        self, lowering: _jax.Lowering, policy: Policy, report: Callable[[str], None]
+        self,
+        lowering: _jax.Lowering,
+        devices: Devices,
+        options: Options,
+        report: Callable[[str], None],
     ) -> None:
-        self._lowering, self._policy, self._report = lowering, policy, report
-        self._devices = devices = Devices(lowering)
-        self._options = compiler_options(devices, lowering.options)
-        self._graph = flatten(lowering.jaxpr, lowering.donated, devices.mesh, self._shardings())
+        self._lowering, self._devices, self._options = lowering, devices, options
+        self._report, self._names = report, _jax.argument_names(lowering.jaxpr)
+        graph = flatten(lowering.jaxpr, lowering.donated, devices.mesh, self._shardings())
+        self._agree(len(graph.ops))
+        self._unstreamed_state = 0
+        self._graph = replace(graph, streamed=self._streamed(graph))
         self._most_live_bytes: int | None = None
         self._jit: Compiled | None = None
 
-    def fit(self, wanted: int | Share | None) -> tuple[Any, Plan]:
-        """The lowered program, which has been compiled, and its plan."""
+    def fit(self) -> Executable:
+        wanted = self._options.budget
         if isinstance(wanted, Share):
-            budget = wanted.of(self._as_jit().need)
+            total = wanted.of(self._as_jit().need)
         else:
-            budget = wanted or self._devices.limit()
-        # The arguments are taken to be in the pool already.
-        others = max(0, self._devices.live_bytes() - self._graph.argument_bytes)
-        self._most_live_bytes = others + budget
-        chosen = self._within(budget)
-        if size := chosen.candidate.offloaded_bytes:
-            self._devices.reserve_on_host(size)
-        jit_bytes = self._jit.need if self._jit else self._estimate(self._unchanged)
-        plan = Plan.of(
-            chosen.candidate, budget_bytes=budget, jit_bytes=jit_bytes, peak_bytes=chosen.need
-        )
-        return chosen.computation, plan
+            total = wanted or self._devices.limit()
+        budget = self._budget(min(self._devices.peers.gather(total)))
+        while True:
+            chosen = self._within(budget)
+            # Other threads make arrays meanwhile.
+            budget = self._budget(budget.total)
+            if chosen.need_in_pool <= budget.in_pool:
+                return self._executable(chosen, budget)
 
-    def _within(self, budget: int) -> Compiled:
-        graph, names = self._graph, _jax.argument_names(self._lowering.jaxpr)
-        held = graph.argument_bytes + sum(graph.new_bytes[value] for value in graph.results)
-        if held > budget and not (self._jit and self._jit.need <= budget):
-            raise BudgetError(too_many_arguments(graph, names, held, budget), self._minimum_bytes)
-        may_fit = self._jit or self._estimate(self._unchanged) <= _MOST_OVERESTIMATE * budget
-        if may_fit and self._as_jit().need <= budget:
+    def _budget(self, total: int) -> Budget:
+        devices = self._devices
+        present = self._graph.bytes_of(devices.present(self._lowering))
+        self._most_live_bytes = max(0, devices.live_bytes() - present) + total
+        in_pool = devices.free_bytes() + present - devices.rounding(self._lowering)
+        return Budget(total, min(devices.peers.gather(in_pool)), devices.spare(total))
+
+    def _within(self, budget: Budget) -> Compiled:
+        graph = self._graph
+        kept = (value for value in graph.results if value not in graph.stored)
+        held = graph.bytes_of(graph.given.intersection(graph.arguments))
+        held += sum(graph.new_bytes[value] for value in kept)
+        if held > budget.most and not (self._jit and self._fits_as_jit(budget)):
+            message = self._refusal(budget).for_arguments(held)
+            raise BudgetError(message, self._minimum_bytes)
+        may_fit = self._jit or self._unchanged.need_bytes <= _MOST_OVERESTIMATE * budget.most
+        if may_fit and self._fits_as_jit(budget):
             return self._as_jit()
+        if compiled := self._search(budget):
+            return compiled
 
-        free_bytes = 2 * budget - self._devices.with_spare(budget) - graph.given_bytes
-        # The holes that XLA leaves between its buffers go by the largest one.
-        holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
-        library = min(_CUBLAS_BYTES, free_bytes / 4) if self._devices.is_gpu else 0
-        aim = int(free_bytes - min(holes, _MOST_MARGIN * free_bytes) - library)
-        for _ in range(_MOST_ROUNDS):
-            if not (candidate := self._plan(partial(self._planner.plan, graph, aim), aim)):
-                break
-            compiled = self._compile(candidate)
-            if (excess := self._devices.with_spare(compiled.need) - budget) <= 0:
-                return compiled
-            aim = min(aim, candidate.peak_bytes) - excess - int(free_bytes * _LATER_MARGIN)
-
-        need = self._estimate(self._leanest)
-        if need <= budget:
+        need = self._leanest.need_bytes
+        if need <= budget.most:
             need = self._compiled_leanest.need
-        if self._devices.with_spare(need) <= budget:
-            return self._compiled_leanest
+            if need <= budget.for_plan and self._compiled_leanest.need_in_pool <= budget.in_pool:
+                return self._compiled_leanest
         # Where planning gains little, one value is the peak, and XLA may fuse it away.
-        if 2 * need > self._estimate(self._unchanged) and self._as_jit().need <= budget:
+        if 2 * need > self._unchanged.need_bytes and self._fits_as_jit(budget):
             return self._as_jit()
-        need = self._devices.with_spare(need)
-        message = too_high_a_peak(self._leanest, names, need, budget, self._policy)
+        message = self._refusal(budget).for_peak(self._leanest, self._devices.with_spare(need))
         raise BudgetError(message, self._minimum_bytes)
 
-    def _minimum_bytes(self) -> int:
-        self._most_live_bytes = None
-        lean = max(self._estimate(self._leanest), self._compiled_leanest.need)
-        return self._devices.with_spare(lean)
+    def _search(self, budget: Budget) -> Compiled | None:
+        graph, most = self._graph, min(budget.for_plan, budget.in_pool)
+        free_bytes = most - graph.given_bytes
+        planner = self._planner(with_cublas=free_bytes >= _LEAST_FREE_BYTES_FOR_CUBLAS)
+        # The holes that XLA leaves between its buffers go by the largest one.
+        holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
+        aim = most - int(min(holes, _MOST_MARGIN * free_bytes))
+        least_measured, candidate = free_bytes / _MEASURED_KERNELS_IN_FREE_BYTES, None
+        for _ in range(_MOST_ROUNDS):
+            if not (candidate := self._plan(planner, aim, least_measured, candidate)):
+                return None
+            compiled = self._compile(candidate)
+            excess = max(compiled.need - budget.for_plan, compiled.need_in_pool - budget.in_pool)
+            if excess <= 0:
+                return compiled
+            if excess > _MOST_MARGIN * free_bytes and unmeasured(candidate, planner.kernels, 0):
+                least_measured, excess = 0, 0
+            aim = min(aim, candidate.need_bytes) - excess - int(free_bytes * _LATER_MARGIN)
+        return None
 
-    @cached_property
-    def _planner(self) -> Planner:
-        offloads = self._policy in ("auto", "offload")
-        can_offload = offloads and (self._graph.holds_only_arrays or not self._graph.mesh)
-        hardware = self._devices.hardware(offloads=offloads)
-        return Planner(hardware, self._policy, self._devices.host_bytes() if can_offload else 0)
+    def _plan(
+        self, planner: Planner, aim: int, least_measured: float, like: Candidate | None
+    ) -> Candidate | None:
+        """Plans again for as long as that brings kernels that matter, and were only guessed."""
+        assert self._most_live_bytes is not None
+        options = compiler_options(self._devices, planner.hardware, self._lowering.options)
+        tuner, known = Tuner(self._devices, options, self._most_live_bytes), dict(planner.kernels)
+        while True:
+            self._report(f"planning for {format_size(max(0, aim))}")
+            if not (like := planner.plan(self._graph, aim, like=like)):
+                return None
+            self._agree(len(like.schedule))
+            if not (new := unmeasured(like, known, least_measured)):
+                return like
+            self._report(f"compiling {len(new):,} kernels")
+            for key, (graph, op) in new.items():
+                known[key] = tuner.kernels(graph, op, like.free_bytes)
+            planner.learn(known)
+
+    def _planner(self, *, with_cublas: bool) -> Planner:
+        policy, graph, host_bytes = self._options.policy, self._graph, 0
+        offloads = policy in ("auto", "offload") and (graph.holds_only_arrays or not graph.mesh)
+        hardware = hardware_of(self._devices, offloads=offloads or bool(graph.streamed))
+        if not with_cublas:
+            hardware = replace(hardware, product_workspace_bytes=0)
+        if offloads:
+            host_bytes = min(self._devices.peers.gather(self._devices.host_bytes()))
+        return Planner(hardware, policy, host_bytes, self._options.always_streamed)
 
     @cached_property
     def _unchanged(self) -> Candidate:
-        return Planner(self._devices.hardware(offloads=False), "none", 0).unchanged(self._graph)
+        return Planner(hardware_of(self._devices, offloads=False), "none", 0).unchanged(self._graph)
 
     @cached_property
     def _leanest(self) -> Candidate:
         """From estimates alone, so that a refusal is quick and each budget finds the same."""
         self._report("looking for the least budget")
-        self._planner.learn({})
-        return self._planner.leanest(self._graph)
+        return self._planner(with_cublas=False).leanest(self._graph)
 
     @cached_property
     def _compiled_leanest(self) -> Compiled:
-        return self._compile(self._leanest)
+        compiled = self._compile(self._leanest)
+        if compiled.computation:
+            return compiled
+        if any(group.main.name == CONVOLUTION for _, group in self._leanest.groups()):
+            warnings.warn(
+                "This budget leaves XLA no memory to try out convolution algorithms, and its "
+                "default ones can be a hundred times slower. Raise the budget a little.",
+                stacklevel=2,
+            )
+        return self._compile(self._leanest, UNTUNED)
 
-    def _plan(self, plan: Callable[[], Candidate | None], free_bytes: int) -> Candidate | None:
-        """Plans again for as long as that brings convolutions whose workspaces were guessed."""
-        known = dict(self._planner.workspaces)
-        assert self._most_live_bytes
-        tuner = Tuner(self._devices, self._options, self._most_live_bytes)
-        while True:
-            self._report(f"planning for {format_size(max(0, free_bytes))} beside the arguments")
-            candidate = plan()
-            if not candidate or not (new := unmeasured(candidate, known)):
-                return candidate
-            self._report(f"compiling {len(new):,} convolutions")
-            for key, (graph, op) in new.items():
-                known[key] = tuner.workspaces(graph, op, free_bytes)
-            self._planner.learn(known)
+    def _minimum_bytes(self) -> int:
+        graph, self._most_live_bytes = self._graph, None
+        need = max(self._leanest.need_bytes, self._compiled_leanest.need_in_pool)
+        arrays = len(graph.given) + len(graph.stored)
+        scattered = need + self._devices.scattering(arrays, graph.given_bytes)
+        return max(scattered, self._devices.with_spare(need))
+
+    def _fits_as_jit(self, budget: Budget) -> bool:
+        if self._options.always_streamed:
+            return False
+        jit = self._as_jit()
+        return (
+            bool(jit.computation)
+            and jit.need <= budget.total
+            and jit.need_in_pool <= budget.in_pool
+        )
 
     def _as_jit(self) -> Compiled:
         """Just what `jax.jit` would compile."""
         if not self._jit:
             self._report("compiling the step as it is")
-            lowering = self._lowering
-            self._jit = self._compiled(self._unchanged, lowering.jaxpr, lowering.options)
+            jaxpr, options = self._lowering.jaxpr, self._lowering.options
+            self._jit = self._verified(
+                self._unchanged, self._lowering.lower(jaxpr, options), options
+            )
         return self._jit
 
-    def _compile(self, candidate: Candidate) -> Compiled:
+    def _compile(self, candidate: Candidate, more: dict[str, Any] | None = None) -> Compiled:
         self._report("compiling the plan")
-        if candidate.offloaded_bytes:
+        graph, lowering = candidate.graph, self._lowering
+        options = compiler_options(self._devices, candidate.costs.hardware, lowering.options)
+        options |= more or {}
+        streams = self._streams(graph)
+        if streams or candidate.offloaded_bytes:
             register_transfers(self._devices.first)
-        return self._compiled(candidate, emit(candidate, self._lowering.jaxpr), self._options)
+        unread, empty = (streams.forms, streams.results) if streams else ((), ())
+        computation = lowering.lower(emit(candidate, lowering.jaxpr), options, unread, empty)
+        return self._verified(candidate, computation, options)
 
-    def _compiled(self, candidate: Candidate, jaxpr: _jax.Jaxpr, options: Any) -> Compiled:
-        computation = self._lowering.lower(jaxpr, options)
+    def _verified(
+        self, candidate: Candidate, computation: Any, options: dict[str, Any]
+    ) -> Compiled:
+        """It has no computation if even one operation's trial takes more memory than there is."""
         try:
             with self._devices.tuning_within(self._most_live_bytes):
                 memory = computation.compile().memory_analysis()
         except jax.errors.JaxRuntimeError as error:
             if not (self._devices.is_gpu and _OUT_OF_MEMORY.search(str(error))):
                 raise
-            # Even one operation's trial takes more than there is.
-            need = max(self._estimate(candidate), self._most_live_bytes or 0)
-            return Compiled(candidate, computation, int(need * (1 + _LEAST_MARGIN)))
-        need = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-        need += memory.output_size_in_bytes - memory.alias_size_in_bytes
-        self._report(
-            f"it needs {format_size(need)}, estimated {format_size(self._estimate(candidate))}"
-        )
-        return Compiled(candidate, computation, need)
+            need = int(max(candidate.need_bytes, self._most_live_bytes or 0) * (1 + _LEAST_MARGIN))
+            return Compiled(candidate, None, options, need, need - candidate.graph.given_bytes)
+        working = max(self._devices.peers.gather(working_bytes(memory)))
+        need = memory.argument_size_in_bytes + working
+        self._report(f"it needs {format_size(need)}, estimated {format_size(candidate.need_bytes)}")
+        return Compiled(candidate, computation, options, need, working)
 
-    def _estimate(self, candidate: Candidate) -> int:
-        return candidate.graph.given_bytes + candidate.peak_bytes
+    def _executable(self, chosen: Compiled, budget: Budget) -> Executable:
+        candidate, graph = chosen.candidate, chosen.candidate.graph
+        jit_bytes = self._jit.need if self._jit else self._unchanged.need_bytes
+        plan = Plan.of(candidate, self._names, budget.total, jit_bytes, chosen.need)
+        streams = self._streams(graph)
+        summary = Summary(
+            plan=plan,
+            facts=facts_of(candidate, plan, self._names, on_gpu=self._devices.is_gpu),
+            options=chosen.options,
+            working_bytes=chosen.working,
+            temporary_bytes=chosen.computation.compile().memory_analysis().temp_size_in_bytes,
+            argument_sizes=graph.sizes[: len(graph.arguments)],
+            streamed=frozenset(streams.forms if streams else ()),
+            host_bytes=candidate.offloaded_bytes,
+            can_be_tried=self._graph.holds_only_arrays and can_be_tried(self._graph.ops),
+            is_for_less=budget.in_pool < (1 - _LEAST_MARGIN) * budget.for_plan,
+        )
+        return Executable(chosen.computation, self._devices, summary, streams)
+
+    def _streamed(self, graph: Graph) -> frozenset[Value]:
+        """All that may be, as far as the host has memory for the state."""
+        streamed, state = set(self._options.always_streamed), set(graph.aliases.values())
+        if self._options.offload_state and graph.holds_only_arrays:
+            left = min(self._devices.peers.gather(self._devices.host_limit()))
+            for value in graph.arguments:
+                if graph.is_small(value) or not graph.can_offload(value):
+                    continue
+                if value in state and graph.sizes[value] > left:
+                    self._unstreamed_state += graph.sizes[value]
+                elif value in state or value in self._lowering.absent:
+                    streamed.add(value)
+                    left -= graph.sizes[value] * (value in state)
+        return frozenset(streamed)
+
+    def _streams(self, graph: Graph) -> Streams | None:
+        forms = {value: graph.form(value) for value in graph.arguments if value in graph.streamed}
+        results = {}
+        for place, aval in enumerate(self._lowering.jaxpr.out_avals):
+            if (argument := graph.state_on_host.get(graph.returned[place])) is not None:
+                results[place] = argument, forms[argument].update(weak_type=aval.weak_type)
+        return Streams(forms, results, self._lowering.donated, self._names) if forms else None
+
+    def _refusal(self, budget: Budget) -> Refusal:
+        options = self._options
+        return Refusal(
+            self._graph,
+            self._names,
+            budget,
+            options.policy,
+            options.offload_state,
+            self._unstreamed_state,
+        )
+
+    def _agree(self, figure: int) -> None:
+        if len(set(self._devices.peers.gather(figure))) > 1:
+            raise ValueError(
+                "The processes have traced different steps.\n"
+                "Call the same fitted function, on the same shapes, in each of them."
+            )
 
     def _shardings(self) -> list[Any]:
         """On a mesh, an argument that has none is taken to lie on every device."""

@@ -1,15 +1,14 @@
 """The step as data: its graph, its schedule and their costs. Nothing here decides."""
 
-from .candidate import Candidate
-from .costs import HARDWARE, Costs, Hardware, Meter, duration, memory_profile, work_of
+from .candidate import FATE_SCOPE, Candidate, Fate
+from .costs import HARDWARE, Costs, Hardware, duration, memory_profile, work_of
 from .from_jaxpr import Builder, flatten
 from .graph import (
-    OP_SCOPE,
     Graph,
     Op,
     Operand,
-    Part,
     Saving,
+    Slice,
     Value,
     evaluate,
     is_on_host,
@@ -28,6 +27,7 @@ from .primitives import (
     LOOPS,
     VIEWS,
     can_be_tried,
+    has_own_kernel,
     operations_run,
     work,
 )
@@ -35,27 +35,26 @@ from .regions import evaluate_on_mesh, region_in
 from .schedule import (
     Action,
     Copy,
+    Group,
     Move,
     Schedule,
-    Stage,
     Tensor,
     edge_bytes,
     live_bytes,
-    make_stage,
+    make_group,
     tensors_of,
 )
 from .stateful import TRANSFER, draws_without_key
-from .totals import Totals, format_time
-from .transfers import first_token, offload, prefetch, release, wait_for
+from .transfers import HostPlace, Slot, first_token, offload, prefetch, release, wait_for
 
 __all__ = [
     "CHEAP",
     "CONVOLUTION",
     "ELEMENTWISE",
+    "FATE_SCOPE",
     "HARDWARE",
     "LIBRARY_CALLS",
     "LOOPS",
-    "OP_SCOPE",
     "TRANSFER",
     "VIEWS",
     "Action",
@@ -63,19 +62,20 @@ __all__ = [
     "Candidate",
     "Copy",
     "Costs",
+    "Fate",
     "Graph",
+    "Group",
     "Hardware",
-    "Meter",
+    "HostPlace",
     "Move",
     "Op",
     "Operand",
-    "Part",
     "Saving",
     "Scan",
     "Schedule",
-    "Stage",
+    "Slice",
+    "Slot",
     "Tensor",
-    "Totals",
     "Value",
     "accumulator_for",
     "bodies_of",
@@ -88,11 +88,11 @@ __all__ = [
     "evaluate_on_mesh",
     "first_token",
     "flatten",
-    "format_time",
+    "has_own_kernel",
     "is_on_host",
     "jaxprs_of",
     "live_bytes",
-    "make_stage",
+    "make_group",
     "memory_profile",
     "needed_ops",
     "offload",

@@ -3,13 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .costs import Costs, duration, memory_profile
 from .graph import Graph, Op, Saving, Value
-from .schedule import Copy, Schedule, Stage, tensors_of
+from .schedule import Action, Copy, Group, Schedule, tensors_of
+
+Fate = Literal["kept", "dropped", "recomputed", "offloaded", "prefetched"]
+
+FATE_SCOPE = "shoehorn_"
+"""With a fate, the named scope that tells the profiler what the plan does with a buffer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,10 @@ class Candidate:
         """Beside the given ones."""
         return int(self.profile.max(initial=0))
 
+    @property
+    def need_bytes(self) -> int:
+        return self.graph.given_bytes + self.peak_bytes
+
     @cached_property
     def seconds(self) -> float:
         return duration(self.graph, self.schedule, self.costs)
@@ -41,11 +51,11 @@ class Candidate:
     def savings(self) -> list[Saving]:
         """With those in the bodies, for one iteration."""
         graph, savings, offloaded = self.graph, list(self.graph.savings), set()
-        makers: dict[Value, Stage] = {}
+        makers: dict[Value, Group] = {}
         for tensor in tensors_of(graph, self.schedule):
             action, size = self.schedule[tensor.first], graph.sizes[tensor.value]
             if isinstance(action, Copy):
-                if tensor.value not in offloaded:
+                if tensor.value not in offloaded and graph.is_passing(tensor.value):
                     savings.append(Saving("offload", size, makers[tensor.value].main))
                 offloaded.add(tensor.value)
             elif tensor.earlier:
@@ -60,13 +70,35 @@ class Candidate:
 
     @property
     def offloaded_bytes(self) -> int:
+        """Without streamed arguments."""
         return sum(saving.size for saving in self.savings if saving.how == "offload")
 
-    def groups(self) -> Iterator[tuple[Graph, Stage]]:
-        """Each that runs, also in the bodies."""
+    @cached_property
+    def fates(self) -> dict[tuple[int, Value], Fate]:
+        """Of each writing of a value, by its position."""
+        schedule, tensors = self.schedule, tensors_of(self.graph, self.schedule)
+        copied = {a.value for a in schedule if isinstance(a, Copy)} - self.graph.local_slices
+        remade = {id(tensor.earlier) for tensor in tensors}
+        fates: dict[tuple[int, Value], Fate] = {}
+        for tensor in tensors:
+            key = tensor.first, tensor.value
+            if isinstance(schedule[tensor.first], Copy):
+                fates[key] = "prefetched" if tensor.value in copied else "kept"
+            elif tensor.earlier:
+                fates[key] = "recomputed"
+            elif tensor.value in copied:
+                fates[key] = "offloaded"
+            else:
+                fates[key] = "dropped" if id(tensor) in remade else "kept"
+        return fates
+
+    def actions(self) -> Iterator[tuple[Graph, Action]]:
+        """Also those in the bodies."""
         for action in self.schedule:
-            if isinstance(action, Stage):
-                yield self.graph, action
+            yield self.graph, action
         for bodies in self.bodies.values():
             for body in bodies:
-                yield from body.groups()
+                yield from body.actions()
+
+    def groups(self) -> Iterator[tuple[Graph, Group]]:
+        return ((graph, action) for graph, action in self.actions() if isinstance(action, Group))

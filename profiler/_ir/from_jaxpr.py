@@ -35,13 +35,11 @@ def flatten(
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
     fixed = dict(zip((*arguments, *results), shardings, strict=False))
     fixed = {value: sharding for value, sharding in fixed.items() if sharding}
-    overwrites = _pair(builder.avals, fixed if fixed.keys() >= {*results} else {}, donors, results)
+    aliases = _pair(builder.avals, fixed if fixed.keys() >= {*results} else {}, donors, results)
     # A result whose sharding is left to XLA takes that of the argument that it overwrites.
-    fixed = {new: fixed[old] for new, old in overwrites.items() if old in fixed} | fixed
+    fixed = {new: fixed[old] for new, old in aliases.items() if old in fixed} | fixed
     return builder.finish(
-        replace(
-            graph, arguments=arguments, results=results, overwrites=overwrites, returned=results
-        ),
+        replace(graph, arguments=arguments, results=results, aliases=aliases, returned=results),
         fixed,
     )
 
@@ -85,7 +83,7 @@ class Builder:
         return self._constant_values[id(array)]
 
     def index(self, number: int) -> Value:
-        """Where a piece starts. As an operand, it leaves all pieces with the same code."""
+        """Where a tile starts. As an operand, it leaves all tiles with the same code."""
         if number not in self._indices:
             array = np.array(number, np.uint32)
             self._indices[number] = self.constant(array, jax.typeof(array))

@@ -11,13 +11,10 @@ import numpy as np
 from jax.extend import core
 
 from .. import _jax
-from .stateful import counts_its_runs, is_stateful
+from .stateful import is_stateful
 
 Value = int
 Operand = Value | core.Literal
-
-OP_SCOPE = "shoehorn_op_"
-"""With a number, the named scope that tells the profiler which operation a buffer is for."""
 
 _MOST_SMALL_BYTES = 64 << 10
 
@@ -30,8 +27,8 @@ class Op:
     outputs: tuple[Value, ...]
     callers: tuple[core.JaxprEqn, ...] = ()
     """The calls that it was inlined from, innermost first."""
-    piece: "tuple[Op, int] | None" = None
-    """The operation that it was split from, and where its piece starts."""
+    tile: "tuple[Op, int] | None" = None
+    """The operation that it is a tile of, and where its tile starts."""
     inputs: tuple[Value, ...] = field(init=False)
     name: str = field(init=False)
 
@@ -62,11 +59,11 @@ class Op:
         return f"{gradient}{self.name}" + (f" at {line}" if line else "")
 
 
-class Part(NamedTuple):
-    """Where a piece lies in an array that no stage sees whole."""
+class Slice(NamedTuple):
+    """Where a tile lies in an array that no group sees whole."""
 
     array: Value
-    """An argument, whose parts are overwritten one by one, or a result that overwrites none."""
+    """An argument, whose slices are overwritten one by one, or a result that overwrites none."""
     axis: int
     start: int
 
@@ -90,18 +87,18 @@ class Graph:
     """The arrays that the step closes over."""
     results: tuple[Value, ...]
     """All different, and each made by an operation."""
-    overwrites: Mapping[Value, Value]
+    aliases: Mapping[Value, Value]
     """For a result, the donated argument whose memory it takes."""
     returned: tuple[Value, ...]
-    """What a call gives back: the results, with their array in place of those that are parts."""
+    """What a call gives back: the results, with their array in place of those that are slices."""
     streamed: frozenset[Value] = frozenset()
-    """What is fetched when a stage needs it: arguments below the device, and arguments' parts."""
-    parts: Mapping[Value, Part] = field(default_factory=dict)
+    """What is fetched when a group needs it: arguments on the host, and arguments' slices."""
+    slices: Mapping[Value, Slice] = field(default_factory=dict)
     totals: frozenset[Value] = frozenset()
-    """The running totals over the pieces of split operations."""
+    """The running totals over the tiles of an operation."""
     mesh: jax.sharding.Mesh | None = None
     forms: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
-    """On a mesh, the array that each value is between stages, with its sharding."""
+    """On a mesh, the array that each value is outside any `shard_map`, with its sharding."""
     savings: tuple[Saving, ...] = ()
     """Those of the passes that have rewritten it."""
 
@@ -115,41 +112,49 @@ class Graph:
     @cached_property
     def given(self) -> frozenset[Value]:
         """What is on the device before the step starts, and holds its memory to the end."""
-        arrays = (part.array for part in self.parts.values())
+        arrays = (own.array for own in self.slices.values())
         return (
-            frozenset((*self.arguments, *self.constants, *self.fetched_parts, *arrays))
+            frozenset((*self.arguments, *self.constants, *self.fetched_slices, *arrays))
             - self.streamed
         )
 
     @cached_property
-    def fetched_parts(self) -> frozenset[Value]:
-        return frozenset(self.parts).difference(self.results)
+    def makers(self) -> Mapping[Value, Op]:
+        return {value: op for op in self.ops for value in op.outputs}
+
+    @cached_property
+    def fetched_slices(self) -> frozenset[Value]:
+        return frozenset(self.slices).difference(self.results)
 
     @cached_property
     def stored(self) -> frozenset[Value]:
-        """The results that are copied to where they end: below the device, or into an array."""
-        below = (new for new, old in self.overwrites.items() if old in self.streamed)
-        return frozenset((*below, *(value for value in self.results if value in self.parts)))
+        """The results that are copied to where they end: on the host, or into an array."""
+        on_host = (new for new, old in self.aliases.items() if old in self.streamed)
+        return frozenset((*on_host, *(value for value in self.results if value in self.slices)))
 
     @cached_property
-    def local_parts(self) -> frozenset[Value]:
+    def local_slices(self) -> frozenset[Value]:
         """Those of arrays on the device, whose copies don't cross the link."""
-        return frozenset(v for v, part in self.parts.items() if part.array not in self.streamed)
+        return frozenset(v for v, own in self.slices.items() if own.array not in self.streamed)
 
     @cached_property
-    def state_below(self) -> Mapping[Value, Value]:
-        """What a call gives back in the lower tier, with the argument whose block it takes."""
-        olds = {value: self.overwrites.get(value, value) for value in self.returned}
+    def state_on_host(self) -> Mapping[Value, Value]:
+        """What a call gives back on the host, with the argument whose block it takes."""
+        olds = {value: self.aliases.get(value, value) for value in self.returned}
         return {new: old for new, old in olds.items() if old in self.streamed}
 
     @cached_property
     def in_place(self) -> Mapping[Value, Value]:
-        """The overwrites that happen on the device."""
-        return {new: old for new, old in self.overwrites.items() if old not in self.streamed}
+        """The aliases that lie on the device."""
+        return {new: old for new, old in self.aliases.items() if old not in self.streamed}
 
     @cached_property
     def argument_bytes(self) -> int:
         return self.bytes_of(self.arguments)
+
+    @cached_property
+    def state_bytes_on_host(self) -> int:
+        return self.bytes_of(self.state_on_host.values())
 
     @cached_property
     def given_bytes(self) -> int:
@@ -170,19 +175,13 @@ class Graph:
         return min(_MOST_SMALL_BYTES, largest // 256)
 
     @cached_property
-    def is_split(self) -> bool:
-        return any(op.piece for op in self.ops)
+    def is_tiled(self) -> bool:
+        return any(op.tile for op in self.ops)
 
     @cached_property
     def holds_only_arrays(self) -> bool:
-        """A mutable reference or a token can't pass from one executable to another."""
+        """A mutable reference or a token can't be saved, copied or made again."""
         return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)
-
-    @cached_property
-    def can_be_cut(self) -> bool:
-        """Into several executables."""
-        equations = _jax.all_equations(op.equation for op in self.ops if op.equation)
-        return self.holds_only_arrays and not any(map(counts_its_runs, equations))
 
     def aval_of(self, operand: Operand) -> Any:
         return self.avals[operand] if isinstance(operand, Value) else operand.aval
@@ -205,6 +204,10 @@ class Graph:
 
     def is_small(self, value: Value) -> bool:
         return self.sizes[value] <= self.small_bytes
+
+    def is_passing(self, value: Value) -> bool:
+        """Whether its place on the host, if it is offloaded, lasts only for one run."""
+        return value not in self.streamed and value not in self.stored
 
     def can_offload(self, value: Value) -> bool:
         """Keys wrap another array, and XLA may pack types of less than a byte."""
@@ -232,12 +235,9 @@ def shape_on_device(aval: Any) -> tuple[int, ...]:
     return aval.sharding.shard_shape(aval.shape) if is_form else aval.shape
 
 
-def evaluate(
-    ops: Iterable[Op], env: dict[Value, Any], *, first_number: int | None = None
-) -> dict[Value, Any]:
+def evaluate(ops: Iterable[Op], env: dict[Value, Any], scope: str = "") -> dict[Value, Any]:
     """Adds the operations' outputs to the arrays or tracers in `env`."""
-    for number, op in enumerate(ops, first_number or 0):
-        scope = "" if first_number is None else f"{OP_SCOPE}{number}"
+    for op in ops:
         operands = [env[x] if isinstance(x, Value) else x.val for x in op.operands]
         outputs = _jax.bind(op.equation, operands, scope) if op.equation else operands
         env.update(zip(op.outputs, outputs, strict=True))
@@ -262,8 +262,8 @@ def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
         avals=graph.avals + tuple(graph.avals[value] for value in copies),
         ops=graph.ops + tuple(Op(None, (value,), (copy,)) for value, copy in copies.items()),
         results=tuple(copies.get(value, value) for value in graph.results),
-        overwrites={copies.get(new, new): old for new, old in graph.overwrites.items()},
+        aliases={copies.get(new, new): old for new, old in graph.aliases.items()},
         returned=tuple(copies.get(value, value) for value in graph.returned),
-        parts={copies.get(value, value): part for value, part in graph.parts.items()},
+        slices={copies.get(value, value): own for value, own in graph.slices.items()},
         forms={**graph.forms, **{copies[v]: graph.forms[v] for v in copies if v in graph.forms}},
     )

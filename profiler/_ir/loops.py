@@ -79,6 +79,7 @@ class Scan:
         wanted: Iterable[Value],
         *,
         effects: bool = True,
+        scope: str = "",
     ) -> dict[Value, Any]:
         """Runs as much of one iteration as it takes to get from the known values to the wanted."""
         ops = self.ops_between(known, wanted, effects=effects)
@@ -86,7 +87,7 @@ class Scan:
         for inner, operand in self.consts.items():
             if not isinstance(operand, Value) or operand in outer:
                 env[inner] = read(outer, operand)
-        return evaluate(ops, env)
+        return evaluate(ops, env, scope)
 
     def ops_between(
         self, known: Iterable[Value], wanted: Iterable[Value], *, effects: bool

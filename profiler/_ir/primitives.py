@@ -8,6 +8,7 @@ from jax.extend import core
 from .. import _jax
 from .graph import Op, size_of
 from .regions import ENTER, LEAVE
+from .stateful import counts_its_runs
 
 CONVOLUTION = "conv_general_dilated"
 
@@ -42,7 +43,17 @@ CHEAP = (
 )
 """They fuse into their consumer, where redoing them costs next to nothing."""
 
+_OWN_KERNELS = (
+    *(CONVOLUTION, "dot_product_attention", "ffi_call", "pallas_call", "fft", "sort", "top_k"),
+    *("cholesky", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"),
+)
+
 _NEED_REAL_INPUTS = frozenset({"while", "pure_callback", "ffi_call", "pallas_call"})
+
+
+def has_own_kernel(op: Op) -> bool:
+    """Whether it calls a library's or the user's, whose time and workspace no shape tells."""
+    return op.name.startswith(_OWN_KERNELS) and not op.has_effects
 
 
 def can_be_tried(ops: Iterable[Op]) -> bool:
@@ -53,6 +64,7 @@ def can_be_tried(ops: Iterable[Op]) -> bool:
 def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
     return (
         not _jax.has_effects(equation)
+        and not counts_its_runs(equation)
         and equation.primitive.name not in _NEED_REAL_INPUTS
         and all(map(_can_run_on_zeros, _jax.nested_equations(equation)))
     )

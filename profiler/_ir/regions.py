@@ -1,6 +1,6 @@
 """The operations inside a `shard_map`, as operations of the step's own graph.
 
-They keep their shapes on one device. Between stages, such a value passes as a stack of what each
+They keep their shapes on one device. Outside the region, such a value is a stack of what each
 device has, sharded along its first axis, which moves no byte. Values enter and leave a region
 through operations that count as views.
 """
@@ -44,23 +44,19 @@ def stacked_axes(region: core.JaxprEqn, aval: Any) -> tuple[str, ...]:
     return tuple(name for name in options["mesh"].axis_names if name in (varying or ()))
 
 
-def evaluate_on_mesh(
-    graph: Graph, ops: Sequence[Op], env: dict[Value, Any], *, numbered: bool = False
-) -> dict[Value, Any]:
-    """As `evaluate`, on values as they pass between stages."""
-    first = 0
+def evaluate_on_mesh(graph: Graph, ops: Sequence[Op], env: dict[Value, Any]) -> dict[Value, Any]:
+    """As `evaluate`, but a value of a region is its stack."""
     for _, group in groupby(ops, lambda op: id(region_in(op.callers))):
         run = list(group)
         if region := region_in(run[0].callers):
-            env |= _evaluate_region(graph, region, run, env, first if numbered else None)
+            env |= _evaluate_region(graph, region, run, env)
         else:
-            evaluate(run, env, first_number=first if numbered else None)
-        first += len(run)
+            evaluate(run, env)
     return env
 
 
 def _evaluate_region(
-    graph: Graph, region: core.JaxprEqn, ops: list[Op], env: dict[Value, Any], first: int | None
+    graph: Graph, region: core.JaxprEqn, ops: list[Op], env: dict[Value, Any]
 ) -> dict[Value, Any]:
     def spec(op: Op) -> PartitionSpec:
         assert op.equation
@@ -81,12 +77,12 @@ def _evaluate_region(
         local = dict(zip(constants, shared, strict=True))
         local |= {value: stack[0] for value, stack in zip(stacks, own, strict=True)}
         arriving = iter(entered)
-        for number, op in enumerate(ops):
+        for op in ops:
             if op.name == ENTER.name:
                 local[op.outputs[0]] = next(arriving)
             else:
                 same = Op(None, op.operands, op.outputs) if op.name == LEAVE.name else op
-                evaluate([same], local, first_number=None if first is None else first + number)
+                evaluate([same], local)
         return [local[v] if v in leaving else jax.lax.expand_dims(local[v], (0,)) for v in made]
 
     with region.ctx.manager:

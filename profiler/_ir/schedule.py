@@ -12,29 +12,27 @@ from .primitives import CHEAP
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """Operations that are compiled together. The smallest stages, the nodes, make one value."""
+class Group:
+    """A fusion group: an operation whose outputs exist in memory, and the cheap ones before it."""
 
     ops: tuple[Op, ...]
     reads: tuple[Value, ...]
     """With the donated arguments that it overwrites."""
     writes: tuple[Value, ...]
-    donations: int
-    """That many of its first writes take the memory of its first reads."""
-    picks: tuple[tuple[Op, int], ...] = ()
-    """The convolutions that take another algorithm than the fastest, each with its number."""
+    pick: int = 0
+    """For a convolution, which of its algorithms it takes. The fastest comes first."""
 
     @property
     def main(self) -> Op:
-        """The operation that a node is for: its last, or the one whose share that adds up."""
+        """The operation that a group is for: its last, or the one whose share that adds up."""
         last = self.ops[-1]
-        own = [op for op in self.ops[-3:] if last.piece and op.piece == last.piece]
+        own = [op for op in self.ops[-3:] if last.tile and op.tile == last.tile]
         return next((op for op in own if op.name not in CHEAP), last)
 
 
 class Move(Enum):
     OFFLOAD = auto()
-    """Starts the copy to the lower tier."""
+    """Starts the copy to the host."""
     RELEASE = auto()
     """Waits for that copy, after which the device's block may go."""
     PREFETCH = auto()
@@ -57,7 +55,7 @@ class Copy:
         return (self.value,) if self.move is Move.PREFETCH else ()
 
 
-Action = Stage | Copy
+Action = Group | Copy
 Schedule = Sequence[Action]
 """An action reads the latest writing of a value, so one that is written again was dropped."""
 
@@ -98,17 +96,13 @@ def live_bytes(graph: Graph, tensors: Iterable[Tensor], length: int) -> NDArray[
     return np.cumsum(changes[:length], dtype=np.int64)
 
 
-def make_stage(
-    graph: Graph, ops: Iterable[Op], writes: Iterable[Value], picks: Iterable[tuple[Op, int]] = ()
-) -> Stage:
-    """Puts overwritten arguments and their results first: `jax.jit` pairs donations by order."""
+def make_group(graph: Graph, ops: Iterable[Op], writes: Sequence[Value]) -> Group:
     ops = tuple(dict.fromkeys(ops))
-    writes = tuple(sorted(writes, key=lambda value: value not in graph.in_place))
     made = {value for op in ops for value in op.outputs}
     donated = [graph.in_place[value] for value in writes if value in graph.in_place]
     reads = [value for op in ops for value in op.inputs if value not in made]
-    return Stage(ops, tuple(dict.fromkeys(donated + reads)), writes, len(donated), tuple(picks))
+    return Group(ops, tuple(dict.fromkeys(donated + reads)), tuple(writes))
 
 
-def edge_bytes(graph: Graph, node: Stage) -> int:
-    return sum(graph.new_bytes[value] for value in node.reads + node.writes)
+def edge_bytes(graph: Graph, group: Group) -> int:
+    return sum(graph.new_bytes[value] for value in group.reads + group.writes)

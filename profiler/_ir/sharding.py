@@ -13,11 +13,11 @@ from .regions import evaluate_on_mesh
 
 
 def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
-    """`fixed` has those of the arguments and of what is returned. Parts follow their arrays."""
+    """`fixed` has those of the arguments and of what is returned. Slices follow their arrays."""
     mesh = graph.mesh
     assert mesh
     known = {**fixed, **{v: _own_sharding(a, mesh) for v, a in graph.constants.items()}}
-    known |= {value: known[part.array] for value, part in graph.parts.items()}
+    known |= {value: known[own.array] for value, own in graph.slices.items()}
     forms = {value: _form(graph.avals[value], sharding) for value, sharding in known.items()}
     if not graph.holds_only_arrays:
         return replace(graph, forms=forms)
@@ -51,7 +51,7 @@ def _own_sharding(array: Any, mesh: Mesh) -> Any:
 
 
 def _on_a_mesh(axes: Sequence[tuple[str, ...]], aval: Any, meshes: Sequence[Mesh]) -> NamedSharding:
-    """Stages are compiled for the sharding that is given here, so any would be correct."""
+    """XLA moves a value to the sharding that a copy asks for, so any would be correct."""
     typed = aval.sharding.mesh
     meshes = sorted(meshes, key=lambda mesh: mesh.shape_tuple != typed.shape_tuple)
     if typed.are_all_axes_explicit:

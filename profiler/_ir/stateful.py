@@ -25,7 +25,7 @@ def draws_without_key(equation: core.JaxprEqn) -> bool:
 
 
 def counts_its_runs(equation: core.JaxprEqn) -> bool:
-    """cuDNN's attention takes its dropout mask from how often its executable has run it, and so
-    does its gradient. The two masks agree only while both lie in one executable."""
+    """cuDNN's attention takes its dropout mask from how often it has run, and so does its
+    gradient."""
     is_attention = equation.primitive.name.startswith("dot_product_attention")
     return is_attention and equation.params.get("dropout_rate", 0) > 0

@@ -5,7 +5,7 @@ that buffer where it is. All of a program's calls hand one token on, which puts 
 `pool/native/transfers.cc` serves them.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +21,42 @@ _transfer = core.Primitive(TRANSFER)
 _transfer.multiple_results = True
 
 
+class HostPlace(NamedTuple):
+    """Where a value lies in a streamed argument's block: in so many runs, a stride apart."""
+
+    argument: int = -1
+    """Without one, the value takes a block of its own."""
+    offset: int = 0
+    runs: int = 1
+    stride: int = 0
+
+
+class Slot(NamedTuple):
+    """A stack of host blocks, of which each run has its own on each device."""
+
+    number: int
+    place: HostPlace = HostPlace()
+    row: int = 0
+    """Of the plan, from 1, for the profiler's waits. Those inside a loop have none."""
+
+
 def first_token() -> jax.Array:
     return jnp.zeros(1, np.uint8)
 
 
-def offload(token: jax.Array, slot: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def offload(token: jax.Array, slot: Slot, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Pushes a block onto the slot, and starts to fill it. The array that it returns replaces x."""
     token, x = _transfer.bind(token, x, move=Move.OFFLOAD, slot=slot)
     return token, x
 
 
-def release(token: jax.Array, slot: int, x: jax.Array) -> jax.Array:
+def release(token: jax.Array, slot: Slot, x: jax.Array) -> jax.Array:
     """Waits for `offload`, after which x may die."""
     return _transfer.bind(token, x, move=Move.RELEASE, slot=slot)[0]
 
 
 def prefetch(
-    token: jax.Array, slot: int, like: Any, *, is_optional: bool = False
+    token: jax.Array, slot: Slot, like: Any, *, is_optional: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Starts to copy the slot's top block back. If that is optional, the slot may be empty."""
     kind = tuple(shape_on_device(like)), like.dtype, like.weak_type
@@ -48,7 +67,7 @@ def prefetch(
 
 
 def wait_for(
-    token: jax.Array, slot: int, x: jax.Array, *, frees: bool, is_optional: bool = False
+    token: jax.Array, slot: Slot, x: jax.Array, *, frees: bool, is_optional: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Waits for `prefetch`, after which x may be read. The last one pops the block."""
     token, x = _transfer.bind(
@@ -67,7 +86,7 @@ def _lower(
     context: Any,
     *operands: Any,
     move: Move,
-    slot: int,
+    slot: Slot,
     kind: Any = None,
     frees: bool = False,
     is_optional: bool = False,
@@ -76,9 +95,19 @@ def _lower(
     size = size_of((context.avals_out if move is Move.PREFETCH else context.avals_in)[1])
     aliases = {1: 1} if move in (Move.OFFLOAD, Move.AWAIT) else {}
     call = jax.ffi.ffi_lowering(TRANSFER, has_side_effect=True, operand_output_aliases=aliases)
-    numbers = {"bytes": size, "frees": frees, "is_optional": is_optional, "move": move.value}
-    attributes = {name: np.int64(number) for name, number in (numbers | {"slot": slot}).items()}
-    return call(context, *operands, **attributes)
+    numbers = {
+        "argument": slot.place.argument,
+        "bytes": size // slot.place.runs,
+        "count": slot.place.runs,
+        "frees": frees,
+        "is_optional": is_optional,
+        "move": move.value,
+        "offset": slot.place.offset,
+        "row": slot.row,
+        "slot": slot.number,
+        "stride": slot.place.stride,
+    }
+    return call(context, *operands, **{name: np.int64(n) for name, n in numbers.items()})
 
 
 _transfer.def_abstract_eval(_abstract)

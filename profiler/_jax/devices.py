@@ -1,7 +1,7 @@
 """JAX's back ends, arrays and processes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,9 +13,11 @@ from jax._src import array as _jax_array
 from jax._src import (
     config,
     distributed,
+    dtypes,
     xla_bridge,
 )
-from jax._src import mesh as _jax_mesh
+from jax._src import core as _jax_core
+from jax._src.interpreters import pxla
 from jax._src.lib import xla_client
 
 Array = _jax_array.ArrayImpl
@@ -71,13 +73,9 @@ def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
     return make(device) if make else jax.sharding.SingleDeviceSharding(device)
 
 
-explicit_transfers = config.explicit_device_put_scope
-"""Within it, a transfer guard takes NumPy arguments for calls of `jax.device_put`."""
-
-
 def copy_in(array: Any, device: jax.Device) -> jax.Array:
     """As `jax.device_put` of a NumPy array, but without its Python, and never in place."""
-    with explicit_transfers():
+    with config.explicit_device_put_scope():
         return xla_client.batched_device_put(
             jax.typeof(array),
             sharding_on(device),
@@ -88,9 +86,19 @@ def copy_in(array: Any, device: jax.Device) -> jax.Array:
         )
 
 
-def committed_shardings(leaves: Iterable[Any]) -> set[jax.sharding.Sharding]:
-    """Of the concrete arrays among them."""
-    return {leaf._sharding for leaf in leaves if type(leaf) is Array and leaf._committed}
+def accept_as_array(kind: type, aval_of: Callable[[Any], Any], read: Callable[[Any], Any]) -> None:
+    """`jax.jit` then takes objects of that type, and reads one only if its executable needs it."""
+
+    def shard(objects: Sequence[Any], *how: Any) -> Any:
+        return pxla.shard_args(*how, list(map(read, objects)))  # type: ignore[call-arg]
+
+    _jax_core.pytype_aval_mappings[kind] = aval_of
+    dtypes.register_canonicalize_value_handler(kind, lambda own: own)
+    pxla.shard_arg_handlers[kind] = shard
+
+
+def around_each_backends_start(wrap: Callable[[Any], Any]) -> None:
+    xla_bridge._init_backend = wrap(xla_bridge._init_backend)
 
 
 def compilation_cache_folder() -> Path | None:
@@ -100,18 +108,12 @@ def compilation_cache_folder() -> Path | None:
 
 
 def caching_quick_compilations() -> AbstractContextManager[Any]:
-    """JAX's own threshold is meant for whole programs, and would pass over nearly every stage."""
+    """JAX's own threshold is for programs that cost nothing to plan or to tune."""
     return config.persistent_cache_min_compile_time_secs(0.0)
 
 
 def compiler_version(device: jax.Device) -> tuple[str, ...]:
     return jax.__version__, jaxlib.__version__, device.client.platform_version
-
-
-def context_mesh() -> jax.sharding.Mesh | None:
-    """That of `jax.set_mesh`."""
-    mesh = _jax_mesh.get_concrete_mesh()
-    return None if mesh.empty else mesh
 
 
 def store_for_peers(key: str, text: str) -> None:
@@ -128,8 +130,3 @@ def buffers_of(array: Any) -> list[tuple[jax.Device, int]]:
     """The device and the address of each shard. What is no plain array has none."""
     shards = array._arrays if type(array) is Array else ()
     return [(shard.device, shard.unsafe_buffer_pointer()) for shard in shards]
-
-
-def addresses_of(array: Any) -> list[int]:
-    """Of each shard, for an array of random keys too."""
-    return [address for _, address in buffers_of(getattr(array, "_base_array", array))] or [0]

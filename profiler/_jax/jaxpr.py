@@ -16,6 +16,7 @@ from jax._src import (
 )
 from jax._src import core as _jax_core
 from jax._src.lax import lax as _jax_lax
+from jax._src.lib.mlir.dialects import hlo
 from jax.extend import core
 from jax.interpreters import mlir, partial_eval
 
@@ -34,6 +35,11 @@ def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
         return aval
     with allowing_types([aval.dtype]):
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def aval_of_form(form: Any) -> Any:
+    """The inverse of `abstract_argument`."""
+    return _jax_core.shaped_abstractify(form) if isinstance(form, jax.ShapeDtypeStruct) else form
 
 
 def allowing_types(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
@@ -102,14 +108,25 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Seq
     return outputs if primitive.multiple_results else [outputs]
 
 
-def inlined(equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn]) -> core.JaxprEqn:
+def inlined(
+    equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn], scope: str = ""
+) -> core.JaxprEqn:
     """With the scopes of the calls around it, innermost first, and the user's nearest line."""
     sources = [own.source_info for own in (equation, *callers)]
     scopes = source_info_util.NameStack(sum((own.name_stack.stack for own in sources[::-1]), ()))
     source = next(
         (own for own in sources if source_info_util.user_frame(own.traceback)), sources[0]
     )
+    scopes = scopes.extend(scope) if scope else scopes
     return equation.replace(source_info=source.replace(name_stack=scopes))
+
+
+def as_part_of(origins: Sequence[core.JaxprEqn]) -> AbstractContextManager[Any]:
+    """New equations get the line and the scopes of this one, which is followed by its callers."""
+    if not origins:
+        return nullcontext()
+    source = inlined(origins[0], origins[1:]).source_info
+    return source_info_util.user_context(source.traceback, name_stack=source.name_stack)
 
 
 def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str, Any]) -> Any:
@@ -215,7 +232,13 @@ def zeros(aval: Any) -> jax.Array:
 
 def barrier(values: Sequence[Any]) -> Sequence[Any]:
     """Unlike `lax.optimization_barrier`, it leaves each type as it is inside a `shard_map`."""
-    return _jax_lax.optimization_barrier_p.bind(*values)
+    return _barrier.bind(*values)
+
+
+_barrier = core.Primitive("optimization_barrier")
+_barrier.multiple_results = True
+_barrier.def_abstract_eval(lambda *avals: avals)
+mlir.register_lowering(_barrier, lambda _, *values: hlo.OptimizationBarrierOp(values).results)
 
 
 def has_effects(equation: core.JaxprEqn) -> bool:

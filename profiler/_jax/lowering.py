@@ -1,13 +1,13 @@
 """How `jax.jit` traces a function and lowers it."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import (
-    api_util,
     config,
     debugging,
     pjit,
@@ -15,36 +15,80 @@ from jax._src import (
     util,
 )
 from jax._src import core as _jax_core
-from jax.extend import core
+from jax._src.interpreters import mlir
 from jaxlib.mlir import ir, passmanager
 
-from .jaxpr import Jaxpr, allowing_types, opened, types_of
+from .jaxpr import Jaxpr, allowing_types, types_of
 
 _SHARDED_AXIS, _AXIS_NAME = re.compile(r"\{([^}]*)\}"), re.compile(r'"([^"]*)"')
-
-
-_NAME_AT = 7  # among the arguments of `_pjit_lower`
 
 
 class Lowering:
     """A program that `jax.jit` is about to lower, with all that it has resolved for the call."""
 
     def __init__(
-        self, lower: Callable[..., Any], jaxpr: Jaxpr, /, *args: Any, **kwargs: Any
+        self, lower: Callable[..., Any], arguments: Sequence[Any], parameters: dict[str, Any]
     ) -> None:
-        self._lower, self.jaxpr = lower, jaxpr
-        *self._args, options = args
-        self._kwargs, self.options = kwargs, dict(options)
-        in_shardings, out_shardings, _, _, self.donated, self.context_mesh, *_ = args
+        self._lower, self._arguments, self._parameters = lower, arguments, parameters
+        self.jaxpr: Jaxpr = parameters["jaxpr"]
+        self.donated: tuple[bool, ...] = tuple(parameters["donated_invars"])
+        self.context_mesh = parameters["ctx_mesh"]
+        self.options = dict(parameters["compiler_options_kvs"])
+        self._resolved = pjit._resolve_in_shardings(arguments, parameters["in_shardings"])
         self.shardings = [
             None if isinstance(sharding, sharding_impls.UnspecifiedValue) else sharding
-            for sharding in (*in_shardings, *out_shardings)
+            for sharding in (*self._resolved, *parameters["out_shardings"])
         ]
         """Of the arguments and then the results. None is left to XLA."""
+        self.absent = frozenset(
+            number
+            for number, argument in enumerate(arguments)
+            if getattr(argument.format, "layout", None) is None
+        )
+        """The arguments that lie on no device, such as NumPy arrays and mere shapes."""
 
-    def lower(self, jaxpr: Jaxpr, options: dict[str, Any]) -> Any:
-        """That jaxpr in the program's place. What this returns compiles only once."""
-        return self._lower(jaxpr, *self._args, tuple(options.items()), **self._kwargs)
+    def memo(self, owner: Hashable) -> dict[Any, Any]:
+        """One for each program that JAX would compile. It goes with JAX's own caches."""
+        shardings, parameters = self._resolved, self._parameters
+        layouts = pjit._resolve_in_layouts(
+            self._arguments, parameters["in_layouts"], shardings, self.jaxpr.in_avals
+        )
+        # Once any argument is committed to one device, it changes nothing which others are.
+        given = set(self.shardings[: len(shardings)]) - {None}
+        if len(given) == 1 and isinstance(next(iter(given)), jax.sharding.SingleDeviceSharding):
+            shardings = tuple(given)
+        rest = {name: value for name, value in parameters.items() if name != "jaxpr"}
+        return _memo(self.jaxpr, owner, tuple(shardings), tuple(layouts), *sorted(rest.items()))
+
+    def lower(
+        self,
+        jaxpr: Jaxpr,
+        options: dict[str, Any],
+        unread: Container[int] = (),
+        empty: Container[int] = (),
+    ) -> Any:
+        """That jaxpr in the program's place. What this returns compiles only once.
+
+        Args:
+            unread: Arguments that the executable mustn't be given.
+            empty: Results in whose place the jaxpr has an empty array.
+        """
+
+        def changed(name: str, numbers: Container[int], new: Any) -> dict[str, Any]:
+            old = enumerate(self._parameters[name])
+            return {name: tuple(new if number in numbers else own for number, own in old)}
+
+        changes = {"jaxpr": jaxpr, "compiler_options_kvs": tuple(options.items())}
+        if unread:
+            changes |= changed("donated_invars", unread, False) | {"keep_unused": False}
+            changes |= changed("out_shardings", empty, sharding_impls.UNSPECIFIED)
+            changes |= changed("out_layouts", empty, None)
+        return self._lower(self._arguments, **self._parameters | changes)
+
+
+@util.weakref_lru_cache
+def _memo(jaxpr: Jaxpr, *key: Hashable) -> dict[Any, Any]:
+    return {}
 
 
 class LoweringHook:
@@ -52,25 +96,20 @@ class LoweringHook:
 
     def __init__(self, rewrite: Callable[[Any, Lowering], Any]) -> None:
         self.request: ContextVar[Any] = ContextVar("request", default=None)
-        original = pjit._pjit_lower
+        original = pjit._resolve_and_lower
 
-        # A call with effects comes here each time, and `jax.clear_caches` empties this.
-        @util.weakref_lru_cache
-        def rewritten(jaxpr: Jaxpr, request: Any, *args: Any, **kwargs: Any) -> Any:
+        def lower(arguments: Sequence[Any], **parameters: Any) -> Any:
+            request = self.request.get()
+            # JAX has jitted functions of its own, as for sharding an argument.
+            if request is None or parameters["name"] != request.name:
+                return original(arguments, **parameters)
             token = self.request.set(None)
             try:
-                return rewrite(request, Lowering(original, jaxpr, *args, **kwargs))
+                return rewrite(request, Lowering(original, arguments, parameters))
             finally:
                 self.request.reset(token)
 
-        def lower(*args: Any, **kwargs: Any) -> Any:
-            request = self.request.get()
-            # JAX has jitted functions of its own, as for sharding an argument.
-            if request is None or args[_NAME_AT] != request.name:
-                return original(*args, **kwargs)
-            return rewritten(args[0], request, *args[1:], **kwargs)
-
-        pjit._pjit_lower = lower  # type: ignore[assignment]
+        pjit._resolve_and_lower = lower  # type: ignore[assignment]
 
 
 function_name = util.fun_name
@@ -84,22 +123,41 @@ def computation_of(lowered: jax.stages.Lowered) -> Any:
     return lowered._lowering
 
 
-def is_under_jit() -> bool:
-    return core.unsafe_am_i_under_a_jit_DO_NOT_USE()
+def module_of(computation: Any) -> bytes:
+    """Its StableHLO, with the source lines."""
+    return mlir.module_to_bytecode(computation.stablehlo())
 
 
-def tracing_settings() -> Hashable:
-    """The settings, such as 64-bit mode, that `jax.jit` keys its own cache by."""
-    return config.trace_context()
+def can_take_module(computation: Any, other: Any) -> bool:
+    """Whether it would call the other's module just as the other does."""
+    own, theirs = computation.compile_args, other.compile_args
+    is_plain = not (own["host_callbacks"] or computation.const_args or other.const_args)
+    return is_plain and own["kept_var_idx"] == theirs["kept_var_idx"]
 
 
-def static_arguments(
-    function: Callable[..., Any], numbers: Any, names: Any
-) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """Both ways to name the static arguments, from either, as `jax.jit` infers them."""
-    signature = api_util.fun_signature(function)
-    _, _, numbers, names = api_util.resolve_argnums(function, signature, None, None, numbers, names)
-    return numbers, names
+def replace_module(computation: Any, module: bytes) -> None:
+    """Before it is compiled."""
+    computation._hlo = ir.Module.parse(module, mlir.make_ir_context())
+
+
+def launcher_for(computation: Any) -> Any:
+    """Compiles it. The result takes the leaves of all arguments, and gives those of the results."""
+    return computation.compile().unsafe_call
+
+
+def zero_arguments(computation: Any) -> list[Any]:
+    """None for those that it doesn't read."""
+    executable = computation.compile()
+    read = iter(zip(executable.in_avals, executable._in_shardings, strict=True))
+    arguments = []
+    for number in range(len(executable._all_args_info.in_avals)):
+        aval, sharding = next(read) if number in executable._kept_var_idx else (None, None)
+        if aval is None or aval.dtype == jax.dtypes.float0:
+            arguments.append(aval and np.zeros(aval.shape, aval.dtype))
+        else:
+            with allowing_types([aval.dtype]):
+                arguments.append(jax.numpy.zeros(aval.shape, aval.dtype, device=sharding))
+    return arguments
 
 
 def traced_jaxpr(traced: jax.stages.Traced) -> Jaxpr:
@@ -124,11 +182,6 @@ def propagate_shardings(
         texts = [str(own["sdy.sharding"]) if "sdy.sharding" in own else "" for own in results]
     along = (_SHARDED_AXIS.findall(text.rpartition("[")[2].partition("]")[0]) for text in texts)
     return avals, [[tuple(_AXIS_NAME.findall(axis)) for axis in axes] for axes in along]
-
-
-def closed_over(traced: jax.stages.Traced) -> list[Any]:
-    """Enclosing tracers are hoisted out of the jaxpr's own constants."""
-    return [*opened(traced.jaxpr)[1], *getattr(traced, "_consts", ())]
 
 
 def is_tracing() -> bool:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -19,8 +18,6 @@ from jax._src import (
 from jax._src.interpreters import pxla
 from jax._src.lib import _jax as _jaxlib
 from jax._src.lib import xla_client
-
-_CALL_IN_CPP = _jaxlib.PjitFunction.__call__
 
 Launcher = Any
 """What runs one executable from Python."""
@@ -61,12 +58,6 @@ def forget_executables(jitted: Any) -> None:
 
 def launcher_of(compiled: jax.stages.Compiled) -> Launcher:
     return compiled._executable.unsafe_call  # type: ignore[attr-defined]
-
-
-def direct_call(compiled: Any) -> Callable[..., Any]:
-    """Goes straight to C++, past the Python of JAX's own and that of `intercepting`."""
-    call = compiled._call or compiled._executable.create_cpp_call(compiled._params)
-    return partial(_CALL_IN_CPP, call) if isinstance(call, _jaxlib.PjitFunction) else compiled
 
 
 def executable_of(launcher: Launcher) -> Any:

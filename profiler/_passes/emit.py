@@ -1,27 +1,31 @@
 """Turns a candidate back into a jaxpr, with optimisation barriers that make XLA keep to it.
 
 Left alone, XLA would merge a recomputation with the original, and run things in its own order. So
-the schedule is cut into segments. All that a segment reads passes through a barrier, together with
-what the segment before it made. Inside a segment XLA fuses and orders freely, so segments are as
-long as the memory allows.
+all that a segment reads passes through a barrier, together with what the segment before it made.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from .. import _jax
 from .._ir import (
-    CHEAP,
+    FATE_SCOPE,
     Candidate,
     Copy,
+    Graph,
+    Group,
+    HostPlace,
     Move,
     Op,
-    Stage,
+    Slot,
     Value,
     evaluate,
     evaluate_on_mesh,
@@ -37,19 +41,21 @@ from .._ir import (
     with_jaxprs,
 )
 from .respell import ops_to_compile
+from .segments import rows_of, segments_of
 
 _TOKEN = -1
 """Where the copies' token lies among the values."""
-_MOST_EXCESS = 1.1
-"""Of the free bytes, that the worst order may take before a barrier comes inside a kernel."""
 
 
 def emit(candidate: Candidate, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
-    """`jaxpr` is the one that the candidate's graph came from."""
-    return _emit(candidate, jaxpr, count())
+    """`jaxpr` is the one that the candidate's graph came from. The new one doesn't read streamed
+    arguments, and has an empty array for each result that stays on the host."""
+    return _emit(candidate, jaxpr, count(), is_body=False)
 
 
-def _emit(candidate: Candidate, jaxpr: _jax.Jaxpr, slots: Iterator[int]) -> _jax.Jaxpr:
+def _emit(
+    candidate: Candidate, jaxpr: _jax.Jaxpr, slots: Iterator[int], *, is_body: bool
+) -> _jax.Jaxpr:
     if candidate.is_unchanged:
         return jaxpr
     loops = {}
@@ -57,106 +63,119 @@ def _emit(candidate: Candidate, jaxpr: _jax.Jaxpr, slots: Iterator[int]) -> _jax
         if not all(body.is_unchanged for body in bodies):
             with _jax.as_if(op.equation, region_in(op.callers)):
                 pairs = zip(bodies, jaxprs_of(op), strict=True)
-                loops[op] = with_jaxprs(op, [_emit(body, own, slots) for body, own in pairs])
+                loops[op] = with_jaxprs(op, [_emit(*pair, slots, is_body=True) for pair in pairs])
+    types = [var.aval for var in _jax.opened(jaxpr)[0].outvars]
     with _jax.allowing_types(_jax.types_of(candidate.graph.avals)):
-        return _jax.retraced(jaxpr, _Emitter(candidate, loops, slots).run)
-
-
-def segments_of(candidate: Candidate) -> list[range]:
-    """Each is the positions of some groups, or of some copies."""
-    graph, schedule, profile = candidate.graph, candidate.schedule, candidate.profile.tolist()
-    starts: list[int] = []
-    touched: set[Value] = set()
-    worst = 0  # the most bytes that any order of the segment could hold
-    for position, action in enumerate(schedule):
-        is_new = not starts or type(action) is not type(schedule[position - 1])
-        if isinstance(action, Stage):
-            made = sum(graph.new_bytes[v] for v in action.writes if not graph.is_small(v))
-            worst = max(worst + made, profile[position])
-            may_fuse = action.ops[-1].name in CHEAP or not made
-            is_new |= worst > candidate.free_bytes * (_MOST_EXCESS if may_fuse else 1) and made > 0
-            # A value has one name in a segment, and XLA would merge two runs of one group.
-            is_new |= not touched.isdisjoint(action.writes)
-        if is_new:
-            starts.append(position)
-            touched, worst = set(), profile[position]
-        touched.update(action.reads, action.writes)
-    return list(map(range, starts, [*starts[1:], len(schedule)]))
+        return _jax.retraced(jaxpr, _Emitter(candidate, types, loops, slots, is_body).run)
 
 
 class _Emitter:
-    def __init__(self, candidate: Candidate, loops: dict[Op, Op], slots: Iterator[int]) -> None:
+    def __init__(
+        self,
+        candidate: Candidate,
+        result_types: Sequence[Any],
+        loops: dict[Op, Op],
+        slots: Iterator[int],
+        is_body: bool,
+    ) -> None:
         self._candidate, self._graph, self._loops = candidate, candidate.graph, loops
-        self._env: dict[Value, Any] = dict(self._graph.constants)
+        self._result_types, graph = result_types, candidate.graph
+        self._env: dict[Value, Any] = dict(graph.constants)
         self._in_flight: dict[Value, Any] = {}
         """Past any barrier, so that a copy's end gets the very buffer that its start had."""
-        self._last_waits = {
-            action.value: position
-            for position, action in enumerate(candidate.schedule)
-            if isinstance(action, Copy) and action.move is Move.AWAIT
-        }
-        self._slots = dict(zip(self._last_waits, slots, strict=False))
+        copies = {p: a for p, a in enumerate(candidate.schedule) if isinstance(a, Copy)}
+        self._last_copies = {copy.value: position for position, copy in copies.items()}
+        self._slots = dict(zip(self._last_copies, slots, strict=False))
+        self._rows = (
+            {} if is_body else {row.start: n for n, row in enumerate(rows_of(candidate), 1)}
+        )
+        self._row_major = frozenset(() if is_body or graph.mesh else graph.results)
 
     def run(self, *arguments: Any) -> list[Any]:
         graph, schedule, env = self._graph, self._candidate.schedule, self._env
-        env.update(zip(graph.arguments, arguments, strict=True))
+        env.update((v, x) for v, x in enumerate(arguments) if v not in graph.streamed)
+        for value in sorted(graph.given.intersection(graph.returned).difference(env)):
+            env[value] = _jax.zeros(graph.avals[value])
         if self._slots:
             env[_TOKEN] = first_token()
         last_reads = {(t.first, t.value): t.last for t in tensors_of(graph, schedule)}
         just_made: list[Value] = []
         for segment in segments_of(self._candidate):
-            actions = schedule[segment.start : segment.stop]
-            if groups := [action for action in actions if isinstance(action, Stage)]:
-                self._run_groups(groups, just_made)
-                just_made = [
-                    value
-                    for position, group in zip(segment, groups, strict=True)
-                    for value in group.writes
-                    if last_reads[position, value] >= segment.stop
-                ]
+            if isinstance(schedule[segment.start], Group):
+                self._run_groups(segment, just_made)
+                made = ((at, value) for at in segment for value in schedule[at].writes)
+                just_made = [value for at, value in made if last_reads[at, value] >= segment.stop]
             else:
-                self._barrier([_TOKEN, *just_made])
-                for position in segment:
-                    self._copy(position)
-                just_made = [_TOKEN]
-        results = [(graph.avals[value], env[value]) for value in graph.returned]
-        return [_jax.typed_as(aval, x) if self._is_array(aval) else x for aval, x in results]
+                just_made = self._run_copies(segment, just_made)
+        return list(map(self._result, graph.returned, self._result_types))
 
-    def _run_groups(self, groups: Sequence[Stage], just_made: Sequence[Value]) -> None:
-        graph, env = self._graph, self._env
-        writes = [value for group in groups for value in group.writes]
-        reads = dict.fromkeys(value for group in groups for value in group.reads)
+    def _result(self, value: Value, aval: Any) -> Any:
+        if value in self._graph.state_on_host:
+            # Without the token, JAX would take the last copies for dead code.
+            return lax.slice(self._env[_TOKEN], (0,), (0,))
+        return _jax.typed_as(aval, self._env[value]) if _is_array(aval) else self._env[value]
+
+    def _run_groups(self, segment: range, just_made: Sequence[Value]) -> None:
+        graph, env, ops = self._graph, self._env, {}
+        writes, reads = list[Value](), dict[Value, None]()
+        for position in segment:
+            group = self._candidate.schedule[position]
+            assert isinstance(group, Group)
+            writes += group.writes
+            reads |= dict.fromkeys(group.reads)
+            fates = {self._candidate.fates[position, value] for value in group.writes} - {"kept"}
+            scope = FATE_SCOPE + max(fates) if fates else ""
+            for op, spelled in zip(group.ops, ops_to_compile(group), strict=True):
+                own = scope if op is group.ops[-1] else ""
+                ops[op] = _with_full_source(self._loops.get(op, spelled), own)
         for value in writes:
             reads.pop(value, None)
         self._barrier([*just_made, *reads])
 
-        ops = {}
-        for group in groups:
-            for op, spelled in zip(group.ops, ops_to_compile(group), strict=True):
-                ops[op] = _with_full_source(self._loops.get(op, spelled))
-        own = {value: env[value] for value in reads}
+        local = {value: env[value] for value in reads}
         if graph.mesh:
-            evaluate_on_mesh(graph, list(ops.values()), own)
+            evaluate_on_mesh(graph, list(ops.values()), local)
         else:
-            evaluate(ops.values(), own)
-        env.update((value, own[value]) for value in writes)
+            evaluate(ops.values(), local)
+        env.update((value, local[value]) for value in writes)
 
     def _barrier(self, values: Sequence[Value]) -> None:
-        graph, env = self._graph, self._env
-        held = [
-            value
-            for value in dict.fromkeys(values)
-            if value == _TOKEN
-            or (value not in graph.constants and self._is_array(graph.avals[value]))
-        ]
-        if held:
-            env.update(zip(held, _jax.barrier([env[value] for value in held]), strict=True))
+        graph, env, held = self._graph, self._env, {}
+        for value in values:
+            if value == _TOKEN or (value not in graph.constants and _is_array(graph.avals[value])):
+                # Flat, or XLA may keep it in a kernel's layout, beside its own block.
+                is_flat = value in self._row_major and env[value].ndim > 1
+                held[value] = lax.reshape(env[value], (env[value].size,)) if is_flat else env[value]
+        for value, x in zip(held, _jax.barrier(list(held.values())) if held else (), strict=True):
+            env[value] = x if x.ndim == jnp.ndim(env[value]) else lax.reshape(x, env[value].shape)
 
-    def _copy(self, position: int) -> None:
-        copy, env, in_flight = self._candidate.schedule[position], self._env, self._in_flight
-        assert isinstance(copy, Copy)
-        value, move, form = copy.value, copy.move, self._graph.form(copy.value)
-        slot, frees = self._slots[value], position == self._last_waits[value]
+    def _run_copies(self, segment: range, just_made: Sequence[Value]) -> list[Value]:
+        """Returns what the next segment has to wait for."""
+        graph, schedule = self._graph, self._candidate.schedule
+        copies = {at: copy for at in segment if isinstance(copy := schedule[at], Copy)}
+        local = [copy for copy in copies.values() if copy.value in graph.local_slices]
+        arrays = [graph.slices[copy.value].array for copy in local]
+        self._barrier([_TOKEN, *just_made, *arrays])
+        for position, copy in copies.items():
+            if copy.value in graph.local_slices:
+                self._copy_on_device(copy)
+            else:
+                self._transfer(position, copy)
+        return [_TOKEN, *arrays, *(value for copy in local for value in copy.writes)]
+
+    def _copy_on_device(self, copy: Copy) -> None:
+        env, (array, axis, start) = self._env, self._graph.slices[copy.value]
+        aval = self._graph.avals[copy.value]
+        if copy.move is Move.PREFETCH:
+            rows = lax.slice_in_dim(env[array], start, start + aval.shape[axis], axis=axis)
+            env[copy.value] = _jax.typed_as(aval, rows)
+        elif copy.move is Move.OFFLOAD:
+            env[array] = lax.dynamic_update_slice_in_dim(env[array], env[copy.value], start, axis)
+
+    def _transfer(self, position: int, copy: Copy) -> None:
+        graph, env, in_flight = self._graph, self._env, self._in_flight
+        value, move, form = copy.value, copy.move, graph.form(copy.value)
+        slot = Slot(self._slots[value], _place_on_host(graph, value), self._rows.get(position, 0))
 
         def on_one_device(token: Any, x: Any) -> tuple[Any, Any]:
             if move is Move.OFFLOAD:
@@ -165,26 +184,39 @@ class _Emitter:
                 return release(token, slot, x), None
             if move is Move.PREFETCH:
                 return prefetch(token, slot, form)
-            return wait_for(token, slot, x, frees=frees)
+            return wait_for(token, slot, x, frees=position == self._last_copies[value])
 
         perform: Callable[..., Any] = on_one_device
-        if self._graph.mesh:
+        if graph.mesh:
             specs = PartitionSpec(), form.sharding.spec
             options = {"mesh": form.sharding.mesh, "in_specs": specs, "out_specs": specs}
             perform = jax.shard_map(perform, **options, check_vma=False)
         operand = env[value] if move is Move.OFFLOAD else in_flight.pop(value, None)
-        env[_TOKEN], x = perform(env[_TOKEN], operand)
+        with _jax.as_part_of(graph.makers[value].origins if value in graph.makers else ()):
+            env[_TOKEN], x = perform(env[_TOKEN], operand)
         if move in (Move.OFFLOAD, Move.PREFETCH):
             in_flight[value] = x
         if move in (Move.OFFLOAD, Move.AWAIT):
             env[value] = x
 
-    @staticmethod
-    def _is_array(aval: Any) -> bool:
-        is_shaped = isinstance(aval, jax.core.ShapedArray)
-        return is_shaped and aval.dtype != jax.dtypes.float0 and not is_on_host(aval)
+
+def _place_on_host(graph: Graph, value: Value) -> HostPlace:
+    if value not in graph.slices:
+        return (
+            HostPlace() if graph.is_passing(value) else HostPlace(graph.aliases.get(value, value))
+        )
+    array, axis, start = graph.slices[value]
+    shape = graph.shape_on_device(array)
+    runs = math.prod(shape[:axis])
+    stride = graph.sizes[array] // runs
+    return HostPlace(array, start * stride // shape[axis], runs, stride)
 
 
-def _with_full_source(op: Op) -> Op:
+def _is_array(aval: Any) -> bool:
+    is_shaped = isinstance(aval, jax.core.ShapedArray)
+    return is_shaped and aval.dtype != jax.dtypes.float0 and not is_on_host(aval)
+
+
+def _with_full_source(op: Op, scope: str) -> Op:
     """So that a profile of the program still names the user's lines and scopes."""
-    return replace(op, equation=_jax.inlined(op.equation, op.callers)) if op.equation else op
+    return replace(op, equation=_jax.inlined(op.equation, op.callers, scope)) if op.equation else op

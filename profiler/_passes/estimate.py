@@ -10,11 +10,11 @@ from .._ir import (
     Candidate,
     Costs,
     Graph,
+    Group,
     Hardware,
     Move,
     Op,
     Operand,
-    Stage,
     Value,
     carry_of,
     work_of,
@@ -28,7 +28,7 @@ _FREE = ("optimization_barrier", TRANSFER)
 
 def estimate(
     graph: Graph,
-    groups: Sequence[Stage],
+    groups: Sequence[Group],
     hardware: Hardware,
     bodies: Mapping[Op, Sequence[Candidate]],
 ) -> Costs:
@@ -39,6 +39,8 @@ def estimate(
     for group in groups:
         op = group.ops[-1]
         workspaces[group] = _stored_in_passing(graph, group) - _overwritten(graph, group, readers)
+        if group.main.name == "dot_general":
+            workspaces[group] += hardware.product_workspace_bytes
         if op in bodies:
             share = graph.share_on_device(op)
             workspaces[group] += int(share * max(body.peak_bytes for body in bodies[op]))
@@ -47,20 +49,23 @@ def estimate(
             seconds[group] = 0
         else:
             seconds[group] = _kernel_seconds(graph, group, hardware)
-        seconds[group] += hardware.launch_seconds
+        seconds[group] += hardware.kernel_seconds
     return Costs(hardware, seconds, workspaces)
 
 
-def own_bytes(graph: Graph, group: Stage, ignored: Container[Value] = ()) -> int:
+def own_bytes(graph: Graph, group: Group, ignored: Container[Value] = ()) -> int:
     """The least that a group holds while it runs: what it writes, and reads without overwriting."""
     overwritten = [x for x, _ in _aliases(group.ops[-1]) if isinstance(x, Value)]
     held = (*group.writes, *(value for value in group.reads if value not in overwritten))
     return sum(graph.new_bytes[value] for value in held if value not in ignored)
 
 
-def _stored_in_passing(graph: Graph, group: Stage) -> int:
+def _stored_in_passing(graph: Graph, group: Group) -> int:
     """The operands that are made only for a kernel that can't fuse them, and its unread outputs."""
     op = group.ops[-1]
+    if group.main is not op and group.main.name in LIBRARY_CALLS:
+        # A tile's share of a total. Behind a barrier, XLA stores it, and adds it out of place.
+        return graph.bytes_of(group.main.outputs)
     if op.name in CHEAP or op.name in LIBRARY_CALLS or op.name.startswith(_FUSING):
         return 0
     passing = {*op.inputs, *op.outputs}.difference(group.reads, group.writes)
@@ -73,7 +78,7 @@ def _stored_in_passing(graph: Graph, group: Stage) -> int:
     return graph.bytes_of(passing)
 
 
-def _overwritten(graph: Graph, group: Stage, readers: Mapping[Value, int]) -> int:
+def _overwritten(graph: Graph, group: Group, readers: Mapping[Value, int]) -> int:
     op, size = group.ops[-1], 0
     for operand, output in _aliases(op):
         if isinstance(operand, Value) and operand in group.reads and readers[operand] == 1:
@@ -90,7 +95,7 @@ def _aliases(op: Op) -> list[tuple[Operand, Value]]:
     return list(zip(carry_of(op), op.outputs, strict=False)) if op.equation else []
 
 
-def _kernel_seconds(graph: Graph, group: Stage, hardware: Hardware) -> float:
+def _kernel_seconds(graph: Graph, group: Group, hardware: Hardware) -> float:
     op = group.ops[-1]
     moved = graph.bytes_of(group.writes)
     for value in group.reads:
@@ -101,18 +106,27 @@ def _kernel_seconds(graph: Graph, group: Stage, hardware: Hardware) -> float:
         moved += min(parts, graph.sizes[value]) if is_sliced else graph.sizes[value]
     if op.name == "dynamic_update_slice":
         moved = 2 * graph.bytes_of(op.inputs[1:])
+    if group.main is not op and group.main.name in LIBRARY_CALLS:
+        moved += 2 * graph.bytes_of(group.main.outputs)
     flops = work_of(graph, group)[0]
+    if any(graph.aval_of(x).dtype.itemsize <= 2 for x in _factors(group)):
+        flops /= hardware.narrow_speedup
     return moved / hardware.bytes_per_second + flops / hardware.flops_per_second
+
+
+def _factors(group: Group) -> list[Operand]:
+    return [x for op in group.ops if op.name in LIBRARY_CALLS for x in op.operands]
 
 
 def _loop_seconds(op: Op, bodies: Sequence[Candidate], hardware: Hardware) -> float:
     """A `while` counts as one iteration. Copies in a body run beside it."""
     assert op.equation
-    graph, copied = bodies[0].graph, 0
+    graph, copied, starts = bodies[0].graph, 0, (Move.OFFLOAD, Move.PREFETCH)
+    computing = max(body.seconds for body in bodies)
     for inner in graph.ops:
-        if inner.name == TRANSFER and inner.equation:
-            starts = inner.equation.params["move"] in (Move.OFFLOAD, Move.PREFETCH)
-            copied += starts * graph.bytes_of(inner.outputs)
+        if inner.equation and inner.name == TRANSFER and inner.equation.params["move"] in starts:
+            copied += graph.bytes_of(inner.outputs)
+            computing += hardware.launch_seconds
     copying = copied / hardware.link_bytes_per_second
-    computing = max(body.seconds for body in bodies) + hardware.copy_drag * copying
-    return max(computing, copying) * op.equation.params.get("length", 1)
+    each = max(computing + hardware.copy_drag * copying, copying)
+    return each * op.equation.params.get("length", 1)

@@ -1,8 +1,8 @@
 """Chooses the values that the plan manages, and gives each the operations that make it.
 
 Autodiff saves twice the bytes that XLA keeps, because XLA redoes elementwise work inside the
-kernel that needs it. So only some values are anchors, which exist in memory. Every other value is
-cheap, and is made again inside each node that uses it.
+kernel that needs it. So only some values are materialised in memory. Every other value is
+cheap, and is made again inside each group that uses it.
 """
 
 import math
@@ -15,10 +15,10 @@ from .._ir import (
     LIBRARY_CALLS,
     VIEWS,
     Graph,
+    Group,
     Op,
-    Stage,
     Value,
-    make_stage,
+    make_group,
     with_copied_results,
 )
 
@@ -29,31 +29,36 @@ _MOST_FUSED_INPUTS = 8
 _MOST_HELD_PER_BYTE = 1.5
 
 
-def group_into_nodes(graph: Graph) -> tuple[Graph, list[Stage]]:
+def fusion_groups(graph: Graph) -> tuple[Graph, list[Group]]:
     """The graph gains copies where a result can't take its donated memory when it is made."""
     fixed = {*graph.given, *graph.results, *graph.totals, *_library_operands(graph)}
-    anchors = _choose_anchors(graph, fixed) - (_shares(graph) - fixed)
-    anchors -= _inside_one_kernel(_nodes(graph, anchors), fixed)
-    nodes = _nodes(graph, anchors)
-    if early := _too_early_to_overwrite(graph, nodes):
+    fixed.update(value for op in graph.ops if op.has_effects for value in op.inputs)
+    materialised = _choose_materialised(graph, fixed) - (_shares(graph) - fixed)
+    materialised -= _inside_one_kernel(_groups(graph, materialised), fixed)
+    groups = _groups(graph, materialised)
+    if early := _too_early_to_overwrite(graph, groups):
         graph = with_copied_results(graph, early)
-        nodes = _nodes(graph, anchors | set(graph.results))
-    return graph, nodes
+        groups = _groups(graph, materialised | set(graph.results))
+    return graph, groups
 
 
-def _choose_anchors(graph: Graph, fixed: set[Value]) -> set[Value]:
+def _choose_materialised(graph: Graph, fixed: set[Value]) -> set[Value]:
     uses: dict[Value, list[int]] = defaultdict(list)
     for position, op in enumerate(graph.ops):
         for value in set(op.inputs):
             uses[value].append(position)
     opaque_up_to = list(accumulate(op.name not in CHEAP for op in graph.ops))
 
-    anchors = set(fixed)
+    materialised = set(fixed)
     sources: dict[Value, set[Value]] = {}
     chains: dict[Value, set[Op]] = {}
     for position, op in enumerate(graph.ops):
-        if op.name not in CHEAP or op.outputs[0] in anchors or len(op.inputs) > _MOST_FUSED_INPUTS:
-            anchors.update(value for value in op.outputs if value in uses)
+        if (
+            op.name not in CHEAP
+            or op.outputs[0] in materialised
+            or len(op.inputs) > _MOST_FUSED_INPUTS
+        ):
+            materialised.update(value for value in op.outputs if value in uses)
             continue
         (value,) = op.outputs
         made_from = set().union(*(sources.get(operand, {operand}) for operand in op.inputs))
@@ -71,28 +76,28 @@ def _choose_anchors(graph: Graph, fixed: set[Value]) -> set[Value]:
         if len(chain) >= _LONGEST_REDONE_CHAIN or (
             outlives_its_kernel and held > _MOST_HELD_PER_BYTE * graph.sizes[value]
         ):
-            anchors.add(value)
+            materialised.add(value)
         else:
             sources[value], chains[value] = made_from, chain
-    return anchors
+    return materialised
 
 
-def _inside_one_kernel(nodes: list[Stage], fixed: set[Value]) -> set[Value]:
-    """The cheap anchors that only one cheap node reads, and at once. XLA never stores those."""
-    readers = Counter(value for node in nodes for value in node.reads)
+def _inside_one_kernel(groups: list[Group], fixed: set[Value]) -> set[Value]:
+    """The cheap values that only one cheap group reads, and at once. XLA never stores those."""
+    readers = Counter(value for group in groups for value in group.reads)
     found: set[Value] = set()
-    recent: dict[Value, int] = {}  # since the last opaque node, with the lengths of their chains
-    for node in nodes:
-        last = node.ops[-1]
+    recent: dict[Value, int] = {}  # since the last opaque group, with the lengths of their chains
+    for group in groups:
+        last = group.ops[-1]
         if last.name not in CHEAP or len(last.inputs) > _MOST_FUSED_INPUTS:
             recent.clear()
             continue
-        length = len(node.ops)
-        for value in node.reads:
+        length = len(group.ops)
+        for value in group.reads:
             if readers[value] == 1 and length + recent.get(value, math.inf) <= _LONGEST_KERNEL:
                 found.add(value)
                 length += recent[value]
-        recent |= {value: length for value in node.writes if value not in fixed}
+        recent |= {value: length for value in group.writes if value not in fixed}
     return found
 
 
@@ -120,30 +125,30 @@ def _library_operands(graph: Graph) -> set[Value]:
     return operands
 
 
-def _nodes(graph: Graph, anchors: set[Value]) -> list[Stage]:
+def _groups(graph: Graph, materialised: set[Value]) -> list[Group]:
     chains: dict[Value, tuple[Op, ...]] = {}
-    nodes = []
+    groups = []
     for op in graph.ops:
         ops = (*dict.fromkeys(step for value in op.inputs for step in chains.get(value, ())), op)
-        writes = [value for value in op.outputs if value in anchors]
+        writes = [value for value in op.outputs if value in materialised]
         if writes or op.has_effects:
-            nodes.append(make_stage(graph, ops, writes))
+            groups.append(make_group(graph, ops, writes))
         else:
             chains[op.outputs[0]] = ops
-    return nodes
+    return groups
 
 
-def _too_early_to_overwrite(graph: Graph, nodes: list[Stage]) -> list[Value]:
-    last_read = {value: position for position, node in enumerate(nodes) for value in node.reads}
+def _too_early_to_overwrite(graph: Graph, groups: list[Group]) -> list[Value]:
+    last_read = {value: position for position, group in enumerate(groups) for value in group.reads}
     follows_large: set[Value] = set()
     early = []
-    for position, node in enumerate(nodes):
-        if any(v in follows_large or not graph.is_small(v) for v in node.reads + node.writes):
-            follows_large.update(node.writes)
-        for value in node.writes:
+    for position, group in enumerate(groups):
+        if any(v in follows_large or not graph.is_small(v) for v in group.reads + group.writes):
+            follows_large.update(group.writes)
+        for value in group.writes:
             # The old value of a counter or a key stays to the end, for recomputations to read.
-            if value in graph.overwrites and (
-                last_read[graph.overwrites[value]] > position or value not in follows_large
+            if value in graph.aliases and (
+                last_read[graph.aliases[value]] > position or value not in follows_large
             ):
                 early.append(value)
     return early

@@ -1,7 +1,7 @@
 """Starts each copy early and waits for it late, so that it runs beside the computation.
 
 A tensor holds its device memory until its copy down has ended, and again from the start of its copy
-back. So a copy is hidden only as far as there is room.
+back. So a copy is hidden only as far as memory is free.
 """
 
 from collections import defaultdict
@@ -14,10 +14,10 @@ from .._ir import (
     Copy,
     Costs,
     Graph,
+    Group,
     Move,
     Op,
     Schedule,
-    Stage,
     Tensor,
     Value,
     memory_profile,
@@ -27,21 +27,21 @@ from .._ir import (
 _ENDS = {Move.OFFLOAD: Move.RELEASE, Move.PREFETCH: Move.AWAIT}
 
 
-def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) -> list[Action]:
+def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: int) -> list[Action]:
     """Turns each bare prefetch into all four moves. A value goes down only once."""
     if not graph.stored and not any(isinstance(action, Copy) for action in schedule):
         return list(schedule)
     tensors = tensors_of(graph, schedule)
     fetched = [tensor for tensor in tensors if isinstance(schedule[tensor.first], Copy)]
-    free = room - memory_profile(graph, schedule, costs.workspaces)
-    starts = np.cumsum([0, *(costs.seconds[a] if isinstance(a, Stage) else 0 for a in schedule)])
+    free = free_bytes - memory_profile(graph, schedule, costs.workspaces)
+    starts = np.cumsum([0, *(costs.seconds[a] if isinstance(a, Group) else 0 for a in schedule)])
     ahead_of: dict[int, list[Copy]] = defaultdict(list)
 
     def seconds(tensor: Tensor) -> float:
         return costs.hardware.link_seconds(graph, tensor.value)
 
     def hold(tensor: Tensor, positions: range) -> int:
-        """Takes room at as many of these positions in a row as have it, and counts them."""
+        """Takes memory at as many of these positions in a row as have it, and counts them."""
         size = graph.sizes[tensor.value]
         for count, position in enumerate(positions):
             if free[position] < size:
@@ -58,20 +58,20 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, room: int) ->
         if tensor.value in graph.stored:
             sources.setdefault(tensor.value, (tensor, len(schedule)))
 
-    lane, ends = 0.0, []
+    stream, ends = 0.0, []
     for source, back in sorted(sources.values(), key=lambda pair: pair[0].first):
-        lane = max(lane, starts[source.first + 1]) + seconds(source)
-        ends.append((source, min(back, int(np.searchsorted(starts, lane)))))
+        stream = max(stream, starts[source.first + 1]) + seconds(source)
+        ends.append((source, min(back, int(np.searchsorted(starts, stream)))))
         ahead_of[source.first + 1].append(Copy(Move.OFFLOAD, source.value))
-    # When room is short, the step had better wait for the copy that ends first.
+    # When memory is short, the step had better wait for the copy that ends first.
     for source, end in reversed(ends):
         source.last += hold(source, range(source.last + 1, end))
         ahead_of[source.last + 1].append(Copy(Move.RELEASE, source.value))
 
-    lane, wanted = starts[-1], []
+    stream, wanted = starts[-1], []
     for tensor in reversed(fetched):
-        lane = min(lane, starts[tensor.first]) - seconds(tensor)
-        wanted.append(int(np.searchsorted(starts, lane, "right")) - 1)
+        stream = min(stream, starts[tensor.first]) - seconds(tensor)
+        wanted.append(int(np.searchsorted(starts, stream, "right")) - 1)
     position = 0
     for tensor, start in zip(fetched, reversed(wanted), strict=True):
         earliest = max(start, position, tensor.earlier.last + 1 if tensor.earlier else 0)
@@ -90,7 +90,7 @@ def finish_before_callbacks(schedule: Schedule) -> list[Action]:
     actions: list[Action] = []
     in_flight: dict[Value, Move] = {}
     for action in schedule:
-        if isinstance(action, Stage):
+        if isinstance(action, Group):
             if in_flight and _may_raise(action.ops[-1]):
                 actions += [Copy(end, value) for value, end in in_flight.items()]
                 in_flight.clear()

@@ -1,4 +1,4 @@
-"""The planner: from a graph and its free bytes to the fastest schedule that is estimated to fit.
+"""The planner: from a graph and a budget to the fastest schedule that is estimated to fit.
 
 Scans that save less and operations in tiles both cost time, and both leave more memory for the
 values that would otherwise be recomputed or offloaded. So each is tried with lower and lower limits
@@ -6,27 +6,21 @@ until the estimated time stops falling.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import cache
 from itertools import product
 from typing import Literal, NamedTuple, get_args
 
-from .._ir import (
-    Candidate,
-    Graph,
-    Hardware,
-    Stage,
-    bodies_of,
-)
+from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of
 from .estimate import estimate, own_bytes
-from .fuse import group_into_nodes
+from .fuse import fusion_groups
 from .order import order_for_memory
 from .scans import choose_checkpoints, remat_scans, scan_pairs
 from .search import fastest_schedule, heuristics_for
-from .simplify import open_branches
-from .tile import tile_in_loops, unroll_tiles
-from .workspace import with_algorithms
+from .state import streamed_sets
+from .tilings import rounded_down, tiled, tilings_for
+from .workspace import Kernels, with_algorithms
 
 Policy = Literal["auto", "recompute", "offload", "none"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)
@@ -37,11 +31,9 @@ _NESTING_SHARES = (0.5, 0.1)
 """Only two, since each chunk is searched in its turn."""
 _BODY_SHARE = 0.95
 """Of what a loop's own operands and outputs leave. The rest is for values that outlive it."""
-_MOST_TILES_IN_FREE_BYTES = 32
-_MOST_MISSES = 2
-"""The tilings in a row that may gain nothing."""
 _LEAST_GAIN = 0.01
-_LEANEST_WITHIN = 0.06
+_MOST_SLOWER_AGAIN = 1.1
+_LEANEST_WITHIN = 1.08
 
 
 def check_policy(policy: Policy) -> None:
@@ -50,106 +42,129 @@ def check_policy(policy: Policy) -> None:
 
 
 class Limits(NamedTuple):
-    free_bytes: int
-    """On the device, beside the graph's given bytes."""
+    device_bytes: int
+    """With the graph's given bytes."""
     host_bytes: int
+    """For what is offloaded during a run."""
+    is_body: bool = False
 
-
-class Tiling(NamedTuple):
-    most_bytes: int
-    loop_bytes: int | None
-    """The most that a loop may read and write. None unrolls the tiles."""
+    def free_for(self, graph: Graph) -> int:
+        return self.device_bytes - graph.given_bytes
 
 
 class Planner:
     """It remembers the graphs that it has written, so that planning again is quick."""
 
-    def __init__(self, hardware: Hardware, policy: Policy, host_bytes: int) -> None:
-        self.hardware = replace(hardware, launch_seconds=hardware.kernel_seconds)
-        self.workspaces: Mapping[Hashable, Sequence[int]] = {}
-        """Of the algorithms of each convolution that has been compiled."""
+    def __init__(
+        self,
+        hardware: Hardware,
+        policy: Policy,
+        host_bytes: int,
+        always_streamed: Set[Value] = frozenset(),
+    ) -> None:
+        self.hardware, self._always_streamed = hardware, always_streamed
+        self.kernels: Kernels = {}
         self._policy, self._recomputes = policy, policy in ("auto", "recompute")
         self._host_bytes = host_bytes if policy in ("auto", "offload") else 0
         self._pairs, self._remat_scans = cache(scan_pairs), cache(remat_scans)
-        self._tiled, self._groups = cache(_tiled), cache(_groups)
-        self._plan_body = cache(self._plan)
+        self._tiled, self._groups = cache(tiled), cache(_groups)
+        self._streaming, self._plan_body = cache(_streaming), cache(self._search)
 
-    def learn(self, workspaces: Mapping[Hashable, Sequence[int]]) -> None:
-        """Replaces all that it knows of convolutions."""
-        self.workspaces = workspaces
+    def learn(self, kernels: Kernels) -> None:
+        """Replaces all that it knows of them."""
+        self.kernels = kernels
         self._plan_body.cache_clear()
 
-    def plan(self, graph: Graph, free_bytes: int, *, thorough: bool = True) -> Candidate | None:
-        """Without `thorough`, the first that fits."""
-        return self._plan(graph, Limits(free_bytes, self._host_bytes), thorough)
+    def plan(
+        self, graph: Graph, budget_bytes: int, *, like: Candidate | None = None
+    ) -> Candidate | None:
+        """`like` is a plan for nearly the same costs and budget, whose tiles are tried first."""
+        limits = Limits(budget_bytes, self._host_bytes)
+        if like and not like.is_unchanged:
+            to_beat = _MOST_SLOWER_AGAIN * like.seconds
+            if found := self._schedule(like.graph, limits, to_beat, thorough=True):
+                return found
+        best = None
+        for streamed in streamed_sets(graph, limits.free_for(graph), self._always_streamed):
+            found = self._search(self._streaming(graph, streamed), limits, True, best)
+            if not (best := found or best):
+                break
+        return best
 
     def unchanged(self, graph: Graph) -> Candidate:
-        graph, groups = self._groups(graph)
+        """With nothing streamed."""
+        graph, groups = self._groups(self._streaming(graph, frozenset()))
         bodies = {op: list(map(self.unchanged, own)) for op in graph.ops if (own := bodies_of(op))}
         costs = estimate(graph, groups, self.hardware, bodies)
-        costs = with_algorithms(graph, costs, self.workspaces).costs
+        costs = with_algorithms(graph, costs, self.kernels).costs
         return Candidate(graph, groups, costs, 0, bodies, is_unchanged=True)
 
     def leanest(self, graph: Graph) -> Candidate:
         """It depends on no budget, so a budget that it fits always works."""
+
+        def first_within(budget_bytes: int) -> Candidate | None:
+            return self._search(graph, Limits(budget_bytes, self._host_bytes), False)
+
         leanest = self.unchanged(graph)
-        low, given = 0, graph.given_bytes
-        while leanest.peak_bytes - low > _LEANEST_WITHIN * (given + leanest.peak_bytes):
-            middle = (low + leanest.peak_bytes) // 2
-            if found := self.plan(graph, middle, thorough=False):
+        if graph.streamed:
+            leanest = first_within(2 * leanest.need_bytes) or leanest
+        low = max(graph.given_bytes, leanest.need_bytes // 1024)
+        while leanest.need_bytes > _LEANEST_WITHIN * low + 1:
+            middle = math.isqrt(max(1, low) * leanest.need_bytes)
+            if found := first_within(middle):
                 leanest = found
             else:
                 low = middle + 1
         return replace(leanest, free_bytes=leanest.peak_bytes)
 
-    def _plan(self, graph: Graph, limits: Limits, thorough: bool) -> Candidate | None:
-        unchanged = self.unchanged(graph)
-        if unchanged.peak_bytes <= limits.free_bytes:
-            return replace(unchanged, free_bytes=limits.free_bytes)
-        if self._policy == "none" or limits.free_bytes <= 0:
+    def _search(
+        self, graph: Graph, limits: Limits, thorough: bool, rival: Candidate | None = None
+    ) -> Candidate | None:
+        """Without `thorough`, the first that fits. None if none fits, or none beats the rival."""
+        unchanged, free_bytes = self.unchanged(graph), limits.free_for(graph)
+        if unchanged.peak_bytes <= free_bytes and not graph.streamed:
+            return replace(unchanged, free_bytes=free_bytes)
+        if free_bytes <= 0 or (self._policy == "none" and not graph.streamed):
             return None
+        if self._policy == "none":
+            return self._schedule(
+                graph, limits, rival.seconds if rival else math.inf, thorough=False
+            )
         good_enough = unchanged.seconds * (1 + _LEAST_GAIN) if thorough else math.inf
-        best, tried, misses = None, set[Graph](), 0
-        for tiling in self._tilings(limits.free_bytes):
-            if self._least_bytes(self._tiled(graph, tiling)) > limits.free_bytes:
-                continue
+        best, tried = rival, set[Graph]()
+        for level in tilings_for(free_bytes, self.hardware, in_slices=not limits.is_body):
             before, count = best, len(tried)
-            for rewritten in self._with_leaner_scans(graph, limits):
-                if (tiled := self._tiled(rewritten, tiling)) in tried:
+            for tiling in level:
+                if self._least_bytes(self._tiled(graph, tiling)) > limits.device_bytes:
                     continue
-                tried.add(tiled)
-                to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
-                best = self._schedule(tiled, limits, to_beat, thorough=False) or best
+                for rewritten in self._with_leaner_scans(graph, limits):
+                    if best and best.seconds <= good_enough:
+                        break
+                    if (in_tiles := self._tiled(rewritten, tiling)) not in tried:
+                        tried.add(in_tiles)
+                        to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
+                        best = self._schedule(in_tiles, limits, to_beat, thorough=False) or best
                 if best and best.seconds <= good_enough:
                     break
-            if best and len(tried) > count:
-                misses = misses + 1 if best is before else 0
-            if best and (best.seconds <= good_enough or misses == _MOST_MISSES):
+            is_in_vain = best is before and len(tried) > count > 0
+            if best and (best.seconds <= good_enough or is_in_vain):
                 break
-        if best and thorough:
-            return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
-        return best
-
-    def _tilings(self, free_bytes: int) -> Iterator[Tiling | None]:
-        """Their limits are powers of two, so that nearby budgets share their tiled graphs."""
-        yield None
-        least = max(free_bytes // _MOST_TILES_IN_FREE_BYTES, self.hardware.least_piece_bytes)
-        limit = 1 << (max(free_bytes, least).bit_length() - 1)
-        while limit >= least:
-            yield Tiling(limit, _rounded_down(free_bytes))
-            yield Tiling(limit, None)
-            limit //= 2
+        if not best or best is rival:
+            return None
+        better = (
+            self._schedule(best.graph, limits, best.seconds, thorough=True) if thorough else None
+        )
+        return better or best
 
     def _with_leaner_scans(self, graph: Graph, limits: Limits) -> Iterator[Graph]:
         yield graph
-        pairs = self._pairs(graph)
+        pairs, free_bytes = self._pairs(graph), limits.free_for(graph)
         # A body's values have no shardings, which their copies would need.
         host_bytes = 0 if graph.mesh else limits.host_bytes
         for pair in pairs:
             # No way to save residuals helps a body that doesn't fit by itself.
-            free_bytes = int(limits.free_bytes / graph.share_on_device(pair.backward.op))
-            body_limits = Limits(_rounded_down(free_bytes), host_bytes)
-            if not self._plan_body(pair.backward.body, body_limits, False):
+            body, share = pair.backward.body, graph.share_on_device(pair.backward.op)
+            if not self._plan_body(body, _body_limits(body, free_bytes / share, host_bytes), False):
                 return
         total = sum(pair.residual_bytes for pair in pairs)
         for share, offloadable in product(_STACK_SHARES if pairs else (), (0, host_bytes)):
@@ -159,7 +174,7 @@ class Planner:
                 choices.append(
                     choose_checkpoints(
                         pair,
-                        int(own * share * limits.free_bytes),
+                        int(own * share * free_bytes),
                         self.hardware,
                         recompute=self._recomputes,
                         nest=share in _NESTING_SHARES,
@@ -169,10 +184,10 @@ class Planner:
             yield self._remat_scans(graph, tuple(filter(None, choices)))
 
     def _least_bytes(self, graph: Graph) -> int:
-        """What the largest group reads and writes, apart from the stacks that scans can shed."""
+        """With what the largest group reads and writes, apart from stacks that scans can shed."""
         graph, groups = self._groups(graph)
         stacks = {value for pair in self._pairs(graph) for value in pair.residuals}
-        return max((own_bytes(graph, group, stacks) for group in groups), default=0)
+        return graph.given_bytes + max((own_bytes(graph, own, stacks) for own in groups), default=0)
 
     def _schedule(
         self, graph: Graph, limits: Limits, to_beat: float, *, thorough: bool
@@ -181,54 +196,45 @@ class Planner:
         if not self._recomputes and any(saving.recomputed_ops for saving in graph.savings):
             return None
         graph, groups = self._groups(graph)
-        if any(own_bytes(graph, group) > limits.free_bytes for group in groups):
+        free_bytes = limits.free_for(graph)
+        if any(own_bytes(graph, group) > free_bytes for group in groups):
             return None
         bodies = {}
         for group in groups:
             if bodies_of(group.ops[-1]):
                 bodies[group.ops[-1]] = self._plan_bodies(graph, group, limits, thorough)
         costs = estimate(graph, groups, self.hardware, bodies)
-        algorithms = with_algorithms(graph, costs, self.workspaces)
-        start = Candidate(graph, groups, algorithms.costs, limits.free_bytes, bodies)
-        host_bytes = max(0, limits.host_bytes - start.offloaded_bytes)
+        algorithms = with_algorithms(graph, costs, self.kernels)
+        start = Candidate(graph, groups, algorithms.costs, free_bytes, bodies)
+        host_bytes = max(0, limits.host_bytes - start.offloaded_bytes - graph.state_bytes_on_host)
         tries = heuristics_for(len(groups), self._recomputes, host_bytes, thorough=thorough)
         return fastest_schedule(start, algorithms, tries, to_beat)
 
     def _plan_bodies(
-        self, graph: Graph, group: Stage, limits: Limits, thorough: bool
+        self, graph: Graph, group: Group, limits: Limits, thorough: bool
     ) -> list[Candidate]:
         """One that can't fit stays as it is."""
-        op, left = group.ops[-1], limits.free_bytes - own_bytes(graph, group)
+        op, left = group.ops[-1], limits.free_for(graph) - own_bytes(graph, group)
         # Slots are numbered within a graph, so the scans of only one level may use them.
         has_slots = any(saving.how == "offload" and saving.size for saving in graph.savings)
-        own = Limits(
-            _rounded_down(int(_BODY_SHARE * left / graph.share_on_device(op))),
-            0 if graph.mesh or has_slots else limits.host_bytes,
-        )
+        host_bytes = 0 if graph.mesh or has_slots else limits.host_bytes
         planned = []
         for body in bodies_of(op):
+            own = _body_limits(body, _BODY_SHARE * left / graph.share_on_device(op), host_bytes)
             found = self._plan_body(body, own, thorough) if body.holds_only_arrays else None
             planned.append(found or self.unchanged(body))
         return planned
 
 
-def _rounded_down(size: int) -> int:
-    """To its four leading bits, so that a body is planned only once for nearly the same size."""
-    dropped = max(0, size.bit_length() - 4)
-    return size >> dropped << dropped
+def _body_limits(body: Graph, free_bytes: float, host_bytes: int) -> Limits:
+    return Limits(body.given_bytes + rounded_down(int(free_bytes)), host_bytes, is_body=True)
 
 
-def _tiled(graph: Graph, tiling: Tiling | None) -> Graph:
-    if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
-        return graph
-    opened = open_branches(graph, tiling.most_bytes)
-    if tiling.loop_bytes is None:
-        tiled = unroll_tiles(opened, tiling.most_bytes)
-    else:
-        tiled = tile_in_loops(opened, tiling.most_bytes, tiling.loop_bytes)
-    return graph if tiled is opened else tiled
+def _streaming(graph: Graph, streamed: frozenset[Value]) -> Graph:
+    return graph if streamed == graph.streamed else replace(graph, streamed=streamed)
 
 
-def _groups(graph: Graph) -> tuple[Graph, list[Stage]]:
-    graph, groups = group_into_nodes(graph)
-    return graph, order_for_memory(graph, groups)
+def _groups(graph: Graph) -> tuple[Graph, list[Group]]:
+    """They are the same whatever is streamed."""
+    resident, groups = fusion_groups(_streaming(graph, frozenset()))
+    return _streaming(resident, graph.streamed), order_for_memory(resident, groups)

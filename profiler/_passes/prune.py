@@ -1,26 +1,28 @@
-"""What holds for any schedule that drops values, whoever chose them."""
+"""Cleans up after rematerialisation: keeps values that fit after all, and drops unread work."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .._ir import Action, Copy, Costs, Graph, Stage, Tensor, Value, memory_profile, tensors_of
+from .._ir import Action, Copy, Costs, Graph, Group, Tensor, Value, memory_profile, tensors_of
 
 
-def last_chances_to_recompute(graph: Graph, nodes: Sequence[Stage]) -> dict[Value, int]:
+def last_chances_to_recompute(graph: Graph, groups: Sequence[Group]) -> dict[Value, int]:
     """A large value can be made again until something that it comes from is overwritten."""
-    donated, results, end = set(graph.overwrites.values()), set(graph.results), len(nodes)
-    deadlines = {v: at for at, node in enumerate(nodes) for v in node.reads if v in donated}
-    for node in nodes:
-        once = not node.ops[-1].is_repeatable or not results.isdisjoint(node.writes)
-        deadline = min((deadlines.get(value, end) for value in node.reads), default=end)
-        for value in node.writes:
+    donated, results, end = set(graph.aliases.values()), set(graph.results), len(groups)
+    deadlines = {v: at for at, group in enumerate(groups) for v in group.reads if v in donated}
+    for group in groups:
+        once = not group.ops[-1].is_repeatable or not results.isdisjoint(group.writes)
+        deadline = min((deadlines.get(value, end) for value in group.reads), default=end)
+        for value in group.writes:
             if value not in results and not graph.is_small(value):
                 deadlines[value] = -1 if once else deadline
     return deadlines
 
 
-def keep_what_fits(graph: Graph, schedule: list[Action], costs: Costs, room: int) -> list[Action]:
-    """Takes back evictions for which there is room after all, the dearest per byte first."""
+def keep_what_fits(
+    graph: Graph, schedule: list[Action], costs: Costs, free_bytes: int
+) -> list[Action]:
+    """Takes back evictions for which there is memory after all, the dearest per byte first."""
 
     def saving(position: int) -> float:
         action = schedule[position]
@@ -38,14 +40,14 @@ def keep_what_fits(graph: Graph, schedule: list[Action], costs: Costs, room: int
         needless, staying = set[int](), set[int]()
         for position in sorted(remade, key=saving, reverse=True):
             kept = [tensor.earlier for tensor in remade[position] if tensor.earlier]
-            # Nothing is kept for an output that is unread so far, so its node has to stay.
+            # Nothing is kept for an output that is unread so far, so its group has to stay.
             unread = {tensor.first for tensor in kept if tensor.last == tensor.first}
             if position in staying or not unread.isdisjoint(needless):
                 continue
             gaps = [(profile[t.last + 1 : position], graph.sizes[t.value]) for t in kept]
             for gap, size in gaps:
                 gap += size
-            if all(gap.max(initial=0) <= room for gap, _ in gaps):
+            if all(gap.max(initial=0) <= free_bytes for gap, _ in gaps):
                 needless.add(position)
                 staying |= unread
             else:

@@ -1,7 +1,7 @@
-"""Decides what to keep, recompute and offload, by playing the step ahead of time.
+"""Decides what to keep, recompute and offload, by simulating the step ahead of time.
 
-The rule is that of Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616): when room
-runs out, evict the value that is large, cheap to get back and far from use. Played ahead of time,
+The rule is that of Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616): when
+memory runs out, evict the value that is large, cheap to get back and far from use. Ahead of time,
 it knows each value's next use, can weigh a copy against a recomputation, and can take back the
 evictions that later ones made needless. It is greedy, so the planner tries several `Heuristic`s.
 """
@@ -15,24 +15,24 @@ from heapq import heappop, heappush
 from itertools import accumulate
 from operator import itemgetter
 
-from .._ir import Action, Copy, Costs, Graph, Move, Stage, Value
+from .._ir import Action, Copy, Costs, Graph, Group, Move, Value
 from ..pool._arena import padded
 from .prune import keep_what_fits, last_chances_to_recompute
 
-# A schedule that runs more nodes than this, for each of the step's own, is of no use.
-_MOST_RUNS_PER_NODE = 12
-# Pieces that read their neighbours draw ever more of them in, and are slow to find that out.
-_MOST_REPEATS_PER_PIECE = 2
+# A schedule that runs more groups than this, for each of the step's own, is of no use.
+_MOST_RUNS_PER_GROUP = 12
+# Recomputing a tile needs its halo, and so its neighbours, and theirs. The search gives up early.
+_MOST_REPEATS_PER_TILE = 2
 # Taking needless evictions back seldom gains more than this.
 _PRUNED = 1.1
-_VISITS_PER_NODE = 200
+_VISITS_PER_GROUP = 200
 _SHORTLIST_PER_EVICTION = 3
 
 
 @dataclass(frozen=True)
 class Heuristic:
     recompute: bool
-    lower_tier_bytes: int
+    host_bytes: int
     """Zero for no offload."""
     distance_power: float = 1
     dependents_weight: float = 1
@@ -45,59 +45,64 @@ class Heuristic:
     """Where long dropped chains make ranking slow."""
 
 
-def evict_to_fit(
+def rematerialise(
     graph: Graph,
-    nodes: Sequence[Stage],
+    groups: Sequence[Group],
     costs: Costs,
-    room: int,
+    free_bytes: int,
     heuristic: Heuristic,
     most_seconds: float = math.inf,
 ) -> list[Action] | None:
-    """The nodes, with repeats and with a prefetch just where an offloaded value is needed.
+    """The groups, with repeats and with a prefetch just where an offloaded value is needed.
     None if they don't fit, or would clearly take longer than that."""
     try:
-        schedule = _Play(graph, nodes, costs, room, heuristic).run(most_seconds)
-    except _NoRoomError:
+        schedule = _Simulation(graph, groups, costs, free_bytes, heuristic).run(most_seconds)
+    except _DoesNotFitError:
         return None
-    return keep_what_fits(graph, schedule, costs, room)
+    return keep_what_fits(graph, schedule, costs, free_bytes)
 
 
-class _NoRoomError(Exception):
+class _DoesNotFitError(Exception):
     pass
 
 
-class _Play:
+class _Simulation:
     def __init__(
-        self, graph: Graph, nodes: Sequence[Stage], costs: Costs, room: int, heuristic: Heuristic
+        self,
+        graph: Graph,
+        groups: Sequence[Group],
+        costs: Costs,
+        free_bytes: int,
+        heuristic: Heuristic,
     ) -> None:
-        self.graph, self.nodes, self.costs = graph, nodes, costs
-        self.room, self.heuristic = room, heuristic
+        self.graph, self.groups, self.costs = graph, groups, costs
+        self.free_bytes, self.heuristic = free_bytes, heuristic
         self.results = set(graph.results) - graph.stored
-        self.maker = {value: node for node in nodes for value in node.writes}
+        self.maker = {value: group for group in groups for value in group.writes}
         # Small values count as always there: the schedule keeps one for as long as it is read.
         self.managed = {
             value for value in self.maker if value not in self.results and not graph.is_small(value)
         }
         self.managed |= graph.streamed | graph.stored
-        self.sources = {node: [v for v in node.reads if v in self.managed] for node in nodes}
+        self.sources = {group: [v for v in group.reads if v in self.managed] for group in groups}
         self.uses: dict[Value, list[int]] = defaultdict(list)
         self.dependents: dict[Value, list[Value]] = defaultdict(list)
-        for position, node in enumerate(nodes):
-            for value in node.reads:
+        for position, group in enumerate(groups):
+            for value in group.reads:
                 self.uses[value].append(position)
-                self.dependents[value] += [v for v in node.writes if v in self.managed]
-        self.starts = [0.0, *accumulate(costs.seconds[node] for node in nodes)]
-        self.deadlines = last_chances_to_recompute(graph, nodes) if heuristic.recompute else {}
+                self.dependents[value] += [v for v in group.writes if v in self.managed]
+        self.starts = [0.0, *accumulate(costs.seconds[group] for group in groups)]
+        self.deadlines = last_chances_to_recompute(graph, groups) if heuristic.recompute else {}
 
         self.schedule: list[Action] = []
         self.now = 0
-        self.repeats_left = _MOST_REPEATS_PER_PIECE * len(nodes) if graph.is_split else math.inf
+        self.repeats_left = _MOST_REPEATS_PER_TILE * len(groups) if graph.is_tiled else math.inf
         self.live = 0
         self.clock = 0.0
-        self.lane_free_at = 0.0
+        self.stream_free_at = 0.0
         self.resident: dict[Value, float] = {}  # with the time at which each was made
         self.arrivals: dict[Value, int] = {}
-        # What no node of the step reads any more stays for the dropped values that come from it.
+        # What no group of the step reads any more stays for the dropped values that come from it.
         self.past: set[Value] = set()
         self.needed_at: dict[int, list[Value]] = defaultdict(list)  # those that can't die earlier
         self.shortlist: list[tuple[float, Value]] = []
@@ -108,15 +113,15 @@ class _Play:
         self.locks: Counter[Value] = Counter()
 
     def run(self, most_seconds: float) -> list[Action]:
-        most_visits = _VISITS_PER_NODE * len(self.nodes) if self.heuristic.gives_up else math.inf
-        for position, node in enumerate(self.nodes):
+        most_visits = _VISITS_PER_GROUP * len(self.groups) if self.heuristic.gives_up else math.inf
+        for position, group in enumerate(self.groups):
             self.now = position
             self.past.update(v for v in self.needed_at.pop(position, ()) if v in self.resident)
-            self._run_with_sources(node)
+            self._run_with_sources(group)
             least_seconds = self.clock + self.starts[-1] - self.starts[position + 1]
             if least_seconds > _PRUNED * most_seconds or self.visits > most_visits:
-                raise _NoRoomError
-            for value in node.reads + node.writes:
+                raise _DoesNotFitError
+            for value in group.reads + group.writes:
                 is_done = not self.uses[value] or self.uses[value][-1] == self.now
                 if is_done and value not in self.managed and value not in self.results:
                     self.live -= self.graph.new_bytes[value]
@@ -124,23 +129,23 @@ class _Play:
                     self.past.add(value)
         return self.schedule
 
-    def _run_with_sources(self, goal: Stage) -> None:
-        stack: list[tuple[Stage, list[Value]]] = [(goal, [])]
+    def _run_with_sources(self, goal: Group) -> None:
+        stack: list[tuple[Group, list[Value]]] = [(goal, [])]
         while stack:
-            node, locked = stack[-1]
-            missing = [value for value in self.sources[node] if value not in self.resident]
+            group, locked = stack[-1]
+            missing = [value for value in self.sources[group] if value not in self.resident]
             # The longest way back goes first, while no other source has to be held.
             value = max(missing, key=self._cost_to_remake, default=None)
             if value is None or value in self.offloaded:
-                fresh = [v for v in self.sources[node] if v in self.resident and v not in locked]
+                fresh = [v for v in self.sources[group] if v in self.resident and v not in locked]
                 locked += fresh
                 self.locks.update(fresh)
             if value is None:
-                self._perform(node, again=node is not goal)
+                self._perform(group, again=group is not goal)
                 self.locks.subtract(locked)
                 stack.pop()
                 if stack:
-                    made = [v for v in self.sources[stack[-1][0]] if v in node.writes]
+                    made = [v for v in self.sources[stack[-1][0]] if v in group.writes]
                     stack[-1][1].extend(made)
                     self.locks.update(made)
             elif value in self.offloaded:
@@ -149,14 +154,14 @@ class _Play:
                 stack.append((self.maker[value], []))
 
     def _perform(self, action: Action, *, again: bool) -> None:
-        self.repeats_left -= again and isinstance(action, Stage)
-        if len(self.schedule) > _MOST_RUNS_PER_NODE * len(self.nodes) or self.repeats_left < 0:
-            raise _NoRoomError
+        self.repeats_left -= again and isinstance(action, Group)
+        if len(self.schedule) > _MOST_RUNS_PER_GROUP * len(self.groups) or self.repeats_left < 0:
+            raise _DoesNotFitError
         sizes = self.graph.new_bytes
-        workspace = self.costs.workspaces[action] if isinstance(action, Stage) else 0
-        self._make_room(workspace + sum(sizes[value] for value in action.writes))
+        workspace = self.costs.workspaces[action] if isinstance(action, Group) else 0
+        self._free_memory(workspace + sum(sizes[value] for value in action.writes))
         self.schedule.append(action)
-        self.clock += self.costs.seconds[action] if isinstance(action, Stage) else 0
+        self.clock += self.costs.seconds[action] if isinstance(action, Group) else 0
         for value in action.writes:
             if value in self.managed:
                 if value not in self.resident:
@@ -171,11 +176,11 @@ class _Play:
             if value in self.graph.stored and not again:
                 self._offload(value)
 
-    def _make_room(self, size: int) -> None:
-        while self.live + size > self.room:
+    def _free_memory(self, size: int) -> None:
+        while self.live + size > self.free_bytes:
             dead = sorted(self._dead(), key=self.arrivals.__getitem__)
             for victim in dead or [self._cheapest_to_lose()]:
-                if self.live + size > self.room:
+                if self.live + size > self.free_bytes:
                     del self.resident[victim]
                     self.past.discard(victim)
                     self.live -= self.graph.sizes[victim]
@@ -197,7 +202,7 @@ class _Play:
             (_, victim, offload), *rest = self._ranking(_SHORTLIST_PER_EVICTION * (count - 1) + 1)
             self.shortlist = [(score, value) for score, value, _ in rest if value is not None]
         if victim is None:
-            raise _NoRoomError
+            raise _DoesNotFitError
         if offload and victim not in self.offloaded:
             self._offload(victim)
             self.offloaded_bytes += padded(self.graph.sizes[victim])
@@ -253,11 +258,11 @@ class _Play:
         return self.graph.sizes[value] * (distance + 1e-6) ** self.heuristic.distance_power
 
     def _offload(self, value: Value) -> None:
-        self.lane_free_at = self._copied_at(value)
+        self.stream_free_at = self._copied_at(value)
         self.offloaded.add(value)
 
     def _is_remade_by(self, value: Value, position: int) -> bool:
-        """Whether its node has to run again by then anyway, for another of its outputs."""
+        """Whether its group has to run again by then anyway, for another of its outputs."""
         return any(
             self._was_dropped(other) and self.now <= max(self.uses[other], default=-1) <= position
             for other in self.maker[value].writes
@@ -268,7 +273,7 @@ class _Play:
         """When the value is next needed, what the dropped values that come from it cost to make,
         and when it is last needed. Making those counts as a need. It stops once they cost more
         than enough."""
-        first, last, makers = len(self.nodes), -1, set[Stage]()
+        first, last, makers = len(self.groups), -1, set[Group]()
         cost, seen, stack = 0.0, {value}, [value]
         while stack and cost <= enough:
             current = stack.pop()
@@ -306,7 +311,7 @@ class _Play:
         hardware, seconds = self.costs.hardware, self._copy_seconds(value)
         if value in self.offloaded:
             return seconds
-        if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.heuristic.lower_tier_bytes:
+        if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.heuristic.host_bytes:
             return math.inf
         if not self.graph.can_offload(value):
             return math.inf
@@ -318,4 +323,4 @@ class _Play:
         return self.costs.hardware.link_seconds(self.graph, value)
 
     def _copied_at(self, value: Value) -> float:
-        return max(self.lane_free_at, self.resident[value]) + self._copy_seconds(value)
+        return max(self.stream_free_at, self.resident[value]) + self._copy_seconds(value)

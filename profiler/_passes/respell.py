@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from jax.lax import Precision
 
-from .._ir import Op, Stage
+from .._ir import Group, Op
 
 OTHER_PICKS = (1, 2, 3)
 
@@ -19,9 +19,9 @@ _WITH_TF32 = ((_DEFAULT, _HIGH), (_HIGH, _DEFAULT), (_HIGH, _HIGH), (_DEFAULT, _
 _WITHOUT = ((_HIGHEST, _HIGH), (_HIGH, _HIGHEST), (_HIGHEST, _DEFAULT), (_DEFAULT, _HIGHEST))
 
 
-def ops_to_compile(stage: Stage) -> list[Op]:
-    picks = dict(stage.picks)
-    return [_respelled(op, picks[op]) if op in picks else op for op in stage.ops]
+def ops_to_compile(group: Group) -> list[Op]:
+    *before, last = group.ops
+    return [*before, _respelled(last, group.pick) if group.pick else last]
 
 
 def _respelled(op: Op, pick: int) -> Op:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._ir import Candidate, Stage, edge_bytes
+from .._ir import Candidate, Group, edge_bytes
 from .overlap import finish_before_callbacks, overlap_copies
-from .remat import Heuristic, evict_to_fit
+from .remat import Heuristic, rematerialise
 from .workspace import Algorithms
 
 _WEIGHTS = ((0.5, 1, 4), (0.5, 1, 1), (1, 1, 4), (0.25, 1, 2), (0.5, 3, 2), (1, 1, 1), (0.5, 1, 16))
@@ -33,7 +33,7 @@ def heuristics_for(groups: int, recompute: bool, host_bytes: int, *, thorough: b
         )
         tries.append((heuristic, share))
     if host_bytes and recompute:
-        tries.append((replace(tries[0][0], lower_tier_bytes=0, gives_up=True), 0))
+        tries.append((replace(tries[0][0], host_bytes=0, gives_up=True), 0))
     return tries
 
 
@@ -42,14 +42,14 @@ def fastest_schedule(
 ) -> Candidate | None:
     """`start` runs each group once. None if nothing fits its free bytes in less than that time."""
     graph, costs, free_bytes = start.graph, start.costs, start.free_bytes
-    orders = algorithms.starting_points([a for a in start.schedule if isinstance(a, Stage)])
+    orders = algorithms.starting_points([a for a in start.schedule if isinstance(a, Group)])
     if any(edge_bytes(graph, group) + costs.workspaces[group] > free_bytes for group in orders[-1]):
         return None
     best = None
     for heuristic, share in tries:
         aim = int(free_bytes * (1 - share))
         for groups in orders:
-            if schedule := evict_to_fit(graph, groups, costs, aim, heuristic, to_beat):
+            if schedule := rematerialise(graph, groups, costs, aim, heuristic, to_beat):
                 schedule = algorithms.fastest_that_fit(graph, schedule, aim)
                 schedule = overlap_copies(graph, schedule, costs, free_bytes)
                 found = replace(start, schedule=finish_before_callbacks(schedule))

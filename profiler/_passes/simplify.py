@@ -1,4 +1,4 @@
-"""Opens the branches around large, light work, so that it can be split.
+"""Inlines the branches around large, light work, so that it can be tiled.
 
 Optimisers put their update under a `cond`, to skip a step or to gather several. Work that only
 passes over its operands is cheap enough to do for every branch, and to choose from afterwards.
@@ -9,19 +9,19 @@ from jax import lax
 from .._ir import CHEAP, ELEMENTWISE, Builder, Graph, Op, flatten
 
 
-def open_branches(graph: Graph, piece_bytes: int) -> Graph:
+def inline_branches(graph: Graph, tile_bytes: int) -> Graph:
     """Those that read or write a value above that size."""
 
-    def is_worth_opening(op: Op) -> bool:
+    def is_worth_inlining(op: Op) -> bool:
         return (
             op.name == "cond"
-            and any(graph.sizes[value] > piece_bytes for value in op.inputs + op.outputs)
+            and any(graph.sizes[value] > tile_bytes for value in op.inputs + op.outputs)
             and all(map(graph.can_offload, op.outputs))
             and _is_light(op)
         )
 
-    # Opening one brings out those inside it.
-    while chosen := set(filter(is_worth_opening, graph.ops)):
+    # Inlining one brings out those inside it.
+    while chosen := set(filter(is_worth_inlining, graph.ops)):
         builder = Builder(graph)
         for op in graph.ops:
             if op in chosen:

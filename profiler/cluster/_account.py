@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from .._ir import format_time
-from .._sizes import format_size
+from .._sizes import format_size, format_time
 from ._fitting import Footprint
 from ._layers import Layers
 from ._prices import Price

@@ -17,6 +17,7 @@ Description = str | os.PathLike[str] | Mapping[str, Any]
 _MOST_DEVICES = 1 << 16
 _MOST_FILE_BYTES = 1 << 20
 _COUNTS = "nodes", "devices_per_node"
+_USUAL_FLOPS_PER_BYTE = 80
 _LEAST_RATE, _MOST_RATE = 1e-9, 1e9
 
 
@@ -40,10 +41,10 @@ class Cluster:
 
     @property
     def hardware(self) -> Hardware:
-        usual, flops = HARDWARE["gpu"], 1e12 * self.device_tflops
-        in_proportion = flops * usual.bytes_per_second / usual.flops_per_second
+        flops = 1e12 * self.device_tflops
+        in_proportion = flops / _USUAL_FLOPS_PER_BYTE
         return replace(
-            usual,
+            HARDWARE["gpu"],
             flops_per_second=flops,
             bytes_per_second=1e9 * self.device_gb_per_s if self.device_gb_per_s else in_proportion,
             link_bytes_per_second=1e9 * (self.host_gb_per_s or 0),

@@ -1,20 +1,17 @@
 """Compiles a stage's tasks with `fit`'s planner, each for the memory that the rest leaves it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
 from .. import _jax
-from .._fit import BudgetError
+from .._fit import BudgetError, Fitted, Plan, Request, executable_of
 from .._ir import Op, evaluate
 from .._sizes import format_size
-from ..plan._summary import Plan
-from ..pool._pool import arena_of, one_step_at_a_time
-from ..runtime._arguments import Arguments
-from ..runtime._chooser import Wishes
-from ..runtime._step import Step
+from ..pool._pool import arena_of
 from . import _totals
 from ._prices import Means
 from ._program import Program
@@ -56,7 +53,7 @@ class FittedStage:
             if graph.sizes[leaf] > _LEAST_STREAMED_BYTES and graph.can_offload(leaf)
         )
         self.occupancy = occupancy = program.occupancy(stage, self.streamed)
-        self._steps: dict[Task, Step] = {}
+        self._steps: dict[Task, Fitted[Any]] = {}
         plans, needs = {}, [occupancy.between_tasks + self._slack(occupancy.between_tasks)]
         for task, beside in occupancy.beside.items():
             taken = beside + (self._slack(beside) if beside else 0)
@@ -79,8 +76,8 @@ class FittedStage:
         )
 
     def run(self, task: Task, inputs: list[Any]) -> Sequence[Any]:
-        with one_step_at_a_time:
-            return self._steps[task](Arguments(inputs))
+        with self._with_types_of(task):
+            return self._steps[task](*inputs)
 
     def _slack(self, beside: int) -> int:
         page = arena_of(self._device).stats().page
@@ -90,17 +87,23 @@ class FittedStage:
 
     def _plan(self, task: Task, budget: int) -> Plan:
         shapes = list(map(self._roles.held_as, task.reads))
-        function = _function(self._roles, task)
-        jitted = jax.jit(function, donate_argnums=tuple(range(task.donations)))
-        with _jax.allowing_types(
-            self._roles.graph.avals[v].dtype for v in task.reads + task.writes
-        ):
-            traced = jitted.trace(*shapes)
+        function, place = _function(self._roles, task), _jax.sharding_on(self._device)
         streamed = frozenset(at for at, value in enumerate(task.reads) if value in self.streamed)
-        wishes = Wishes(budget, self._means.policy, offload_state=False, always_streamed=streamed)
-        with one_step_at_a_time:
-            self._steps[task] = step = Step(traced, Arguments(shapes), self._device, wishes)
-            return step.untimed_plan(Arguments(shapes))
+        request = Request(function.__name__, budget, self._means.policy, always_streamed=streamed)
+        self._steps[task] = step = Fitted(
+            function,
+            request,
+            donate_argnums=tuple(range(task.donations)),
+            in_shardings=place,
+            out_shardings=place,
+        )
+        with self._with_types_of(task):
+            return executable_of(step.lower(*shapes)).plan
+
+    def _with_types_of(self, task: Task) -> AbstractContextManager[Any]:
+        return _jax.allowing_types(
+            self._roles.graph.avals[v].dtype for v in task.reads + task.writes
+        )
 
 
 class TooSmallError(Exception):

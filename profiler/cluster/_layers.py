@@ -1,7 +1,7 @@
 """Lines a step up as a chain of layers, so that any run of them can be a stage.
 
 A layer has one product, convolution or loop of the forward pass, and ends where the fewest bytes
-cross. A node of the backward pass goes to the earliest layer that has all that it needs, and an
+cross. A group of the backward pass goes to the earliest layer that has all that it needs, and an
 operation of the update to where its largest operand is.
 """
 
@@ -13,8 +13,8 @@ from itertools import pairwise
 import jax.numpy as jnp
 import numpy as np
 
-from .._ir import CHEAP, Graph, Op, Stage, Value, needed_ops, work
-from .._passes import group_into_nodes
+from .._ir import CHEAP, Graph, Group, Op, Value, needed_ops, work
+from .._passes import fusion_groups
 from ._roles import Role, Roles
 
 
@@ -23,7 +23,7 @@ class Layers:
     roles: Roles
     mains: Sequence[Op]
     """The operation that each is for."""
-    nodes: Mapping[Stage, int]
+    groups: Mapping[Group, int]
     """All that run for each microbatch."""
     updates: Mapping[Op, int]
     """With the operations that make results without the batch."""
@@ -38,8 +38,8 @@ class Layers:
     def __len__(self) -> int:
         return len(self.mains)
 
-    def role(self, node: Stage) -> Role | None:
-        return self.roles.of.get(node.ops[-1])
+    def role(self, group: Group) -> Role | None:
+        return self.roles.of.get(group.ops[-1])
 
 
 def find_layers(roles: Roles) -> Layers:
@@ -52,20 +52,18 @@ def find_layers(roles: Roles) -> Layers:
         ],
         totals,
     )
-    _, nodes = group_into_nodes(
-        replace(graph, ops=tuple(repeated), results=totals, returned=totals)
-    )
+    _, groups = fusion_groups(replace(graph, ops=tuple(repeated), results=totals, returned=totals))
     forward, backward, loose = (
-        [node for node in nodes if roles.of.get(node.ops[-1]) is role]
+        [group for group in groups if roles.of.get(group.ops[-1]) is role]
         for role in (Role.FORWARD, Role.BACKWARD, None)
     )
     placed, mains = _cut_forward_pass(graph, forward)
     last, digests = len(mains) - 1, _digests(roles)
     readers = _first_readers(roles, placed, digests)
     homes = _spread(roles, readers)
-    made_in = {value: layer for node, layer in placed.items() for value in node.writes}
+    made_in = {value: layer for group, layer in placed.items() for value in group.writes}
     placed |= _place_backward_pass(backward, homes | made_in, _goals(roles, readers))
-    made_in |= {value: layer for node, layer in placed.items() for value in node.writes}
+    made_in |= {value: layer for group, layer in placed.items() for value in group.writes}
 
     updates = _place_update(roles, {total: made_in[total] for total in totals}, last)
     for old, new in zip(roles.state, graph.results, strict=False):
@@ -78,7 +76,7 @@ def find_layers(roles: Roles) -> Layers:
     return Layers(
         roles,
         mains,
-        _with_loose_nodes(placed, loose),
+        _with_loose_groups(placed, loose),
         updates,
         owners,
         readers,
@@ -86,19 +84,19 @@ def find_layers(roles: Roles) -> Layers:
     )
 
 
-def _cut_forward_pass(graph: Graph, nodes: Sequence[Stage]) -> tuple[dict[Stage, int], list[Op]]:
-    heavy = [at for at, node in enumerate(nodes) if _computes(node.ops[-1])] or [len(nodes) - 1]
-    last_read = {value: at for at, node in enumerate(nodes) for value in node.reads}
-    changes = np.zeros(len(nodes) + 1, np.int64)
-    for at, node in enumerate(nodes):
-        for value in filter(last_read.__contains__, node.writes):
+def _cut_forward_pass(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Group, int], list[Op]]:
+    heavy = [at for at, group in enumerate(groups) if _computes(group.ops[-1])] or [len(groups) - 1]
+    last_read = {value: at for at, group in enumerate(groups) for value in group.reads}
+    changes = np.zeros(len(groups) + 1, np.int64)
+    for at, group in enumerate(groups):
+        for value in filter(last_read.__contains__, group.writes):
             changes[at] += graph.sizes[value]
             changes[last_read[value]] -= graph.sizes[value]
     after = changes.cumsum()
     ends = [stop - 1 - after[start:stop][::-1].argmin() for start, stop in pairwise(heavy)]
-    layers = np.searchsorted(ends, range(len(nodes))).tolist()
-    mains = [nodes[at].ops[-1] for at in heavy] if nodes else [graph.ops[0]]
-    return dict(zip(nodes, layers, strict=True)), mains
+    layers = np.searchsorted(ends, range(len(groups))).tolist()
+    mains = [groups[at].ops[-1] for at in heavy] if groups else [graph.ops[0]]
+    return dict(zip(groups, layers, strict=True)), mains
 
 
 def _computes(op: Op) -> bool:
@@ -130,11 +128,11 @@ def _digests(roles: Roles) -> dict[Op, None]:
 
 
 def _first_readers(
-    roles: Roles, forward: Mapping[Stage, int], digests: Iterable[Op]
+    roles: Roles, forward: Mapping[Group, int], digests: Iterable[Op]
 ) -> dict[Value, int]:
     first: dict[Value, int] = {}
-    for node, layer in forward.items():
-        for value in node.reads:
+    for group, layer in forward.items():
+        for value in group.reads:
             first.setdefault(value, layer)
     for op in reversed(roles.graph.ops):
         if op not in roles.of and op not in digests:
@@ -165,14 +163,14 @@ def _goals(roles: Roles, readers: Mapping[Value, int]) -> dict[Value, int]:
 
 
 def _place_backward_pass(
-    nodes: Sequence[Stage], homes: Mapping[Value, int], goals: Mapping[Value, int]
-) -> dict[Stage, int]:
+    groups: Sequence[Group], homes: Mapping[Value, int], goals: Mapping[Value, int]
+) -> dict[Group, int]:
     wanted_in = defaultdict(int, goals)
     placed = {}
-    for node in reversed(nodes):
-        needs = (homes[value] for value in node.reads if value in homes)
-        layer = placed[node] = max([0, *needs, *(wanted_in[value] for value in node.writes)])
-        for value in node.reads:
+    for group in reversed(groups):
+        needs = (homes[value] for value in group.reads if value in homes)
+        layer = placed[group] = max([0, *needs, *(wanted_in[value] for value in group.writes)])
+        for value in group.reads:
             wanted_in[value] = max(wanted_in[value], layer)
     return dict(reversed(placed.items()))
 
@@ -190,11 +188,11 @@ def _place_update(roles: Roles, totals: Mapping[Value, int], last: int) -> dict[
     return placed
 
 
-def _with_loose_nodes(placed: Mapping[Stage, int], loose: Sequence[Stage]) -> dict[Stage, int]:
-    """A node that doesn't depend on the batch counts in a layer that reads it."""
-    nodes, read_in = dict(placed), {v: layer for n, layer in placed.items() for v in n.reads}
-    for node in reversed(loose):
-        if layers := [read_in[value] for value in node.writes if value in read_in]:
-            nodes[node] = layers[0]
-            read_in |= dict.fromkeys(node.reads, layers[0])
-    return nodes
+def _with_loose_groups(placed: Mapping[Group, int], loose: Sequence[Group]) -> dict[Group, int]:
+    """A group that doesn't depend on the batch counts in a layer that reads it."""
+    groups, read_in = dict(placed), {v: layer for n, layer in placed.items() for v in n.reads}
+    for group in reversed(loose):
+        if layers := [read_in[value] for value in group.writes if value in read_in]:
+            groups[group] = layers[0]
+            read_in |= dict.fromkeys(group.reads, layers[0])
+    return groups

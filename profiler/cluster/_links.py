@@ -118,3 +118,13 @@ def _from_wire(arrays: list[jax.Array], forms: Forms) -> list[Any]:
 
 def is_key(form: Any) -> bool:
     return jax.dtypes.issubdtype(form.dtype, jax.dtypes.prng_key)
+
+
+def in_pool(leaf: Any, device: jax.Device) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = np.asarray(leaf)
+    if device.platform != "cpu":
+        return jax.device_put(array, None if device == _jax.default_device() else device)
+    # `device_put` uses an aligned array in place, where it can be neither counted nor donated.
+    return _jax.copy_in(array, device)

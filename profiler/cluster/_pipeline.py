@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import jax
 
-from ..runtime._peers import Peers
+from .._fit import Peers
 from ._cluster import Cluster
 from ._fitting import FittedStage, Footprint, TooSmallError
 from ._layers import find_layers

@@ -91,7 +91,7 @@ class Sized:
 
         def most_by_layer(amounts: Floats) -> Floats:
             most = np.zeros(len(tables))
-            np.maximum.at(most, tables.node_layers, amounts)
+            np.maximum.at(most, tables.group_layers, amounts)
             return most
 
         self.sent_on, self.sent_back = tables.sent_on.at(examples), tables.sent_back.at(examples)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._ir import Hardware, Stage, Value, size_of, work, work_of
+from .._ir import Group, Hardware, Value, size_of, work, work_of
 from ._layers import Layers
 from ._roles import Role
 from ._trace import TrainingStep
@@ -17,12 +17,12 @@ from ._trace import TrainingStep
 Floats = NDArray[np.float64]
 
 # What a kernel takes however little it does.
-_NODE_SECONDS = 2e-6
+_GROUP_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
 class Linear:
-    """For each layer, cut or node: a fixed part, and a part for each example."""
+    """For each layer, cut or group: a fixed part, and a part for each example."""
 
     parts: Floats
 
@@ -50,9 +50,9 @@ class Tables:
     """What the backward pass reads of the forward pass, and the batch."""
     fed: Linear
     """What the layer reads of the batch."""
-    node_layers: NDArray[np.int64]
+    group_layers: NDArray[np.int64]
     working: Linear
-    """For each node, what is live beside the saved values."""
+    """For each group, what is live beside the saved values."""
     least_working: Linear
     """With the saved values that it reads or writes itself."""
     sent_on: Linear
@@ -80,28 +80,28 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
         return sums
 
     def seconds_of(role: Role | None) -> Floats:
-        own = (node for node in layers.nodes if layers.role(node) is role)
-        return by_layer(((layers.nodes[n], _seconds(step, n, hardware)) for n in own), linear=True)
+        own = (group for group in layers.groups if layers.role(group) is role)
+        return by_layer(((layers.groups[n], _seconds(step, n, hardware)) for n in own), linear=True)
 
     forward, backward = (
-        sorted((n for n in layers.nodes if layers.role(n) is role), key=key)
+        sorted((n for n in layers.groups if layers.role(n) is role), key=key)
         for role, key in (
-            (Role.FORWARD, layers.nodes.__getitem__),
-            (Role.BACKWARD, lambda node: -layers.nodes[node]),
+            (Role.FORWARD, layers.groups.__getitem__),
+            (Role.BACKWARD, lambda group: -layers.groups[group]),
         )
     )
-    nodes = forward + backward
-    made_in = {value: layers.nodes[node] for node in nodes for value in node.writes}
-    of_forward = {value for node in forward for value in node.writes}
-    saved = {value for node in backward for value in node.reads if value in of_forward}
-    fed = {(layers.nodes[n], v) for n in nodes for v in n.reads if v in roles.batch}
+    groups = forward + backward
+    made_in = {value: layers.groups[group] for group in groups for value in group.writes}
+    of_forward = {value for group in forward for value in group.writes}
+    saved = {value for group in backward for value in group.reads if value in of_forward}
+    fed = {(layers.groups[n], v) for n in groups for v in n.reads if v in roles.batch}
     total_bytes = [(made_in[total], size_of(roles.held_as(total))) for total in roles.totals]
     largest_total = np.zeros(count)
     np.maximum.at(largest_total, *np.array(total_bytes).T)
     state = by_layer(zip(layers.owners, graph.sizes, strict=False))
     totals = by_layer(total_bytes)
-    working, least_working = _working(nodes, saved | set(roles.totals), saved, parts_of)
-    sent_on, sent_back = _sent(layers, nodes, made_in, parts_of)
+    working, least_working = _working(groups, saved | set(roles.totals), saved, parts_of)
+    sent_on, sent_back = _sent(layers, groups, made_in, parts_of)
     sent_once, waits = _sent_once(layers, made_in)
     arithmetic = by_layer(
         (at, work(op.equation)[0]) for op, at in layers.updates.items() if op.equation
@@ -111,7 +111,7 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
         backward_seconds=Linear(seconds_of(Role.BACKWARD)),
         update_seconds=(2 * state + totals) / hardware.bytes_per_second
         + arithmetic / hardware.flops_per_second
-        + by_layer((owner, _NODE_SECONDS) for owner in layers.owners),
+        + by_layer((owner, _GROUP_SECONDS) for owner in layers.owners),
         state=state,
         parameters=by_layer((layer, graph.sizes[leaf]) for leaf, layer in layers.readers.items()),
         totals=totals,
@@ -119,7 +119,7 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
         waits=waits,
         saved=Linear(by_layer(((made_in[v], parts_of(v)) for v in saved), linear=True)),
         fed=Linear(by_layer(((layer, parts_of(v)) for layer, v in fed), linear=True)),
-        node_layers=np.array([layers.nodes[node] for node in nodes]),
+        group_layers=np.array([layers.groups[group] for group in groups]),
         working=working,
         least_working=least_working,
         sent_on=sent_on,
@@ -128,30 +128,33 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
     )
 
 
-def _seconds(step: TrainingStep, node: Stage, hardware: Hardware) -> tuple[float, float]:
+def _seconds(step: TrainingStep, group: Group, hardware: Hardware) -> tuple[float, float]:
     """`fit`'s estimate, taken apart. A total's copy is priced with the number of microbatches."""
     graph = step.probe.graph
-    if node.writes and node.writes[0] in step.probe.totals:
+    if group.writes and group.writes[0] in step.probe.totals:
         return 0, 0
-    seconds, edges = hardware.estimate(graph, node), node.reads + node.writes
+    seconds, edges = hardware.estimate(graph, group), group.reads + group.writes
     fixed = [value for value in edges if not step.grows(graph, value)]
     if len(fixed) == len(edges):
-        return _NODE_SECONDS + seconds, 0
-    moving = min(work_of(graph, node)[1], graph.bytes_of(fixed)) / hardware.bytes_per_second
-    return _NODE_SECONDS + moving, (seconds - moving) / step.prime
+        return _GROUP_SECONDS + seconds, 0
+    moving = min(work_of(graph, group)[1], graph.bytes_of(fixed)) / hardware.bytes_per_second
+    return _GROUP_SECONDS + moving, (seconds - moving) / step.prime
 
 
 def _working(
-    nodes: Sequence[Stage], held: set[Value], saved: set[Value], parts_of: Callable[[Value], Floats]
+    groups: Sequence[Group],
+    held: set[Value],
+    saved: set[Value],
+    parts_of: Callable[[Value], Floats],
 ) -> tuple[Linear, Linear]:
-    last_read = {value: at for at, node in enumerate(nodes) for value in node.reads}
-    changes, own = np.zeros((len(nodes) + 1, 2)), np.zeros((len(nodes), 2))
-    for at, node in enumerate(nodes):
-        for value in node.writes:
+    last_read = {value: at for at, group in enumerate(groups) for value in group.reads}
+    changes, own = np.zeros((len(groups) + 1, 2)), np.zeros((len(groups), 2))
+    for at, group in enumerate(groups):
+        for value in group.writes:
             if value not in held:
                 changes[at] += parts_of(value)
                 changes[last_read.get(value, at) + 1] -= parts_of(value)
-        for value in saved.intersection(node.reads + node.writes):
+        for value in saved.intersection(group.reads + group.writes):
             own[at] += parts_of(value)
     live = changes.cumsum(0)[:-1]
     return Linear(live), Linear(live + own)
@@ -159,14 +162,14 @@ def _working(
 
 def _sent(
     layers: Layers,
-    nodes: Sequence[Stage],
+    groups: Sequence[Group],
     made_in: dict[Value, int],
     parts_of: Callable[[Value], Floats],
 ) -> tuple[Linear, Linear]:
     read_in = defaultdict(list)
-    for node in nodes:
-        for value in filter(made_in.__contains__, node.reads):
-            read_in[value].append(layers.nodes[node])
+    for group in groups:
+        for value in filter(made_in.__contains__, group.reads):
+            read_in[value].append(layers.groups[group])
     on, back = np.zeros((2, len(layers) + 1, 2))
     for value, readers in read_in.items():
         on[made_in[value] + 1 : max(readers) + 1] += parts_of(value)

@@ -72,8 +72,8 @@ class _Cutter:
         self._updates = {op: stage_of[layer] for op, layer in layers.updates.items()}
         digests = layers.digests if len(self._stages) > 1 else {}
         self._digests = {op: stage_of[layer] for op, layer in digests.items()}
-        self._nodes = {n: stage_of[layer] for n, layer in layers.nodes.items() if layers.role(n)}
-        self._made_in = {value: at for node, at in self._nodes.items() for value in node.writes}
+        self._groups = {n: stage_of[layer] for n, layer in layers.groups.items() if layers.role(n)}
+        self._made_in = {value: at for group, at in self._groups.items() for value in group.writes}
         self._old = dict(zip(self._graph.results, self._roles.state, strict=False))
 
     def tasks(self, repeats: Sequence[bool], *, is_one_part: bool) -> Tasks:
@@ -130,17 +130,17 @@ class _Cutter:
     def _passes(self) -> Mapping[tuple[int, bool], list[Op]]:
         """The operations of each stage's forward task, and of its backward task."""
         return _grouped(
-            ((stage, self._layers.role(node) is Role.BACKWARD or is_total), op)
-            for node, stage in self._nodes.items()
-            for is_total in [not self._roles.totals.keys().isdisjoint(node.writes)]
-            for op in node.ops
+            ((stage, self._layers.role(group) is Role.BACKWARD or is_total), op)
+            for group, stage in self._groups.items()
+            for is_total in [not self._roles.totals.keys().isdisjoint(group.writes)]
+            for op in group.ops
         )
 
     def _sent_for_each_microbatch(self) -> tuple[list[tuple[Value, ...]], list[tuple[Value, ...]]]:
         """A value passes through the stages between its maker and its reader."""
         on, back = ([set[Value]() for _ in self._stages] for _ in range(2))
-        for node, stage in self._nodes.items():
-            for value in filter(self._made_in.__contains__, node.reads):
+        for group, stage in self._groups.items():
+            for value in filter(self._made_in.__contains__, group.reads):
                 maker = self._made_in[value]
                 for values in (*on[maker:stage], *back[stage:maker]):
                     values.add(value)

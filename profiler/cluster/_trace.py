@@ -10,7 +10,6 @@ import numpy as np
 from .. import _jax
 from .._fit import refusing_lost_updates
 from .._ir import Graph, Op, Value, draws_without_key
-from ..runtime._arguments import traceable
 from ._microbatches import Batch, UnsplittableError
 from ._roles import Roles, find_roles
 
@@ -96,7 +95,7 @@ def _check_is_pure(jaxpr: _jax.Jaxpr) -> None:
 
 
 def _shape(leaf: Any) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(traceable(leaf))
+    aval = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 

@@ -11,11 +11,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from numpy.typing import NDArray
 
+from .._fit import Peers
 from .._ir import Value
-from ..runtime._arguments import in_pool
-from ..runtime._peers import Peers
 from . import _links
-from ._links import Forms, is_key, is_local
+from ._links import Forms, in_pool, is_key, is_local
 from ._microbatches import SUM
 from ._pipeline import Pipeline
 from ._program import AddUp, Key, Run

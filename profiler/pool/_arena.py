@@ -12,10 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ._library import UNLIMITED, Range, RangesReceiver, Stats, check, failure, native
+from ._library import UNLIMITED, RangesReceiver, Stats, check, details, failure, native
 
 _ALIGNMENT = 256
 
@@ -91,7 +88,7 @@ class Arena:
 
     def stats(self) -> Stats:
         stats = Stats()
-        native.shoehorn_details(self.handle, stats)
+        details(self.handle, stats)
         return stats
 
     def summary(self) -> PoolStats:
@@ -107,30 +104,6 @@ class Arena:
     def obtainable(self) -> int:
         """What the arena holds and what the system has left, whatever the limit."""
         return native.shoehorn_obtainable(self.handle)
-
-    def lease(self, size: int, *, from_top: bool) -> int:
-        """Sets addresses aside for expected blocks. Returns the first, or 0."""
-        return native.shoehorn_lease(self.handle, size, from_top)
-
-    def end_leases(self) -> None:
-        native.shoehorn_end_leases(self.handle)
-
-    def expect(self, blocks: "ctypes.Array[Range]", site: int = 0) -> None:
-        """This thread's next request for each of these sizes goes to the address beside it.
-
-        A recording advances to the site, if there is one. That spares each launch two native calls.
-        """
-        native.shoehorn_expect(self.handle, blocks, len(blocks), site)
-
-    def share_expectations(self, devices: int) -> None:
-        """Until the leases end, they hold for any thread, each for that many blocks in a row."""
-        native.shoehorn_share_expectations(self.handle, devices)
-
-    def granted(self) -> list[tuple[int, int]]:
-        """The address and size of each block that this thread got since it called `expect`."""
-        blocks = (Range * native.shoehorn_granted(self.handle, None, 0))()
-        native.shoehorn_granted(self.handle, blocks, len(blocks))
-        return [(block.start, block.size) for block in blocks]
 
     @contextmanager
     def trace(self) -> Iterator[list[tuple[int, int]]]:
@@ -192,12 +165,6 @@ class Watch:
 
     def read(self, *, close: bool = False) -> int:
         return native.shoehorn_read_watch(self._arena.handle, self._id, close)
-
-
-def as_ranges(rows: NDArray[np.int64]) -> "ctypes.Array[Range]":
-    """A view of rows of an address and a size, for `Arena.expect`."""
-    # NumPy declares the buffer protocol only from Python 3.12 on.
-    return (Range * len(rows)).from_buffer(rows)  # type: ignore[arg-type]
 
 
 _ceilings: list[int] = []

@@ -11,7 +11,6 @@ from ctypes import (
     c_int64,
     c_size_t,
     c_uint32,
-    c_uint64,
     c_void_p,
 )
 from importlib.util import find_spec
@@ -32,7 +31,7 @@ class Stats(ctypes.Structure):
         (name, c_size_t)
         for name in (
             *("live", "peak", "reserved", "held", "largest_free"),
-            *("allocations", "refusals", "misplaced", "limit", "page", "blocks"),
+            *("allocations", "refusals", "limit", "page", "blocks"),
         )
     )
 
@@ -62,17 +61,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "check_own": (c_int, c_void_p),
     "set_ceiling": (None, c_size_t, c_size_t, c_void_p),
     "trim": (None, c_void_p),
-    "details": (None, c_void_p, POINTER(Stats)),
     "capacity": (c_size_t, c_void_p),
     "obtainable": (c_size_t, c_void_p),
-    "lease": (c_size_t, c_void_p, c_size_t, c_bool),
-    "end_leases": (None, c_void_p),
-    "expect": (None, c_void_p, POINTER(Range), c_size_t, c_uint32),
-    "share_expectations": (None, c_void_p, c_size_t),
-    "advance": (None, c_uint32),
-    "granted": (c_size_t, c_void_p, POINTER(Range), c_size_t),
-    "first_fit": (None, c_void_p, c_size_t, c_int64, c_void_p),
-    "stack": (c_bool, c_void_p, c_size_t, c_int64, c_int64, c_int64, c_void_p),
     "open_watch": (c_size_t, c_void_p),
     "read_watch": (c_size_t, c_void_p, c_size_t, c_bool),
     "start_trace": (None, c_void_p),
@@ -81,16 +71,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "close_tape": (c_int, c_void_p),
     "note_argument": (None, c_void_p, c_size_t, c_uint32, c_size_t, c_bool),
     "time_waits": (None, c_bool),
-    "note_wait": (None, c_uint64),
     "sample": (None,),
     "unsnappy": (c_bool, c_char_p, c_size_t, c_void_p, c_size_t),
     "hook_cpu": (c_bool, c_char_p, c_void_p, c_size_t),
     "hook_cuda": (c_bool, c_char_p),
-    "cuda_stream": (c_void_p, c_int),
-    "cuda_copy": (c_int, c_void_p, c_bool, c_size_t, c_size_t, c_size_t, POINTER(c_void_p)),
-    "cuda_fence": (c_int, c_void_p, c_void_p),
-    "cuda_synchronize": (c_int, c_void_p),
-    "file_move": (c_int, c_void_p, c_bool, c_size_t, c_size_t, c_size_t),
+    "move": (c_int, c_void_p, c_bool, c_void_p, c_size_t, c_size_t),
+    "bind_argument": (None, c_int64, c_int64, c_void_p, c_size_t),
+    "unbind_arguments": (None,),
     "set_spill_file": (None, c_void_p),
 }
 _EXCEPTIONS = {
@@ -119,10 +106,11 @@ def _load() -> ctypes.CDLL:
 PATH = _find()
 native = _load()
 
-# These two keep the GIL. They run around every call into XLA, and a thread that gave it up might
+# These keep the GIL. They run around every call into XLA, and a thread that gave it up might
 # wait milliseconds to get it back.
 enter = ctypes.PYFUNCTYPE(c_uint32, c_uint32)(("shoehorn_enter", native))
 leave = ctypes.PYFUNCTYPE(None, c_uint32, c_uint32)(("shoehorn_leave", native))
+details = ctypes.PYFUNCTYPE(None, c_void_p, POINTER(Stats))(("shoehorn_details", native))
 
 
 def failure() -> Exception:

@@ -1,4 +1,4 @@
-"""The one pool of a process: an arena for each device, and a tier below each."""
+"""The one pool of a process: an arena for each device, and host memory for each."""
 
 import os
 import tempfile
@@ -15,7 +15,6 @@ from .._sizes import Size, format_size, parse_size
 from . import _seam, _settings
 from ._arena import Arena, PoolStats
 from ._library import UNLIMITED
-from ._links import CudaLink, FileLink, Link
 
 
 class Pool:
@@ -28,17 +27,18 @@ class Pool:
             _settings.check_gpu_settings()
             fraction = _settings.memory_fraction()
         host = _seam.start_jax()
-        self._arenas: dict[jax.Device, Arena] = {}
-        self._gpu_links: dict[jax.Device, Link] = {}
+        # Not by device, since `clear_backends` makes new ones.
+        self._arenas: dict[str, Arena] = {}
+        self._pinned: dict[str, Arena] = {}
         for device in _jax.local_devices():
             arena, gpu = _seam.prove(device, host)
-            self._arenas[device] = arena
+            self._arenas[str(device)] = arena
             if gpu is not None:
-                self._gpu_links[device] = CudaLink(gpu)
+                self._pinned[str(device)] = Arena.pinned(gpu)
                 # Its tier may have been given a limit already.
                 if fraction and arena.stats().limit == arena.capacity():
                     arena.set_limit(int(fraction * arena.capacity()))
-        self._file_link: Link | None = None
+        self._spill_file: Arena | None = None
         self._host_limit = UNLIMITED
         self._spill_dir = Path(tempfile.gettempdir())
 
@@ -46,27 +46,26 @@ class Pool:
         return self._arena(device).summary()
 
     def trim(self, device: jax.Device | None = None) -> None:
-        """Gives unused memory back to the system, from the device and the tier below it."""
+        """Gives unused memory back to the system, on the device and on the host."""
         self._arena(device).trim()
-        if link := self._gpu_links.get(device or jax.local_devices()[0], self._file_link):
-            link.lower.trim()
+        if on_host := self._pinned.get(str(device or jax.local_devices()[0]), self._spill_file):
+            on_host.trim()
 
     def _arena(self, device: jax.Device | None) -> Arena:
         if device is None:
             return next(iter(self._arenas.values()))
-        if device not in self._arenas:
-            raise ValueError(
-                f"The pool serves {', '.join(map(str, self._arenas))}, and not {device}."
-            )
-        return self._arenas[device]
+        if str(device) not in self._arenas:
+            raise ValueError(f"The pool serves {', '.join(self._arenas)}, and not {device}.")
+        return self._arenas[str(device)]
 
-    def _link(self, device: jax.Device) -> Link:
-        if device in self._gpu_links:
-            return self._gpu_links[device]
-        if not self._file_link:
-            self._file_link = FileLink(self._spill_dir)
-            self._file_link.lower.set_limit(self._host_limit)
-        return self._file_link
+    def _host_arena(self, device: jax.Device) -> Arena:
+        """For the CPU it is a file, since moving bytes within RAM would save nothing."""
+        if str(device) in self._pinned:
+            return self._pinned[str(device)]
+        if not self._spill_file:
+            self._spill_file = Arena.in_file(self._spill_dir)
+            self._spill_file.set_limit(self._host_limit)
+        return self._spill_file
 
     def _set_limit(self, limit: int) -> None:
         for device, arena in self._arenas.items():
@@ -78,20 +77,20 @@ class Pool:
         for arena in self._arenas.values():
             arena.set_limit(limit)
 
-    def _set_lower_tier(self, limit: int | None, spill_dir: Path | None) -> None:
+    def _set_host_memory(self, limit: int | None, spill_dir: Path | None) -> None:
         with one_step_at_a_time:
             if limit:
-                for link in filter(None, [*self._gpu_links.values(), self._file_link]):
-                    link.lower.set_limit(limit)
+                for arena in filter(None, [*self._pinned.values(), self._spill_file]):
+                    arena.set_limit(limit)
                 self._host_limit = limit
             if spill_dir and spill_dir != self._spill_dir:
-                self._spill_dir, self._file_link = spill_dir, None
+                self._spill_dir, self._spill_file = spill_dir, None
                 # Now, so that a warning about the folder comes where it was chosen.
-                self._link(next(iter(self._arenas)))
+                self._host_arena(_jax.local_devices()[0])
 
 
 one_step_at_a_time = threading.RLock()
-"""A plan counts on the room that it saw and on its leases, so steps take turns."""
+"""A plan counts on the free memory that it saw, so steps take turns where that is short."""
 
 _installing = threading.Lock()
 _pool: Pool | None = None
@@ -130,7 +129,7 @@ def install(
     if limit_bytes:
         _pool._set_limit(limit_bytes)
     if host_bytes or folder:
-        _pool._set_lower_tier(host_bytes, folder)
+        _pool._set_host_memory(host_bytes, folder)
     return _pool
 
 
@@ -168,9 +167,5 @@ def arenas() -> list[Arena]:
     return list(dict.fromkeys(install()._arenas.values()))
 
 
-def link_below(device: jax.Device) -> Link:
-    return install()._link(device)
-
-
-def host_limit() -> int:
-    return install()._host_limit
+def host_arena_of(device: jax.Device) -> Arena:
+    return install()._host_arena(device)

@@ -37,6 +37,8 @@ def start_jax() -> Arena:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     with _environment(_CUDA_SETTINGS):
         _jax.local_devices()
+    # After `clear_backends`, JAX reads the settings again.
+    _jax.around_each_backends_start(lambda start: _environment(_CUDA_SETTINGS)(start))
     return host
 
 

@@ -1,12 +1,13 @@
 """Opens up an executable: the blocks that it asks for, and the buffers that XLA puts in each."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, get_args
 
 from .. import _jax
+from .._ir import FATE_SCOPE, TRANSFER, Fate
 from ..report._format import COPIED_IN, Buffer, Label, Program, Request, Stack
 from ..report._scopes import plain_scope, role_of
 from ._gpu_executable import module_and_assignment
@@ -17,18 +18,16 @@ from ._state import argument_role, pair_state
 
 _TABLE = Label("XLA's table of results", role="workspace")
 
-_programs: WeakKeyDictionary[_jax.Launcher, Program] = WeakKeyDictionary()
+_FATE = re.compile(rf"\b(?:{FATE_SCOPE}({'|'.join(get_args(Fate))})|rematted_computation)\b")
 
 
 def describe(launcher: _jax.Launcher) -> Program:
-    if launcher not in _programs:
-        try:
-            _programs[launcher] = _Reader(_jax.executable_of(launcher)).program()
-        # XLA's formats are its own to change, and the user's program must run all the same.
-        except Exception as error:
-            reason = f"a function that couldn't be opened ({type(error).__name__}: {error})"
-            _programs[launcher] = Program("", Label(reason[:200]))
-    return _programs[launcher]
+    try:
+        return _Reader(_jax.executable_of(launcher)).program()
+    # XLA's formats are its own to change, and the user's program must run all the same.
+    except Exception as error:
+        reason = f"a function that couldn't be opened ({type(error).__name__}: {error})"
+        return Program("", Label(reason[:200]))
 
 
 class _Reader:
@@ -140,8 +139,15 @@ class _Reader:
         is_last = index == (len(instruction.shape.elements) - 1,)
         if instruction.opcode == "custom-call" and is_last and text.startswith(("u8[", "i8[")):
             prefix, role = "workspace for ", "workspace"
+        # The innermost scope has the last word. `jax.checkpoint` names its own.
+        fates = [
+            found or "recomputed" for found in _FATE.findall(maker.metadata.name.split(";")[0])
+        ]
+        fate: Any = fates[-1] if fates and role != "workspace" else ""
+        if op == TRANSFER:
+            op, fate = "prefetch", "prefetched"
         op = prefix + (plain_scope(op) or maker.opcode)
-        return Label(op, text, plain_scope("/".join(scopes)), self._stack(maker), role)
+        return Label(op, text, plain_scope("/".join(scopes)), self._stack(maker), role, fate)
 
     def _stack(self, instruction: Any) -> Stack:
         if (frame := instruction.metadata.frame) not in self._stacks:

@@ -20,10 +20,9 @@ from ..pool._arena import Allocation
 from ..pool._library import enter, leave, native
 from ..pool._pool import arena_of
 from ..report._format import COPIED_IN, Label, Program, Site
-from ._assignment import describe
 from ._labels import Labels
 from ._sources import stack_of, wrapper_frame
-from ._steps import StepPrograms
+from ._steps import program_of
 
 _SECONDS_BETWEEN_SAMPLES = 0.25
 _STARTING = Program("", COPIED_IN, purpose="preparation")
@@ -38,7 +37,7 @@ _Function = Callable[..., Any]
 
 class _Thread(threading.local):
     is_muted = False
-    """Whether its caller labels the blocks, as `fit` does."""
+    """Whether its caller labels the blocks, as `fit` does while it plans."""
     launched: "ref[_jax.Launcher] | None" = None
     """What it last launched from Python."""
     ran: Program | None = None
@@ -52,7 +51,6 @@ class Calls:
     def __init__(self, labels: Labels) -> None:
         self._labels, self._thread = labels, _Thread()
         self._sites: dict[tuple[Any, ...], int] = {}
-        self._action_sites: dict[tuple[Any, ...], tuple[list[int], list[int]]] = {}
         self._turns = Counter[Program]()
         self._latest: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
         self._named: set[Program] = set()
@@ -88,25 +86,6 @@ class Calls:
         return number
 
     @contextlib.contextmanager
-    def fitted_step(self, programs: StepPrograms, leaves: Sequence[Any]) -> Iterator[Sequence[int]]:
-        """Gives the site of each action, or 0 where there is nothing to record."""
-        step, where = programs.step, _jax.where()
-        self._name_arguments(step, lambda: leaves)
-        if (key := (step, *where)) not in self._action_sites:
-            sites = [self.site(action, where) for action in programs.actions]
-            taking = [
-                site * takes for site, takes in zip(sites, programs.takes_blocks, strict=True)
-            ]
-            self._action_sites[key] = taking, sites
-        turn, period = self._turns[step], programs.wait_period
-        self._turns[step] += 1
-        # A plan's first call is slow to launch, so the second is timed too.
-        is_timed = period > 0 and (turn < 2 or turn % period == 0)
-        with self.within(step, muted=True):
-            native.shoehorn_time_waits(is_timed)
-            yield self._action_sites[key][is_timed]
-
-    @contextlib.contextmanager
     def within(self, program: Program, *, muted: bool) -> Iterator[None]:
         site, was_muted = self.site(program), self._thread.is_muted
         call = enter(site)
@@ -132,6 +111,13 @@ class Calls:
                         tier, address, site, number, label.role != "other"
                     )
 
+    def _time_waits(self, program: Program) -> None:
+        if program.facts and (period := program.facts["wait_period"]):
+            turn = self._turns[program]
+            self._turns[program] += 1
+            # A plan's first call is slow to launch, so the second is timed too.
+            native.shoehorn_time_waits(turn < 2 or turn % period == 0)
+
     def _leave(self, call: int, site: int) -> None:
         leave(call, site)
         if (now := time.monotonic()) > self._next_sample:
@@ -149,6 +135,7 @@ class Calls:
             site, thread.ran, thread.launched = self.site(guess, where), None, None
             call = enter(site)
             try:
+                self._time_waits(guess)
                 return original(function, *args, **kwargs)
             except BaseException as error:
                 # The traceback reads as it does without us.
@@ -159,7 +146,7 @@ class Calls:
                     latest[function], site = ran, self.site(ran, where)
                 elif not ran and (launcher := thread.last_launcher()):
                     # The launch was a call of its own, and this one only prepared it.
-                    latest[function], site = describe(launcher), self.site(_STARTING, where)
+                    latest[function], site = program_of(launcher), self.site(_STARTING, where)
                 elif not ran:
                     # C++ may have got its executable while we were muted, and so without a notice.
                     _jax.forget_executables(function)
@@ -173,9 +160,10 @@ class Calls:
             __tracebackhide__ = True
             if self._thread.is_muted:
                 return original(launcher, *args)
-            program = describe(launcher)
+            program = program_of(launcher)
             self._name_arguments(program, lambda: _jax.parameters_of(launcher, args))
             with self.within(program, muted=False):
+                self._time_waits(program)
                 results = original(launcher, *args)
                 if _jax.executable_of(launcher).client.platform == "cpu":
                     _wait_on_cpu(results)
@@ -189,7 +177,7 @@ class Calls:
         thread, launcher = self._thread, self._thread.last_launcher()
         if not launcher or _jax.executable_of(launcher) is not executable:
             return None
-        on_cpu, program = executable.client.platform == "cpu", describe(launcher)
+        on_cpu, program = executable.client.platform == "cpu", program_of(launcher)
 
         def note(results: Sequence[Any]) -> None:
             if not thread.is_muted:

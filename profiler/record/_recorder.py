@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import _jax
 from ..pool._library import native
 from ..report._files import LABELS
+from ..report._format import Label, Program
 from ._calls import Calls
 from ._labels import Labels
 from ._steps import PLANNING
@@ -38,14 +39,18 @@ class Recorder:
     """Once it is closed: why the recording stops early, if it does."""
 
 
-def active_calls() -> Calls | None:
-    return shared.calls if (shared := _shared) else None
-
-
 def planning() -> AbstractContextManager[None]:
     """All that `fit` tries out counts as one call."""
-    calls = active_calls()
-    return calls.within(PLANNING, muted=True) if calls else nullcontext()
+    return _within(PLANNING)
+
+
+def labelling(label: Label) -> AbstractContextManager[None]:
+    """Gives that label to the blocks that are taken meanwhile."""
+    return _within(Program("", label))
+
+
+def _within(program: Program) -> AbstractContextManager[None]:
+    return shared.calls.within(program, muted=True) if (shared := _shared) else nullcontext()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-HEADING, FORMAT = "shoehorn recording", 1
+HEADING, FORMAT = "shoehorn recording", 2
 SUMMARY, PAGE, RECORDING = "summary.json", "report.html", "recording"
 LABELS, SEGMENTS = "labels.jsonl", "events-*.bin"
 PENDING, CONCURRENT = "pending-run-", "concurrent-run-"

@@ -92,13 +92,16 @@ class Buffer(NamedTuple):
     end: int = 1
 
 
+ON_HOST = -2
+
+
 class Request(NamedTuple):
     """A block that a program asks for."""
 
     size: int
     buffers: tuple[Buffer, ...]
     result: int = -1
-    """Its place among the results, or -1 if it holds temporaries."""
+    """Its place among the results, or -1 if it holds temporaries, or `ON_HOST`."""
 
     @classmethod
     def of(cls, size: int, label: Label, result: int = 0) -> "Request":
@@ -117,7 +120,7 @@ class Program:
     arguments: tuple[Label, ...] = ()
     devices: int = 1
     purpose: Literal["call", "preparation", "stage", "step"] = "call"
-    """Compiling and planning are preparation. A fitted step is a step, and is made of stages."""
+    """Compiling and planning are preparation. A fitted step is a step, in format 1 of stages."""
     facts: dict[str, Any] | None = None
     """Of a fitted step, or of one row of its plan."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._analysis import Analysis, Tier
-from ._format import Kind, Label, Request
+from ._format import ON_HOST, Kind, Label, Request
 from ._steps import Steps
 from ._tags import Tag, fullest_position
 
@@ -104,14 +104,18 @@ def _largest(tags: Sequence[Tag]) -> list[tuple[Request, Tag]]:
     by_program = {
         id(tag.request): (tag.request, tag)
         for tag in tags
-        if tag.request and len(tag.request.buffers) > 1 and tag.site.program.purpose != "step"
+        if tag.request and len(tag.request.buffers) > 1 and tag.request.result != ON_HOST
     }
     return sorted(by_program.values(), key=lambda pair: -pair[0].size)[:_MOST_INSIDES]
 
 
 def _inside(analysis: Analysis, names: "_Names", tag: Tag, request: Request) -> dict[str, Any]:
     program = tag.site.program
-    row = f", row {program.facts['row'] + 1} of its plan" if program.facts else ""
+    row = (
+        f", row {program.facts['row'] + 1} of its plan"
+        if program.facts and program.purpose == "stage"
+        else ""
+    )
     # Arguments and constants come first in the schedule, and nothing happens at them.
     start = min(buffer.first for buffer in request.buffers)
     buffers = [b._replace(first=b.first - start, end=b.end - start) for b in request.buffers]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._analysis import Analysis
+from ._blocks import lookup
 from ._format import Kind
 from ._steps import Steps
 
@@ -24,7 +25,7 @@ class PlanRow(NamedTuple):
 class RecordedPlan:
     rows: list[PlanRow]
     fates: dict[str, int]
-    """The bytes of the values between stages, by their fates, and of those recomputed in one."""
+    """The bytes of the values that the plan manages, by their fates."""
     timed_steps: int
 
     @property
@@ -41,15 +42,22 @@ def plan_of(analysis: Analysis, steps: Steps | None) -> RecordedPlan | None:
         return own if own.get("plan") == facts["plan"] else {}
 
     waits, waited, timed = analysis.recorded.of_kind(Kind.WAIT), np.zeros(len(facts["rows"])), 0
-    for site in np.unique(waits["site"]).tolist():
-        sizes = waits["size"][waits["site"] == site]
-        if (row := facts_at(site).get("row")) in range(len(waited)):
-            waited[row] += sizes.sum() / 1e9
-        elif row is None and facts_at(site):
-            timed += len(sizes)
+    # A call's site is certain only once it has ended.
+    calls = analysis.recorded.of_kind(Kind.CALL)
+    ended = lookup(calls["call"], waits["call"])
+    sites = np.where(ended < 0, waits["site"], np.append(calls["site"], 0)[ended])
+    for site in np.unique(sites).tolist():
+        if not (own := facts_at(site)):
+            continue
+        sizes, numbers = waits["size"][sites == site], waits["block"][sites == site] - 1
+        # In format 1 each row has a site. A wait without a row is the last one's, in a loop.
+        numbers[:] = own.get("row", numbers)
+        is_sound = (numbers < len(waited)) & (len(waited) > 0)
+        np.add.at(waited, numbers[is_sound], sizes[is_sound] / 1e9)
+        timed += 0 if "row" in own else int((sizes == 0).sum())
     means = (waited / max(1, timed)).tolist()
     rows = [PlanRow._make([*row, mean]) for row, mean in zip(facts["rows"], means, strict=True)]
-    # What is recomputed often lives only inside the stage that needs it.
+    # In format 1, what is recomputed often lives only inside the stage that needs it.
     stages = {site.program for n, site in analysis.recorded.sites.items() if "row" in facts_at(n)}
     inside = (b for stage in stages for r in stage.requests if r.result < 0 for b in r.buffers)
     remade = sum(buffer.size for buffer in inside if buffer.label.fate == "recomputed")

@@ -11,7 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._files import FORMAT, HEADING, LABELS, SEGMENTS, record
-from ._format import EVENT, NOWHERE, ROLES, Buffer, Fate, Frame, Kind, Label, Program, Request, Site
+from ._format import (
+    EVENT,
+    NOWHERE,
+    ON_HOST,
+    ROLES,
+    Buffer,
+    Fate,
+    Frame,
+    Kind,
+    Label,
+    Program,
+    Request,
+    Site,
+)
 from ._schema import is_amount, matches
 
 _INDEX, _SIZE = range(2**31), range(2**62)
@@ -31,7 +44,7 @@ _FIELDS = {
     "label": (_INDEX, str, str, str, _INDEX, str, set(get_args(Fate)), str),
     "site": (_INDEX, _INDEX, _INDEX, str),
 }
-_REQUEST = _SIZE, [(_INDEX, _SIZE, _SIZE, _INDEX, _INDEX)], range(-1, 2**31)
+_REQUEST = _SIZE, [(_INDEX, _SIZE, _SIZE, _INDEX, _INDEX)], range(ON_HOST, 2**31)
 _FACTS = {
     "call": None,
     "preparation": None,
@@ -88,28 +101,29 @@ def _read_segment(path: Path) -> NDArray[np.void]:
 
 def _read_labels(path: Path) -> "_Tables":
     heading, *lines = path.read_bytes().split(b"\n")
-    _check_heading(path, heading.removesuffix(b"\r"))
-    tables = _Tables()
+    tables = _Tables(_format_of(path, heading.removesuffix(b"\r")))
     for line in lines:
         with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
             tables.add(*json.loads(line))
     return tables
 
 
-def _check_heading(path: Path, heading: bytes) -> None:
-    if record(HEADING, FORMAT).startswith(heading):
-        return
+def _format_of(path: Path, heading: bytes) -> int:
+    for known in range(FORMAT, 0, -1):
+        if record(HEADING, known).startswith(heading):
+            return known
     start, _, version = heading.rstrip(b"]").partition(b",")
     if record(HEADING).startswith(start) and version.isdigit() and len(version) < 10:
         raise ValueError(
-            f"{path} has format {int(version)}, and this Shoehorn reads format {FORMAT}.\n"
+            f"{path} has format {int(version)}, and this Shoehorn reads up to {FORMAT}.\n"
             "Upgrade Shoehorn."
         )
     raise ValueError(f"{path} is not part of a recording of Shoehorn's.")
 
 
 class _Tables:
-    def __init__(self) -> None:
+    def __init__(self, version: int) -> None:
+        self._version = version
         self.notes: dict[str, Any] = {}
         self.sites: dict[int, Site] = {}
         self.frames: dict[int, Frame] = {}
@@ -154,7 +168,9 @@ class _Tables:
             if result >= 0 and not buffers:
                 return
             inside = tuple(Buffer(labels[label], *place) for label, *place in buffers)
-            asked.append(Request(size, inside, result))
+            # In format 1, a step's stages took its blocks on the device.
+            is_on_host = self._version == 1 and purpose == "step"
+            asked.append(Request(size, inside, ON_HOST if is_on_host else result))
         given = tuple(labels[argument] for argument in arguments)
         self._programs[number] = Program(
             name, labels[other], tuple(asked), given, devices, purpose, facts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._blocks import Blocks, Numbers, groups, lookup
-from ._format import NOWHERE, Buffer, Kind, Label, Request, Site, without_repeats
+from ._format import NOWHERE, ON_HOST, Buffer, Kind, Label, Request, Site, without_repeats
 from ._reader import Recorded
 from ._scopes import plain_scope, role_of
 
@@ -97,9 +97,12 @@ class _Matcher:
     def request_number(
         self, site: int, size: int, turn: int, count: int, is_lower: bool, is_host: bool
     ) -> int:
-        program, numbers = self._site(site).program, self._by_size(site).get(size)
-        if not numbers or is_lower != (program.purpose == "step"):
+        program, numbers = self._site(site).program, self._by_size(site).get((size, is_lower))
+        if not numbers:
             return -1
+        if is_lower:
+            # A loop offloads a value in each iteration.
+            return numbers[turn % len(numbers)]
         # The CPU's devices share a tier. Any blocks beyond the requests are copies, and come first.
         turn -= max(0, count - len(numbers) * (program.devices if is_host else 1))
         return numbers[turn % len(numbers)] if turn >= 0 else -1
@@ -111,10 +114,10 @@ class _Matcher:
             argument = arguments[place]._replace(stack=self._site(taker).stack)
         return Tag(site, site.program.requests[request] if request >= 0 else None, argument)
 
-    def _requests_by_size(self, site: int) -> dict[int, list[int]]:
+    def _requests_by_size(self, site: int) -> dict[tuple[int, bool], list[int]]:
         numbers = defaultdict(list)
         for number, request in enumerate(self._site(site).program.requests):
-            numbers[request.size].append(number)
+            numbers[request.size, request.result == ON_HOST].append(number)
         return numbers
 
 

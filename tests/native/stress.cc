@@ -10,7 +10,6 @@
 
 #include "cuda_driver.h"
 #include "journal.h"
-#include "stacking.h"
 #include "tier.h"
 
 #define CHECK(condition) \
@@ -51,19 +50,19 @@ void IndexAgreesWithFlags(int seed) {
     if (step % 97) continue;
 
     std::vector<Range> members, found = index.Overlaps({0, kUnits});
-    std::optional<Range> first_fit, last_fit;
+    std::optional<Range> first_fit;
     size_t size = 1 + random() % 16, largest = 0;
     for (size_t at = 0; at < kUnits; ++at) {
       if (!flags[at]) continue;
       if (!at || !flags[at - 1]) members.push_back({at, 0});
       largest = std::max(largest, ++members.back().size);
       if (flags[at + 1] || members.back().size < size) continue;
-      last_fit = members.back();
-      if (!first_fit) first_fit = last_fit;
+      if (!first_fit) first_fit = members.back();
     }
     CHECK(std::equal(members.begin(), members.end(), found.begin(), found.end(), Same));
-    CHECK(Same(index.FirstFit(size), first_fit) && Same(index.LastFit(size), last_fit));
     CHECK(index.Largest() == largest);
+    CHECK(Same(index.TakeFirstFit(size), first_fit));
+    if (first_fit) index.Add({first_fit->start, size});
   }
   index.Erase({0, kUnits});
   CHECK(index.empty());
@@ -187,30 +186,6 @@ void ThreadsShareAllTiersAcrossForks() {
   }
 }
 
-void PlacedBlocksNeverOverlap(int seed) {
-  Random random(seed);
-  std::vector<Lifetime> blocks(40);
-  for (Lifetime& block : blocks) {
-    block.first = random() % 50;
-    block.last = block.first + random() % 20;
-    block.size = 1 + random() % 100;
-  }
-  std::vector<int64_t> fitted(blocks.size()), stacked(blocks.size());
-  PlaceFirstFit(blocks.data(), blocks.size(), 0, fitted.data());
-  int64_t top = 0;
-  for (size_t i = 0; i < blocks.size(); ++i) top = std::max(top, fitted[i] + blocks[i].size);
-  if (!Stack(blocks.data(), blocks.size(), 0, top, 1000000, stacked.data())) stacked = fitted;
-  for (const std::vector<int64_t>& at : {fitted, stacked}) {
-    for (size_t i = 0; i < blocks.size(); ++i) {
-      CHECK(at[i] + blocks[i].size <= top);
-      for (size_t j = 0; j < i; ++j) {
-        CHECK(blocks[i].last < blocks[j].first || blocks[j].last < blocks[i].first ||
-              at[i] + blocks[i].size <= at[j] || at[j] + blocks[j].size <= at[i]);
-      }
-    }
-  }
-}
-
 }  // namespace
 
 // The tiers reserve addresses by the size of RAM, and ThreadSanitizer leaves a program few.
@@ -221,7 +196,6 @@ extern "C" long __wrap_sysconf(int name) {
 
 int main() {
   for (int seed = 0; seed < 3; ++seed) IndexAgreesWithFlags(seed);
-  for (int seed = 0; seed < 20; ++seed) PlacedBlocksNeverOverlap(seed);
   for (int seed = 0; seed < 5000; ++seed) DamagedSnappyStaysInBounds(seed);
   ManyBlocksAreAllFoundAgain();
   ThreadsShareAllTiersAcrossForks();

@@ -2,5 +2,14 @@
 
 from .checkpoints import Checkpoints, ScanPair, choose_checkpoints, scan_pairs
 from .rewrite import remat_scans
+from .unroll import unroll, unroll_over_large_values
 
-__all__ = ["Checkpoints", "ScanPair", "choose_checkpoints", "remat_scans", "scan_pairs"]
+__all__ = [
+    "Checkpoints",
+    "ScanPair",
+    "choose_checkpoints",
+    "remat_scans",
+    "scan_pairs",
+    "unroll",
+    "unroll_over_large_values",
+]

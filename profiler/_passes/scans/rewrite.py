@@ -10,11 +10,13 @@ from jax import lax
 
 from ... import _jax
 from ..._ir import (
+    FATE_SCOPE,
     Builder,
     Graph,
     Op,
     Saving,
     Scan,
+    Slot,
     Value,
     first_token,
     offload,
@@ -26,6 +28,7 @@ from ..._ir import (
 from .checkpoints import Checkpoints
 
 _Env = Mapping[Value, Any]
+_AGAIN = f"{FATE_SCOPE}recomputed"
 
 
 def remat_scans(graph: Graph, choices: Sequence[Checkpoints]) -> Graph:
@@ -99,7 +102,7 @@ class _SavingLess(_Rewrite):
         self.stacked = sorted(choice.saved - choice.offloaded)
         # `emit` numbers its own slots from zero up.
         first_slot = -1 - (self.first.op.outputs[0] << 32)
-        self.slots = {value: first_slot - value for value in sorted(choice.offloaded)}
+        self.slots = {value: Slot(first_slot - value) for value in sorted(choice.offloaded)}
 
     def forward(self, env: _Env) -> list[Any]:
         first, stacked = self.first, (*self.pair.kept.values(), *self.stacked)
@@ -133,7 +136,7 @@ class _SavingLess(_Rewrite):
             token, coming = self._prefetch(token)
             token, (fetched, carry) = _after(token, (fetched, carry))
             wanted = self.pair.residuals.values()
-            residuals = first.iterate(env, saved | fetched, wanted, effects=False)
+            residuals = first.iterate(env, saved | fetched, wanted, effects=False, scope=_AGAIN)
             carry, ys = self.step_back(env, carry, other_xs, residuals)
             token, carry = _after(token, carry)
             return (*self._wait_for(token, coming), carry), ys
@@ -211,7 +214,8 @@ class _InChunks(_Rewrite):
 
         def iteration(carry: Any, xs: _Env) -> Any:
             known = dict(zip(first.inner_carry, carry, strict=True)) | dict(xs)
-            made = first.iterate(env, known, (*first.inner_finals, *ys), effects=effects)
+            wanted, scope = (*first.inner_finals, *ys), "" if effects else _AGAIN
+            made = first.iterate(env, known, wanted, effects=effects, scope=scope)
             return _pick(made, first.inner_finals), _pick(made, ys)
 
         return first.loop(iteration, carry, _rows(env, first.xs, start, length), length)

@@ -7,7 +7,7 @@ from .rule import Call, TilingRule, with_item
 from .rules import all_rules, call_of, has_rule
 from .sweeps import in_sweeps
 from .tiler import tile_in_loops
-from .unroll import split, unroll_tiles
+from .unroll import slice_arguments, unroll_tiles
 
 __all__ = [
     "Call",
@@ -20,7 +20,7 @@ __all__ = [
     "has_rule",
     "in_sweeps",
     "is_elementwise_generator",
-    "split",
+    "slice_arguments",
     "tile_in_loops",
     "unroll_tiles",
     "unrounded",

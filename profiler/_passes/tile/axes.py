@@ -10,7 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from .rule import TilingRule
 from .rules import tiling_rules
 
 _MOST_TILES = 128
-_MOST_COPIES_PER_PART = 64
+_MOST_COPIES_PER_SLICE = 64
 _ALIGNMENT = 16
 
 
@@ -49,9 +49,9 @@ class Cut(NamedTuple):
 class Cuts:
     ops: Mapping[Op, Cut]
     arguments: Mapping[Value, tuple[int, Division]]
-    """Those that are fetched and overwritten in parts, with the axis."""
+    """Those that are fetched and overwritten in slices, with the axis."""
     assembled: frozenset[Value]
-    """The results that leave in parts."""
+    """The results that leave in slices."""
     whole: frozenset[Value]
     """What something needs in one block."""
 
@@ -71,13 +71,19 @@ def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
     return _Search(graph, tile_bytes).cuts()
 
 
+def cuts_between_edges(graph: Graph, tile_bytes: int) -> Cuts:
+    """As `choose_cuts`, but arguments and results stay whole."""
+    cuts = choose_cuts(replace(graph, aliases={}, streamed=frozenset()), tile_bytes)
+    return Cuts(cuts.ops, {}, frozenset(), cuts.whole.union(graph.results))
+
+
 class _Search:
     def __init__(self, graph: Graph, tile_bytes: int) -> None:
         self._graph, self._tile_bytes = graph, tile_bytes
         self._rules_of = cache(partial(tiling_rules, graph))
-        self._makers = {value: op for op in graph.ops for value in op.outputs}
+        self._makers = graph.makers
         self._readers: dict[Value, list[Op]] = defaultdict(list)
-        free = set(graph.given).difference(graph.overwrites.values())
+        free = set(graph.given).difference(graph.aliases.values())
         for op in graph.ops:
             for value in dict.fromkeys(op.inputs):
                 self._readers[value].append(op)
@@ -87,7 +93,7 @@ class _Search:
         self._large = {value for value in used if graph.sizes[value] > tile_bytes}
         # Such as a large value's copy in half precision. To join it would take twice its size.
         self._followed = {value for value in used if 2 * graph.sizes[value] > tile_bytes}
-        self._twins = {**graph.overwrites, **{old: new for new, old in graph.overwrites.items()}}
+        self._aliased = {**graph.aliases, **{old: new for new, old in graph.aliases.items()}}
         self._results = set(graph.results)
         self._axes: dict[Value, int] = {}
         self._cuts: dict[Op, Cut] = {}
@@ -105,7 +111,7 @@ class _Search:
                 if self._is_in_memory(run):
                     self._cuts |= {op: Cut(rule, division, seed) for op, rule in run.rules.items()}
 
-        arguments = {v: (self._axes[v], divisions[v]) for v in self._arguments_in_parts()}
+        arguments = {v: (self._axes[v], divisions[v]) for v in self._sliced_arguments()}
         assembled = frozenset(v for v in graph.results if self._is_assembled(v, arguments))
         gained = {v for v in self._followed if not self._is_needed_whole(v, assembled)}
         gained = {v for v in gained if v in arguments or self._made_along(v) is not None}
@@ -134,7 +140,7 @@ class _Search:
 
         while queue:
             _, value = heapq.heappop(queue)
-            reach(self._twins.get(value, value), run.axes[value])
+            reach(self._aliased.get(value, value), run.axes[value])
             for op in self._touching(value):
                 if op in run.rules or op in self._cuts:
                     continue
@@ -208,7 +214,7 @@ class _Search:
             for value in run.axes
         )
 
-    def _arguments_in_parts(self) -> Iterator[Value]:
+    def _sliced_arguments(self) -> Iterator[Value]:
         graph = self._graph
         for value in graph.arguments:
             if (axis := self._axes.get(value)) is None or not self._is_read_along(value, axis):
@@ -216,16 +222,16 @@ class _Search:
             if value in graph.streamed:
                 if _can_be_fetched(graph, value, axis):
                     yield value
-            elif self._made_along(new := self._twins[value]) == axis and self._is_read_along(
+            elif self._made_along(new := self._aliased[value]) == axis and self._is_read_along(
                 new, axis
             ):
                 yield value
 
     def _is_assembled(self, result: Value, arguments: Container[Value]) -> bool:
-        if result in self._graph.overwrites:
-            return self._graph.overwrites[result] in arguments
+        if result in self._graph.aliases:
+            return self._graph.aliases[result] in arguments
         axis = self._made_along(result)
-        is_new = result in self._large and result not in self._graph.parts
+        is_new = result in self._large and result not in self._graph.slices
         return is_new and axis is not None and self._is_read_along(result, axis)
 
     def _made_along(self, value: Value) -> int | None:
@@ -244,7 +250,7 @@ class _Search:
         if axis is None or not self._is_read_along(value, axis):
             return True
         if value in assembled:
-            return value in self._twins and self._axes[self._twins[value]] != axis
+            return value in self._aliased and self._axes[self._aliased[value]] != axis
         return value in self._results
 
     def _bridges(self) -> dict[Op, Cut]:
@@ -278,5 +284,5 @@ def _places(op: Op, rule: TilingRule) -> list[tuple[Value, int | None]]:
 
 
 def _can_be_fetched(graph: Graph, value: Value, axis: int) -> bool:
-    """A part takes one copy for each index along the axes before its own."""
-    return math.prod(graph.avals[value].shape[:axis]) <= _MOST_COPIES_PER_PART
+    """A slice takes one copy for each index along the axes before its own."""
+    return math.prod(graph.avals[value].shape[:axis]) <= _MOST_COPIES_PER_SLICE

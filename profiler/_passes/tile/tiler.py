@@ -10,8 +10,8 @@ from functools import partial
 
 from ... import _jax
 from ..._ir import CHEAP, Builder, Graph, Op, Saving, Value
-from ..fuse import group_into_nodes
-from .axes import Cuts, choose_cuts
+from ..fuse import fusion_groups
+from .axes import Cuts, cuts_between_edges
 from .loop import TileLoop
 from .sweeps import in_sweeps
 
@@ -24,8 +24,7 @@ _TILES_IN_LIMIT = 2
 def tile_in_loops(graph: Graph, most_bytes: int, loop_bytes: int) -> Graph:
     """Aims at no value over `most_bytes`. Returns the graph itself if none can be tiled. Also if
     their chain is long: its last loops would repeat too much, or hold over `loop_bytes`."""
-    # A loop can't overwrite an argument, so no donation is a reason to tile.
-    cuts = choose_cuts(replace(graph, overwrites={}), most_bytes)
+    cuts = cuts_between_edges(graph, most_bytes)
     if not cuts.ops:
         return graph
     tiler, steps = _Tiler(graph, cuts, most_bytes), list[Op | TileLoop]()
@@ -61,14 +60,14 @@ class _Tiler:
     def __init__(self, graph: Graph, cuts: Cuts, most_bytes: int) -> None:
         self._old, self._cuts, self._most_bytes = graph, cuts.ops, most_bytes
         self._position = {op: position for position, op in enumerate(graph.ops)}
-        self._makers = {value: op for op in graph.ops for value in op.outputs}
+        self._makers = graph.makers
         self._readers: dict[Value, set[Op]] = defaultdict(set)
         for op in graph.ops:
             for value in op.inputs:
                 self._readers[value].add(op)
-        groups = group_into_nodes(graph)[1]
+        groups = fusion_groups(graph)[1]
         self._materialised = {value for group in groups for value in group.writes}
-        self._whole = cuts.whole | set(graph.results)
+        self._whole = cuts.whole
         self._tiled: set[Value] = set()
         """The values that exist only as tiles."""
         self.looped: set[Op] = set()

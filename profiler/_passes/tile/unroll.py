@@ -1,7 +1,7 @@
-"""Splits the operations on large values into pieces, so that those values never exist whole.
+"""Unrolls the operations on large values into tiles, so that those values never exist whole.
 
-Each piece is a value like any other, which the planner can drop, make again or offload. A large
-argument is fetched in parts, and a large result leaves in parts.
+Each tile is a value like any other, which the planner can drop, make again or offload. A large
+argument is fetched in slices, and a large result leaves in slices.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,57 +13,60 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._ir import CHEAP, Builder, Graph, Op, Operand, Part, Saving, Value, plus_zero
-from .axes import Cuts, choose_cuts
+from ..._ir import CHEAP, Builder, Graph, Op, Operand, Saving, Slice, Value, plus_zero
+from .axes import Cuts, choose_cuts, cuts_between_edges
 from .rule import TilingRule, with_item
 from .sweeps import in_sweeps
 
-# A piece that is still too large is split again, along another axis.
+# A tile that is still too large is tiled again, along another axis.
 _PASSES = 2
-_MOST_PIECES_OF_OPS = 12_000
+# Planning and compiling take time for each unrolled tile. Beyond these, only loops are tried.
 _MOST_UNROLLED = 16
-# Planning and compiling take time for each unrolled tile. Beyond this, only loops are tried.
 _MOST_GROWTH, _FEW_TILES = 2.5, 1000
+# No loop can take the place of slices.
+_MOST_TILES_FOR_SLICES = 12_000
 
 
 def unroll_tiles(graph: Graph, most_bytes: int) -> Graph:
-    """Aims at no value over that size. The graph itself, if that takes none or too many tiles."""
-    cuts = choose_cuts(replace(graph, overwrites={}), most_bytes)
+    """Aims at no value over that size, beside the arguments and the results.
+    The graph itself, if that takes none or too many tiles."""
+    cuts = cuts_between_edges(graph, most_bytes)
     if not 0 < max((cut.division.tiles for cut in cuts.ops.values()), default=0) <= _MOST_UNROLLED:
         return graph
     if cuts.tiles > _MOST_GROWTH * len(graph.ops) + _FEW_TILES:
         return graph
-    cuts = Cuts(cuts.ops, {}, frozenset(), cuts.whole.union(graph.results))
+    return _unrolled(graph, cuts)
+
+
+def slice_arguments(graph: Graph, most_bytes: int) -> Graph:
+    """As `unroll_tiles`, but large arguments and results are read and written in slices too.
+    The graph itself, if none is."""
+    if all(graph.sizes[value] <= most_bytes for value in (*graph.streamed, *graph.results)):
+        return graph
+    left = _MOST_TILES_FOR_SLICES
+    for _ in range(_PASSES):
+        cuts = choose_cuts(graph, most_bytes)
+        left -= cuts.tiles
+        if left < 0 or not cuts.ops or not (graph.slices or cuts.arguments or cuts.assembled):
+            break
+        graph = _unrolled(graph, cuts)
+    return graph
+
+
+def _unrolled(graph: Graph, cuts: Cuts) -> Graph:
     savings = [
         Saving("tile", graph.bytes_of(op.outputs), op)
         for op in cuts.ops
-        if op.name not in CHEAP and cuts.whole.isdisjoint(op.outputs)
+        if op.name not in CHEAP and not op.tile and cuts.whole.isdisjoint(op.outputs)
     ]
     try:
-        return Splitter(replace(graph, savings=(*graph.savings, *savings)), cuts).graph()
+        return _Unroller(replace(graph, savings=(*graph.savings, *savings)), cuts).graph()
     except _jax.ShardingTypeError:
         return graph
 
 
-def split(graph: Graph, piece_bytes: int) -> Graph | None:
-    """Aims at pieces of at most that size. None if that makes too many to plan."""
-    left = _MOST_PIECES_OF_OPS
-    if 2 * sum(graph.bytes_of(op.outputs) > piece_bytes for op in graph.ops) > left:
-        return None
-    for number in range(_PASSES):
-        cuts = choose_cuts(graph, piece_bytes)
-        left -= cuts.tiles
-        if left < 0 or not cuts.ops:
-            return graph if number or left >= 0 else None
-        try:
-            graph = Splitter(graph, cuts).graph()
-        except _jax.ShardingTypeError:
-            return graph if number else None
-    return graph
-
-
 @dataclass
-class _Pieces:
+class _Tiles:
     axis: int
     values: dict[range, Value] = field(default_factory=dict)
     stop: int = 0
@@ -73,26 +76,26 @@ class _Pieces:
         self.values[span], self.stop = value, span.stop
 
 
-class Splitter:
+class _Unroller:
     def __init__(self, graph: Graph, cuts: Cuts) -> None:
         self._old, self._cuts, self._builder = graph, cuts, Builder(graph)
-        self._pieces: dict[Value, _Pieces] = {}
+        self._tiles: dict[Value, _Tiles] = {}
         self._joined: set[Value] = set()
         self._taken: dict[tuple[Value, int, range], Operand] = {}  # in the present sweep
         self._traces: dict[Hashable, _jax.Jaxpr] = {}
-        self._parts, self._totals = dict(graph.parts), set(graph.totals)
+        self._slices, self._totals = dict(graph.slices), set(graph.totals)
 
     def graph(self) -> Graph:
         old, builder = self._old, self._builder
         for argument, (axis, division) in self._cuts.arguments.items():
-            self._pieces[argument] = pieces = _Pieces(axis)
+            self._tiles[argument] = tiles = _Tiles(axis)
             for span in division.spans(old.avals[argument].shape[axis]):
-                pieces.add(span, part := self._new_piece(argument, axis, span))
-                self._parts[part] = Part(argument, axis, span.start)
-        fetched = frozenset(self._parts).difference(old.parts)
+                tiles.add(span, own := self._new_tile(argument, axis, span))
+                self._slices[own] = Slice(argument, axis, span.start)
+        fetched = frozenset(self._slices).difference(old.slices)
 
         results = [value for value in old.results if value not in self._cuts.assembled]
-        overwrites = {new: old.overwrites[new] for new in results if new in old.overwrites}
+        aliases = {new: old.aliases[new] for new in results if new in old.aliases}
         for ops in in_sweeps(old, self._cuts.ops):
             if isinstance(ops, Op):
                 builder.ops.append(ops)
@@ -100,104 +103,102 @@ class Splitter:
                 self._sweep(ops)
             for op in [ops] if isinstance(ops, Op) else ops:
                 for result in filter(self._cuts.assembled.__contains__, op.outputs):
-                    results += self._leave_in_parts(op, result, overwrites)
-        arrays = {new: old.overwrites.get(new, new) for new in self._cuts.assembled}
+                    results += self._leave_in_slices(op, result, aliases)
+        arrays = {new: old.aliases.get(new, new) for new in self._cuts.assembled}
         return builder.finish(
             replace(
                 old,
                 results=tuple(results),
-                overwrites=overwrites,
+                aliases=aliases,
                 returned=tuple(arrays.get(value, value) for value in old.returned),
                 streamed=old.streamed | fetched,
-                parts=self._parts,
+                slices=self._slices,
                 totals=frozenset(self._totals),
             )
         )
 
     def _sweep(self, ops: list[Op]) -> None:
-        """In rounds. An operation whose window reaches into the next piece falls one behind."""
+        """In rounds. An operation whose window reaches into the next tile falls one behind."""
         cuts = {op: self._cuts.ops[op] for op in ops}
-        left = {op: division.spans(way.length)[::-1] for op, (way, division, _) in cuts.items()}
+        left = {op: division.spans(rule.length)[::-1] for op, (rule, division, _) in cuts.items()}
         totals: dict[Op, Operand] = {}
         for op, cut in cuts.items():
-            self._pieces |= {
-                v: _Pieces(axis) for v, axis in cut.rule.writes(op) if axis is not None
-            }
+            self._tiles |= {v: _Tiles(axis) for v, axis in cut.rule.writes(op) if axis is not None}
         self._taken.clear()
         rounds = 0
         while any(left.values()):
             rounds += 1
-            for op, (way, division, _) in cuts.items():
+            for op, (rule, division, _) in cuts.items():
                 spans = left[op]
-                while spans and spans[-1].start * division.tiles < rounds * way.length:
-                    if not self._is_ready(op, way, spans[-1]):
+                while spans and spans[-1].start * division.tiles < rounds * rule.length:
+                    if not self._is_ready(op, rule, spans[-1]):
                         break
                     first, span = len(self._builder.ops), spans.pop()
-                    self._make_piece(op, way, span, totals)
+                    self._make_tile(op, rule, span, totals)
                     for made in self._builder.ops[first:]:
-                        made.piece = op, span.start
-        for op, (way, division, _) in cuts.items():
-            if way.fold is lax.add and len(division.spans(way.length)) == way.length > 1:
+                        made.tile = op, span.start
+        for op, (rule, division, _) in cuts.items():
+            if rule.fold is lax.add and len(division.spans(rule.length)) == rule.length > 1:
                 # XLA takes a sum of one term for that term, and doesn't add it to a zero.
                 (totals[op],) = self._call(op, (plus_zero,), totals[op])
-            if way.totals:
+            if rule.totals:
                 self._define(op, op.outputs[0], self._typed_as(op, op.outputs[0], totals[op]))
             else:
                 self._join(op)
 
-    def _is_ready(self, op: Op, way: TilingRule, span: range) -> bool:
+    def _is_ready(self, op: Op, rule: TilingRule, span: range) -> bool:
         return all(
             axis is None
             or not needed
-            or not self._lies_in_pieces(operand, axis)
-            or needed.stop <= self._pieces[operand].stop  # type: ignore[index]
+            or not self._lies_in_tiles(operand, axis)
+            or needed.stop <= self._tiles[operand].stop  # type: ignore[index]
             for operand, axis, needed in zip(
-                op.operands, way.operands, way.tile(span).spans, strict=True
+                op.operands, rule.operands, rule.tile(span).spans, strict=True
             )
         )
 
-    def _make_piece(self, op: Op, way: TilingRule, span: range, totals: dict[Op, Operand]) -> None:
-        piece = way.tile(span)
+    def _make_tile(self, op: Op, rule: TilingRule, span: range, totals: dict[Op, Operand]) -> None:
+        tile = rule.tile(span)
         operands = [
             x if axis is None else self._take(op, x, axis, needed)  # type: ignore[arg-type]
-            for x, axis, needed in zip(op.operands, way.operands, piece.spans, strict=True)
+            for x, axis, needed in zip(op.operands, rule.operands, tile.spans, strict=True)
             if axis is None or needed
         ]
-        if op in totals and not way.fold:
+        if op in totals and not rule.fold:
             operands[0] = totals[op]
         outputs: Sequence[Operand]
-        if way.run:
+        if rule.run:
             outputs = self._call(
-                op, (way.run, piece.form), self._builder.index(span.start), *operands
+                op, (rule.run, tile.form), self._builder.index(span.start), *operands
             )
         else:
-            outputs = [self._new_piece(op.outputs[0], way.outputs[0] or 0, span)]
+            outputs = [self._new_tile(op.outputs[0], rule.outputs[0] or 0, span)]
             self._builder.ops.append(Op(op.equation, tuple(operands), tuple(outputs), op.callers))  # type: ignore[arg-type]
 
-        if not way.totals:
+        if not rule.totals:
             for value, made in zip(op.outputs, outputs, strict=True):
                 own = self._own(op, self._typed_as(op, value, made), operands)
-                self._pieces[value].add(span, own)
+                self._tiles[value].add(span, own)
                 if value in self._totals:
                     self._totals.add(own)
             return
-        if way.fold and op in totals:
-            outputs = self._call(op, (way.fold,), totals[op], *outputs)
+        if rule.fold and op in totals:
+            outputs = self._call(op, (rule.fold,), totals[op], *outputs)
         totals[op] = total = self._own(op, outputs[0], operands)
         self._totals.add(total)
 
     def _take(self, op: Op, value: Value, axis: int, span: range) -> Operand:
         if (key := (value, axis, span)) in self._taken:
             return self._taken[key]
-        if self._lies_in_pieces(value, axis):
+        if self._lies_in_tiles(value, axis):
             stretches: list[Operand] = []
-            for own, piece in self._pieces[value].values.items():
+            for own, tile in self._tiles[value].values.items():
                 start, stop = max(own.start, span.start), min(own.stop, span.stop)
                 if stop - start == len(own):
-                    stretches.append(piece)
+                    stretches.append(tile)
                 elif start < stop:
                     stretches += self._call(
-                        op, (_stretch, axis, start - own.start, stop - own.start), piece
+                        op, (_stretch, axis, start - own.start, stop - own.start), tile
                     )
             (taken,) = self._call(op, (_joined, axis), *stretches)
         elif len(span) == self._builder.avals[value].shape[axis]:
@@ -209,34 +210,34 @@ class Splitter:
         self._taken[key] = taken
         return taken
 
-    def _lies_in_pieces(self, value: Operand, axis: int) -> bool:
-        """Once it has been joined, its pieces would only be a second copy."""
-        pieces = self._pieces.get(value) if isinstance(value, Value) else None
-        return pieces is not None and pieces.axis == axis and value not in self._joined
+    def _lies_in_tiles(self, value: Operand, axis: int) -> bool:
+        """Once it has been joined, its tiles would only be a second copy."""
+        tiles = self._tiles.get(value) if isinstance(value, Value) else None
+        return tiles is not None and tiles.axis == axis and value not in self._joined
 
     def _join(self, op: Op) -> None:
         needed = [value for value in op.outputs if value in self._cuts.whole]
-        is_whole = (value not in self._pieces or value in self._joined for value in op.inputs)
+        is_whole = (value not in self._tiles or value in self._joined for value in op.inputs)
         if needed and op.name in CHEAP and all(is_whole):
             self._builder.ops.append(op)
         else:
             for value in needed:
-                pieces = self._pieces[value]
+                tiles = self._tiles[value]
                 self._define(
-                    op, value, self._call(op, (_joined, pieces.axis), *pieces.values.values())[0]
+                    op, value, self._call(op, (_joined, tiles.axis), *tiles.values.values())[0]
                 )
         self._joined.update(needed)
 
-    def _leave_in_parts(self, op: Op, result: Value, overwrites: dict[Value, Value]) -> list[Value]:
-        array = self._old.overwrites.get(result, result)
-        pieces, parts = self._pieces[array], []
-        for span, old in pieces.values.items():
-            taken = self._take(op, result, pieces.axis, span)
-            parts.append(part := self._own(op, taken, [result, *self._parts]))
-            self._parts[part] = Part(array, pieces.axis, span.start)
+    def _leave_in_slices(self, op: Op, result: Value, aliases: dict[Value, Value]) -> list[Value]:
+        array = self._old.aliases.get(result, result)
+        tiles, slices = self._tiles[array], []
+        for span, old in tiles.values.items():
+            taken = self._take(op, result, tiles.axis, span)
+            slices.append(own := self._own(op, taken, [result, *self._slices]))
+            self._slices[own] = Slice(array, tiles.axis, span.start)
             if array != result:
-                overwrites[part] = old
-        return parts
+                aliases[own] = old
+        return slices
 
     def _call(self, op: Op, code: tuple[Any, ...], *operands: Operand) -> list[Operand]:
         """`code` is a function and its first arguments. Its operations get the line of `op`."""
@@ -251,7 +252,7 @@ class Splitter:
             return made
         return self._call(op, (_jax.convert, wanted.dtype, wanted.weak_type), made)[0]
 
-    def _new_piece(self, value: Value, axis: int, span: range) -> Value:
+    def _new_tile(self, value: Value, axis: int, span: range) -> Value:
         aval = self._old.avals[value]
         return self._builder.new_value(aval.update(shape=with_item(aval.shape, axis, len(span))))
 
@@ -266,12 +267,12 @@ class Splitter:
         return value
 
 
-def _stretch(axis: int, start: int, stop: int, piece: jax.Array) -> jax.Array:
-    return lax.slice_in_dim(piece, start, stop, axis=axis)
+def _stretch(axis: int, start: int, stop: int, tile: jax.Array) -> jax.Array:
+    return lax.slice_in_dim(tile, start, stop, axis=axis)
 
 
-def _joined(axis: int, *pieces: jax.Array) -> jax.Array:
-    return lax.concatenate(pieces, axis)
+def _joined(axis: int, *tiles: jax.Array) -> jax.Array:
+    return lax.concatenate(tiles, axis)
 
 
 def _sliced(axis: int, length: int, whole: jax.Array, start: jax.Array) -> jax.Array:

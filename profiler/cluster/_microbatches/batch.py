@@ -6,7 +6,7 @@ from dataclasses import replace
 from ... import _jax
 from ..._ir import Builder, Graph, Op, Value, flatten, operations_run
 from ..._passes import select_among_branches
-from ...plan._loops import unroll
+from ..._passes.scans import unroll
 from .axes import BatchAxis
 from .errors import UnsplittableError
 from .flow import Flow
@@ -107,7 +107,7 @@ def _inlined(graph: Graph, loop: Op, output: Value | None) -> Graph | None:
         builder.ops += graph.ops[:at]
         select_among_branches(loop, builder)
     elif loop.name == "scan" and operations_run(loop.equation) <= _MOST_UNROLLED_OPS:
-        return unroll(graph, loop)
+        return unroll(graph, {loop})
     else:
         return None
     builder.ops += graph.ops[at + 1 :]

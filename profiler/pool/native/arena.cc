@@ -16,7 +16,7 @@ Arena::Arena(std::unique_ptr<Backing> backing)
       first_large_(addresses_.start + (backing_->memory == Memory::kFile
                                            ? 0
                                            : RoundDown(addresses_.size / 8, backing_->page))),
-      pages_(*backing_, leases_) {
+      pages_(*backing_) {
   {
     std::lock_guard lock(mutex_);
     if (size_t small = first_large_ - addresses_.start) small_holes_.Add({addresses_.start, small});
@@ -29,26 +29,13 @@ Arena::~Arena() { journal::Remove(*this); }
 
 size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   std::lock_guard lock(mutex_);
-  bool expecting = sharers_ || expecting_ == std::this_thread::get_id();
-  Expected* expected = expecting ? FindExpected(size) : nullptr;
-  size_t planned = expected ? expected->block.start : 0;
-  if (planned) planned += expected->taken * Padded(size);
-
   bool may_fit = size <= pages_.limit() && stats_.live + size <= ceiling && !is_parents_;
-  size_t address = may_fit ? Place(Padded(size), planned) : 0;
+  size_t address = may_fit ? Place(Padded(size)) : 0;
   if (!address) {
-    // XLA asks again after a refusal, so the expectation stands.
     ++stats_.refusals;
     return 0;
   }
   backing_->Acquire({address, Padded(size)}, stream);
-
-  if (expected) {
-    stats_.misplaced += planned && address != planned;
-    ++expected->taken;
-    if (sharers_) takers_.emplace_back(std::this_thread::get_id(), expected);
-  }
-  if (expecting) granted_.push_back({address, size});
   blocks_.Add({address, size, stream});
   ++stats_.allocations;
   stats_.live += size;
@@ -56,27 +43,7 @@ size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   return address;
 }
 
-// A device asks for its blocks in their order, and one thread may serve several devices in turn. So
-// it is the first of those of that size that this thread has had the least often.
-Arena::Expected* Arena::FindExpected(size_t size) {
-  Expected* found = nullptr;
-  size_t least = SIZE_MAX;
-  for (Expected& expected : expected_) {
-    if (expected.block.size != size || expected.taken >= std::max(sharers_, size_t{1})) continue;
-    std::pair<std::thread::id, const Expected*> own{std::this_thread::get_id(), &expected};
-    size_t had = std::count(takers_.begin(), takers_.end(), own);
-    if (!had) return &expected;
-    if (had < least) least = had, found = &expected;
-  }
-  return found;
-}
-
-size_t Arena::Place(size_t size, size_t planned) {
-  if (planned) {
-    if (auto hole = leased_holes_.Remove({planned, size})) {
-      return Hold(leased_holes_, *hole, {planned, size});
-    }
-  }
+size_t Arena::Place(size_t size) {
   bool is_small = size < kLeastLargeBlock;
   auto hole = is_small ? small_holes_.TakeFirstFit(size) : std::nullopt;
   RangeIndex& holes = hole ? small_holes_ : large_holes_;
@@ -118,17 +85,11 @@ bool Arena::Free(size_t address) {
     if (!other) break;
     if (!is_parents_) backing_->Release(block, other.mapped());
   }
-  Range hole = HolesAround(address).Add(block);
+  Range hole = (address < first_large_ ? small_holes_ : large_holes_).Add(block);
   pages_.Release(Intersection(pages_.Within(hole), pages_.TouchedBy(block)));
   stats_.live -= found->size;
   Note(Kind::kFree, {address, found->size});
   return true;
-}
-
-RangeIndex& Arena::HolesAround(size_t address) {
-  if (address < first_large_) return small_holes_;
-  auto lease = leases_.empty() ? std::nullopt : leases_.From(address);
-  return lease && lease->start <= address ? leased_holes_ : large_holes_;
 }
 
 bool Arena::UseOn(size_t address, Stream stream) {
@@ -197,53 +158,6 @@ std::vector<Block> Arena::LargestBlocks(size_t count) const {
 size_t Arena::Obtainable() const {
   std::lock_guard lock(mutex_);
   return pages_.reserved() + (is_parents_ ? 0 : backing_->Spare());
-}
-
-size_t Arena::Lease(size_t size, bool from_top) {
-  std::lock_guard lock(mutex_);
-  if (size > addresses_.size) return 0;
-  // Whole pages, so that each page is either in a lease or outside all of them.
-  size = RoundUp(Padded(size), backing_->page);
-  size_t enough = size + 2 * backing_->page;
-  auto hole = from_top ? large_holes_.LastFit(enough) : large_holes_.FirstFit(size);
-  if (hole && pages_.Within(*hole).size < size) hole = large_holes_.FirstFit(enough);
-  if (!hole) return 0;
-  Range pages = pages_.Within(*hole);
-  Range lease{from_top ? pages.end() - size : pages.start, size};
-  large_holes_.Remove(lease);
-  leases_.Add(lease);
-  leased_holes_.Add(lease);
-  return lease.start;
-}
-
-void Arena::EndLeases() {
-  std::lock_guard lock(mutex_);
-  for (Range hole : leased_holes_.Overlaps(addresses_)) large_holes_.Add(hole);
-  leases_.Clear();
-  leased_holes_.Clear();
-  expecting_ = {};
-  sharers_ = 0;
-  expected_.clear();
-  takers_.clear();
-}
-
-void Arena::ShareExpectations(size_t devices) {
-  std::lock_guard lock(mutex_);
-  sharers_ = devices;
-}
-
-void Arena::Expect(const std::vector<Range>& blocks) {
-  std::lock_guard lock(mutex_);
-  expecting_ = std::this_thread::get_id();
-  expected_.clear();
-  for (Range block : blocks) expected_.push_back({block});
-  takers_.clear();
-  granted_.clear();
-}
-
-std::vector<Range> Arena::Granted() const {
-  std::lock_guard lock(mutex_);
-  return granted_;
 }
 
 size_t Arena::OpenWatch() {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <thread>
 #include <unordered_map>
 
 #include "block_table.h"
@@ -23,7 +22,6 @@ struct Stats {
   size_t held;          // pages that live blocks touch, which no trim can give back
   size_t largest_free;  // the largest request that the limit has room for
   size_t allocations, refusals;
-  size_t misplaced;  // expected blocks whose address was taken
   size_t limit, page;
   size_t blocks;
 };
@@ -59,18 +57,6 @@ class Arena {
   // In the child of a fork, if the memory is still the parent's. The arena then leaves it alone.
   bool IsParents() const { return is_parents_; }
 
-  // Sets addresses aside for expected blocks: first fit passes over them until EndLeases, which
-  // leaves the blocks that are still there alive. Returns 0 if no hole is large enough.
-  size_t Lease(size_t size, bool from_top);
-  void EndLeases();
-  // The calling thread's next request for each of these sizes goes to the address beside it.
-  void Expect(const std::vector<Range>& blocks);
-  // XLA launches on several devices from threads of its own. Until EndLeases, any thread's request
-  // counts, and each expected block is that many, one after the other.
-  void ShareExpectations(size_t devices);
-  // The blocks that were got since Expect by the threads that it is for, in order.
-  std::vector<Range> Granted() const;
-
   // A watch keeps the most bytes that have been live since it was opened.
   size_t OpenWatch();
   size_t ReadWatch(size_t id, bool close);
@@ -86,16 +72,9 @@ class Arena {
   void JournalInUse() const;
 
  private:
-  struct Expected {
-    Range block;
-    size_t taken = 0;
-  };
-
-  Expected* FindExpected(size_t size);
-  size_t Place(size_t size, size_t planned);
+  size_t Place(size_t size);
   size_t Hold(RangeIndex& holes, Range hole, Range block);
   size_t TakeFromHeldPage(size_t size);
-  RangeIndex& HolesAround(size_t address);
   void Note(Kind kind, Range block);
   void Journal(Kind kind, Range range) const;
 
@@ -103,18 +82,11 @@ class Arena {
   const Range addresses_;
   const size_t first_large_;  // address
 
-  RangeIndex small_holes_, large_holes_;  // outside the leases
-  RangeIndex leases_, leased_holes_;
+  RangeIndex small_holes_, large_holes_;
   Pages pages_;
   BlockTable blocks_;
   std::unordered_multimap<size_t, Stream> other_streams_;  // of blocks, by address
   Stats stats_{};
-
-  std::thread::id expecting_;
-  size_t sharers_ = 0;
-  std::vector<Expected> expected_;
-  std::vector<std::pair<std::thread::id, const Expected*>> takers_;  // if it is shared
-  std::vector<Range> granted_;
 
   std::map<size_t, size_t> watches_;
   size_t next_watch_ = 0;

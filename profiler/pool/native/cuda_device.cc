@@ -114,16 +114,17 @@ void Device::SetLasts(Handle stream, bool lasts) {
   on_host_.order.SetLasts(stream, lasts);
 }
 
-Result Device::StartCopy(Handle stream, bool to_host, size_t device_address, size_t host_address,
-                         size_t size, Handle* ticket) {
+Result Device::StartCopy(Handle stream, bool to_host, size_t device_address, Strided on_host,
+                         Handle* ticket) {
   InContext in(context_);
   Handle lane = lanes_[to_host];
   if (Result result = driver().EventCreate(ticket, kUntimed)) return result;
   Result result = driver().EventRecord(*ticket, stream);
   if (!result) result = driver().StreamWaitEvent(lane, *ticket, 0);
-  if (!result) {
-    result = to_host ? Copy(host_address, device_address, size, lane)
-                     : Copy(device_address, host_address, size, lane);
+  for (size_t run = 0; !result && run < on_host.count; ++run) {
+    size_t host = on_host.address + run * on_host.stride;
+    size_t device = device_address + run * on_host.size;
+    result = Copy(to_host ? host : device, to_host ? device : host, on_host.size, lane);
   }
   if (!result) result = driver().EventRecord(*ticket, lane);
   if (result) {
@@ -133,9 +134,9 @@ Result Device::StartCopy(Handle stream, bool to_host, size_t device_address, siz
   return result;
 }
 
-Result Device::Fence(Handle stream, Handle ticket) {
+Result Device::Fence(Handle stream, Handle ticket, uint64_t row) {
   InContext in(context_);
-  Result result = waits_.Wait(stream, ticket);
+  Result result = waits_.Wait(stream, ticket, row);
   driver().EventDestroy(ticket);
   return result;
 }

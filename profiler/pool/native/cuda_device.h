@@ -9,6 +9,11 @@
 
 namespace shoehorn::cuda {
 
+// So many runs of bytes on the host, which lie end to end on the device.
+struct Strided {
+  size_t address, size, count, stride;
+};
+
 class Device {
  public:
   static constexpr int kMost = 64;
@@ -29,10 +34,11 @@ class Device {
   void SetLasts(Handle stream, bool lasts);
 
   // The copy starts after all that is on the stream now. The host doesn't wait.
-  Result StartCopy(Handle stream, bool to_host, size_t device_address, size_t host_address,
-                   size_t size, Handle* ticket);
-  // What goes on the stream from now on runs after the copy. Uses the ticket up.
-  Result Fence(Handle stream, Handle ticket);
+  Result StartCopy(Handle stream, bool to_host, size_t device_address, Strided on_host,
+                   Handle* ticket);
+  // What goes on the stream from now on runs after the copy. Uses the ticket up. The journal notes
+  // the wait for that row of the step's plan.
+  Result Fence(Handle stream, Handle ticket, uint64_t row);
   // The host waits for the compute stream and for all copies.
   Result Synchronize();
   // The journal gets the time of every fence so far.

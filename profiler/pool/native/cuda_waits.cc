@@ -10,7 +10,7 @@ constexpr float kLeastMilliseconds = 0.02;
 
 }  // namespace
 
-Result WaitTimer::Wait(Handle stream, Handle awaited) {
+Result WaitTimer::Wait(Handle stream, Handle awaited, uint64_t row) {
   if (!journal::TimesWaits() || driver().EventQuery(awaited) != kNotReady) {
     return driver().StreamWaitEvent(stream, awaited, 0);
   }
@@ -19,6 +19,7 @@ Result WaitTimer::Wait(Handle stream, Handle awaited) {
     NoteOldest();
   }
   Pending& timed = pending_.emplace_back(Pending{journal::Now(Kind::kWait)});
+  timed.wait.block = row;
   driver().EventCreate(&timed.before, 0);
   driver().EventCreate(&timed.after, 0);
   driver().EventRecord(timed.before, stream);

@@ -13,7 +13,7 @@ namespace shoehorn::cuda {
 class WaitTimer {
  public:
   // As StreamWaitEvent. The journal gets the time later, once the stream has got past it.
-  Result Wait(Handle stream, Handle awaited);
+  Result Wait(Handle stream, Handle awaited, uint64_t row);
   // Waits for the stream to get past them all.
   void Finish();
 

@@ -1,11 +1,11 @@
 // What `_library.py` calls through ctypes beside `shoehorn.h`. Nothing here takes the GIL.
+#include <cstring>
+
 #include "cpu_seam.h"
 #include "cuda_device.h"
 #include "cuda_seam.h"
 #include "export.h"
 #include "journal.h"
-#include "placement.h"
-#include "stacking.h"
 #include "xla_requests.h"
 
 using namespace shoehorn;
@@ -22,33 +22,6 @@ EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, ThreadTest is_users
 EXPORT void shoehorn_details(Tier* tier, Stats* out) { *out = tier->GetStats(); }
 EXPORT size_t shoehorn_capacity(Tier* tier) { return tier->available(); }
 EXPORT size_t shoehorn_obtainable(Tier* tier) { return tier->Obtainable(); }
-
-EXPORT size_t shoehorn_lease(Tier* tier, size_t size, bool from_top) {
-  return tier->Lease(size, from_top);
-}
-EXPORT void shoehorn_end_leases(Tier* tier) { tier->EndLeases(); }
-EXPORT void shoehorn_expect(Tier* tier, const Range* blocks, size_t count, uint32_t site) {
-  if (site) journal::Advance(site);
-  tier->Expect({blocks, blocks + count});
-}
-EXPORT void shoehorn_share_expectations(Tier* tier, size_t devices) {
-  tier->ShareExpectations(devices);
-}
-// Returns how many there are, and writes as many as there is room for.
-EXPORT size_t shoehorn_granted(Tier* tier, Range* out, size_t room) {
-  auto blocks = tier->Granted();
-  std::copy_n(blocks.begin(), std::min(room, blocks.size()), out);
-  return blocks.size();
-}
-
-EXPORT void shoehorn_first_fit(const Lifetime* blocks, size_t count, int64_t border,
-                               int64_t* offsets) {
-  PlaceFirstFit(blocks, count, border, offsets);
-}
-EXPORT bool shoehorn_stack(const Lifetime* blocks, size_t count, int64_t border, int64_t top,
-                           int64_t effort, int64_t* offsets) {
-  return Stack(blocks, count, border, top, effort, offsets);
-}
 
 EXPORT size_t shoehorn_open_watch(Tier* tier) { return tier->OpenWatch(); }
 EXPORT size_t shoehorn_read_watch(Tier* tier, size_t id, bool close) {
@@ -73,7 +46,6 @@ EXPORT int shoehorn_close_tape(Tape* tape) {
 }
 EXPORT uint32_t shoehorn_enter(uint32_t site) { return journal::Enter(site); }
 EXPORT void shoehorn_leave(uint32_t call, uint32_t site) { journal::Leave(call, site); }
-EXPORT void shoehorn_advance(uint32_t site) { journal::Advance(site); }
 EXPORT void shoehorn_note_argument(Tier* tier, size_t address, uint32_t site, size_t argument,
                                    bool is_final) {
   journal::NoteArgument(tier->number(), address, site, argument, is_final);
@@ -82,13 +54,6 @@ EXPORT void shoehorn_note_argument(Tier* tier, size_t address, uint32_t site, si
 EXPORT void shoehorn_time_waits(bool times_waits) {
   journal::SetTimesWaits(times_waits);
   if (times_waits) journal::NoteWait(journal::Now(Kind::kWait), 0);
-}
-// It has just ended.
-EXPORT void shoehorn_note_wait(uint64_t nanoseconds) {
-  if (!journal::TimesWaits()) return;
-  Event wait = journal::Now(Kind::kWait);
-  wait.time -= nanoseconds;
-  journal::NoteWait(wait, nanoseconds);
 }
 EXPORT void shoehorn_sample() {
   journal::Sample();
@@ -100,22 +65,11 @@ EXPORT bool shoehorn_hook_cpu(const char* jaxlib, Tier* tier, size_t proof_size)
 }
 
 EXPORT bool shoehorn_hook_cuda(const char* plugin) { return cuda_seam::Install(plugin); }
-// Null unless XLA has allocated on that GPU.
-EXPORT void* shoehorn_cuda_stream(int ordinal) {
-  cuda::Device* device = cuda::Device::Find(ordinal);
-  return device ? device->compute.load() : nullptr;
-}
-EXPORT int shoehorn_cuda_copy(Tier* tier, bool to_host, size_t device_address, size_t host_address,
-                              size_t size, cuda::Handle* ticket) {
-  cuda::Device* gpu = tier->gpu;
-  return gpu->StartCopy(gpu->compute, to_host, device_address, host_address, size, ticket);
-}
-EXPORT int shoehorn_cuda_fence(Tier* tier, cuda::Handle ticket) {
-  return tier->gpu->Fence(tier->gpu->compute, ticket);
-}
-EXPORT int shoehorn_cuda_synchronize(Tier* tier) { return tier->gpu->Synchronize(); }
 
-EXPORT int shoehorn_file_move(Tier* tier, bool to_file, size_t host_address, size_t offset,
-                              size_t size) {
-  return MoveInFile(*tier, to_file, host_address, offset, size);
+// Between ordinary memory and a block of pinned memory or of a file, on which no work is pending.
+EXPORT int shoehorn_move(Tier* tier, bool to_tier, void* memory, size_t address, size_t size) {
+  if (tier->file) return MoveInFile(*tier, to_tier, size_t(memory), address, size);
+  void* block = reinterpret_cast<void*>(address);
+  memcpy(to_tier ? block : memory, to_tier ? memory : block, size);
+  return 0;
 }

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <chrono>
 #include <list>
+#include <thread>
 
 #include "arena.h"
 #include "tape.h"
@@ -199,13 +200,6 @@ void Leave(uint32_t number, uint32_t site) {
   // An interrupt may have kept the thread from leaving a later call.
   auto is_own = [thread = call->thread](const Call& other) { return other.thread == thread; };
   calls.erase(std::remove_if(call, calls.end(), is_own), calls.end());
-}
-
-void Advance(uint32_t site) {
-  thread_local uint32_t open_call = 0, open_site = 0;
-  if (open_call) Leave(open_call, open_site);
-  open_call = site ? Enter(site) : 0;
-  open_site = site;
 }
 
 Event Now(Kind kind) {

@@ -27,8 +27,6 @@ int Close(Tape* tape);
 uint32_t Enter(uint32_t site);
 // The call's blocks get this site, since only now is it certain which executable ran.
 void Leave(uint32_t call, uint32_t site);
-// Leaves the call that this thread last advanced to, and enters one at the site unless that is 0.
-void Advance(uint32_t site);
 // The time, the site and the call of something that happens now on this thread.
 Event Now(Kind kind);
 

@@ -2,11 +2,8 @@
 
 namespace shoehorn {
 
-Pages::Pages(Backing& backing, const RangeIndex& leases)
-    : backing_(backing),
-      leases_(leases),
-      page_(backing.page),
-      limit_(RoundDown(backing.available, page_)) {}
+Pages::Pages(Backing& backing)
+    : backing_(backing), page_(backing.page), limit_(RoundDown(backing.available, page_)) {}
 
 bool Pages::Hold(Range pages) {
   if (!pages.size) return true;
@@ -52,18 +49,8 @@ size_t Pages::Reclaim(size_t wanted) {
   if (idle_.empty()) return 0;
   backing_.Settle();
   size_t reclaimed = 0;
-  for (Range range : leases_.Gaps(backing_.addresses)) {
-    reclaimed += ReclaimIn(range, wanted - reclaimed);
-  }
-  return reclaimed + ReclaimIn(backing_.addresses, wanted - reclaimed);
-}
-
-size_t Pages::ReclaimIn(Range range, size_t wanted) {
-  size_t reclaimed = 0;
-  while (reclaimed < wanted) {
-    auto idle = idle_.From(range.start);
-    Range pages = idle ? Intersection(*idle, range) : Range{};
-    if (!pages.size) break;
+  while (reclaimed < wanted && !idle_.empty()) {
+    Range pages = *idle_.From(backing_.addresses.start);
     // From the end, since first fit comes back to the start of a hole.
     size_t size = std::min(pages.size, wanted - reclaimed);
     pages = {pages.end() - size, size};

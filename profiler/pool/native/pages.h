@@ -10,8 +10,7 @@ namespace shoehorn {
 
 class Pages {
  public:
-  // Idle pages within `leases` are the last to go.
-  Pages(Backing& backing, const RangeIndex& leases);
+  explicit Pages(Backing& backing);
 
   // Holding fails if the limit or the system has no room. The range may be empty.
   bool Hold(Range pages);
@@ -29,10 +28,8 @@ class Pages {
 
  private:
   bool Commit(Range pages);
-  size_t ReclaimIn(Range range, size_t wanted);
 
   Backing& backing_;
-  const RangeIndex& leases_;
   const size_t page_;
   RangeIndex idle_;
   size_t held_ = 0, reserved_ = 0, limit_;

@@ -49,20 +49,10 @@ void RangeIndex::Clear() {
 
 std::optional<Range> RangeIndex::TakeFirstFit(size_t size) {
   Path path;
-  if (!SeekFit(size, false, path)) return std::nullopt;
+  if (!SeekFit(size, path)) return std::nullopt;
   Range member = path.member();
   Cut(path, {member.start, size});
   return member;
-}
-
-std::optional<Range> RangeIndex::FirstFit(size_t size) const {
-  Path path;
-  return SeekFit(size, false, path) ? std::optional(path.member()) : std::nullopt;
-}
-
-std::optional<Range> RangeIndex::LastFit(size_t size) const {
-  Path path;
-  return SeekFit(size, true, path) ? std::optional(path.member()) : std::nullopt;
 }
 
 std::optional<Range> RangeIndex::From(size_t address) const {
@@ -117,12 +107,12 @@ void RangeIndex::Seek(size_t address, Path& path) const {
   }
 }
 
-bool RangeIndex::SeekFit(size_t size, bool last, Path& path) const {
+bool RangeIndex::SeekFit(size_t size, Path& path) const {
   Node* node = root_;
   for (int level = height_;; --level) {
-    int step = last ? -1 : 1, slot = last ? node->count - 1 : 0, end = last ? -1 : node->count;
-    while (slot != end && node->entries[slot].size < size) slot += step;
-    if (slot == end) return false;
+    int slot = 0;
+    while (slot < node->count && node->entries[slot].size < size) ++slot;
+    if (slot == node->count) return false;
     path.nodes[level] = node;
     path.slots[level] = slot;
     if (!level) return true;

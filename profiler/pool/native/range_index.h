@@ -43,8 +43,6 @@ class RangeIndex {
   // Takes `size` bytes from the start of the first fit, and returns what that member was.
   std::optional<Range> TakeFirstFit(size_t size);
 
-  std::optional<Range> FirstFit(size_t size) const;
-  std::optional<Range> LastFit(size_t size) const;
   // The first member that ends after `address`.
   std::optional<Range> From(size_t address) const;
   // The parts of `range` that are in the index, and those that aren't.
@@ -77,7 +75,7 @@ class RangeIndex {
   static void Delete(Node* node, int level);
   // To the last member that starts at or before `address`.
   void Seek(size_t address, Path& path) const;
-  bool SeekFit(size_t size, bool last, Path& path) const;
+  bool SeekFit(size_t size, Path& path) const;
   bool Advance(Path& path) const;
   void Refresh(const Path& path, int level);
   void Set(const Path& path, Range range);

@@ -1,6 +1,8 @@
 // Offload and prefetch, as calls that XLA makes while it runs a program. `_ir/transfers.py` emits
 // them. Each run on each device has its own slots, and a slot is a stack of host blocks, so that a
 // loop can offload in every iteration and its gradient can take the blocks back in reverse.
+// Streamed arguments have blocks already, which Python binds to their numbers for one run.
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -8,6 +10,7 @@
 
 #include "cuda_device.h"
 #include "export.h"
+#include "journal.h"
 #include "xla_ffi.h"
 
 using namespace shoehorn;
@@ -17,9 +20,15 @@ namespace {
 enum Move : int64_t { kOffload = 1, kRelease, kPrefetch, kAwait };
 
 struct HostBlock {
+  Tier* tier;  // null for ordinary memory
   size_t address;
+  bool is_argument = false;
   size_t device_address = 0;  // of the copy in flight
   cuda::Handle ticket = nullptr;
+
+  void Free() const {
+    if (!is_argument) tier->Free(address);
+  }
 };
 
 struct Slot {
@@ -29,7 +38,7 @@ struct Slot {
   std::vector<HostBlock> blocks = {};
 
   void FreeBlocks() {
-    for (HostBlock& block : blocks) tier->Free(block.address);
+    for (HostBlock& block : blocks) block.Free();
   }
 };
 
@@ -45,6 +54,7 @@ struct SlotKey {
 // It is never destroyed, since XLA's threads may outlive the static destructors.
 std::mutex slots_mutex;
 auto& slots = *new std::map<SlotKey, Slot>;
+auto& arguments = *new std::map<std::pair<int64_t, int64_t>, HostBlock>;  // by device and number
 std::atomic<Tier*> spill_file;
 
 struct Failure {
@@ -79,42 +89,67 @@ void CloseSlot(SlotKey key) {
   slots.extract(key).mapped().FreeBlocks();
 }
 
+std::optional<HostBlock> BoundArgument(int64_t device, int64_t number) {
+  std::lock_guard lock(slots_mutex);
+  auto found = arguments.find({device, number});
+  return found == arguments.end() ? std::nullopt : std::optional(found->second);
+}
+
 struct Transfer {
   // The attributes, in the order of their names.
-  int64_t bytes, frees, is_optional, move, slot;
+  int64_t argument, bytes, count, frees, is_optional, move, offset, row, slot, stride;
+  int64_t device = 0;
   size_t device_address = 0;
   cuda::Handle stream = nullptr;
 
-  Failure Start(Tier& tier, HostBlock& block) const {
+  Failure Start(cuda::Device* gpu, HostBlock& block) const {
     block.device_address = device_address;
-    if (tier.gpu) {
-      return FromCuda(tier.gpu->StartCopy(stream, move == kOffload, device_address, block.address,
-                                          bytes, &block.ticket));
-    }
-    // A thread of its own would only take a core from the computation.
-    int error = MoveInFile(tier, move == kOffload, device_address, block.address, bytes);
-    return error ? Internal(shoehorn_last_error()) : Failure{};
+    cuda::Strided on_host{block.address + offset, size_t(bytes), size_t(count), size_t(stride)};
+    if (!gpu) return CopyNow(block.tier, on_host);
+    return FromCuda(
+        gpu->StartCopy(stream, move == kOffload, device_address, on_host, &block.ticket));
   }
 
-  Failure Finish(Tier& tier, HostBlock& block) const {
-    Failure failure = FromCuda(tier.gpu ? tier.gpu->Fence(stream, block.ticket) : 0);
+  // On the CPU, a thread of its own would only take a core from the computation.
+  Failure CopyNow(Tier* file, cuda::Strided on_host) const {
+    Event wait = journal::Now(Kind::kWait);
+    for (size_t run = 0; run < on_host.count; ++run) {
+      size_t host = on_host.address + run * on_host.stride, own = device_address + run * bytes;
+      if (!file) {
+        memcpy(reinterpret_cast<void*>(own), reinterpret_cast<void*>(host), bytes);
+      } else if (MoveInFile(*file, move == kOffload, own, host, bytes)) {
+        return Internal(shoehorn_last_error());
+      }
+    }
+    wait.block = row;
+    if (journal::TimesWaits()) journal::NoteWait(wait, journal::Now(Kind::kWait).time - wait.time);
+    return {};
+  }
+
+  Failure Finish(cuda::Device* gpu, HostBlock& block) const {
+    Failure failure = FromCuda(gpu ? gpu->Fence(stream, block.ticket, row) : 0);
     if (failure.code || block.device_address == device_address) return failure;
     return Internal("XLA moved a buffer while Shoehorn was copying it.");
   }
 
   Failure Perform(Tier& tier, std::vector<HostBlock>& blocks) const {
-    if (move == kOffload) {
+    bool is_start = move == kOffload || move == kPrefetch;
+    if (is_start && argument >= 0) {
+      std::optional<HostBlock> bound = BoundArgument(device, argument);
+      if (!bound) return Internal("A step that streams its arguments was run without them.");
+      blocks.push_back(*bound);
+    } else if (move == kOffload) {
       size_t address = shoehorn_allocate(&tier, bytes, stream);
       if (!address) return {ffi::NewError::kResourceExhausted, shoehorn_last_error()};
-      blocks.push_back({address});
+      blocks.push_back({&tier, address});
     }
     if (blocks.empty()) {
       return is_optional ? Failure{} : Internal("A value was prefetched, but never offloaded.");
     }
-    if (move == kOffload || move == kPrefetch) return Start(tier, blocks.back());
-    Failure failure = Finish(tier, blocks.back());
-    if (frees) {
-      tier.Free(blocks.back().address);
+    if (is_start) return Start(tier.gpu, blocks.back());
+    Failure failure = Finish(tier.gpu, blocks.back());
+    if (frees || argument >= 0) {
+      blocks.back().Free();
       blocks.pop_back();
     }
     return failure;
@@ -132,12 +167,14 @@ Failure Handle(const ffi::Call& call, bool on_gpu) {
   auto attribute = [&](int number) {
     return *static_cast<int64_t*>(call.attributes.values[number]->value);
   };
-  Transfer transfer{attribute(0), attribute(1), attribute(2), attribute(3), attribute(4)};
+  Transfer transfer{attribute(0), attribute(1), attribute(2), attribute(3), attribute(4),
+                    attribute(5), attribute(6), attribute(7), attribute(8), attribute(9)};
   const ffi::Buffers& buffers = transfer.move == kPrefetch ? call.results : call.operands;
   transfer.device_address = size_t(buffers.buffers[1]->data);
 
   if (on_gpu) transfer.stream = Ask(call, call.api->stream);
-  SlotKey key{Ask(call, call.api->run), Ask(call, call.api->device), transfer.slot};
+  transfer.device = Ask(call, call.api->device);
+  SlotKey key{Ask(call, call.api->run), transfer.device, transfer.slot};
   Tier* tier = on_gpu ? shoehorn_open_pinned(key.device) : spill_file.load();
   if (!tier) return Internal("There is no tier to offload to.");
 
@@ -168,3 +205,13 @@ EXPORT ffi::Error* shoehorn_transfer_cpu(ffi::Call* call) { return Serve(*call, 
 EXPORT ffi::Error* shoehorn_transfer_cuda(ffi::Call* call) { return Serve(*call, true); }
 // It must stay open for as long as a program may run.
 EXPORT void shoehorn_set_spill_file(Tier* tier) { spill_file = tier; }
+
+// Without a tier it lies in ordinary memory, and is only read. Steps that bind any take turns.
+EXPORT void shoehorn_bind_argument(int64_t device, int64_t number, Tier* tier, size_t address) {
+  std::lock_guard lock(slots_mutex);
+  arguments[{device, number}] = {tier, address, true};
+}
+EXPORT void shoehorn_unbind_arguments() {
+  std::lock_guard lock(slots_mutex);
+  arguments.clear();
+}

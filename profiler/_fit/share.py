@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .._sizes import Share
-from ._peers import Peers
+from .peers import Peers
 
 SHORT_CALL_FIRST = (
     "A share is of the largest need so far. If larger batches follow this one, first call "
@@ -26,6 +26,8 @@ class RisingShare:
     def now(self, peers: Peers) -> Share:
         return self._shares.get(peers.processes, self._first)
 
-    def give(self, peers: Peers, size: int) -> None:
-        """The peers have agreed on that size, which came from `now`."""
+    def give(self, peers: Peers, size: int) -> bool:
+        """The peers have agreed on that size, which came from `now`. Says whether it is a rise."""
+        before = self.now(peers).least
         self._shares[peers.processes] = replace(self._first, least=size)
+        return 0 < before < size

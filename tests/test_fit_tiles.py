@@ -4,30 +4,31 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import large_steps
 import numpy as np
 import optax
 import pytest
-import split_steps
-from split_steps import CLIPPED_ADAM, SCALE, normal
+from graphs import graph_of, replay
+from large_steps import CLIPPED_ADAM, SCALE, normal
+from recordings import all_labels, opened
 from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
-from test_planner import Estimates, graph_of, replay
-from tilings import results_of
+from tilings import results_of, unrolled
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
-from shoehorn.profiler._passes.simplify import open_branches
-from shoehorn.profiler._passes.tile.unroll import split
-from shoehorn.profiler.plan._planner import Planner
+from shoehorn.profiler._ir import HARDWARE
+from shoehorn.profiler._passes import Planner
+from shoehorn.profiler._passes.simplify import inline_branches
 
 MIB = SCALE << 20
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_random_graph_in_pieces_gives_the_same_results(seed):
+def test_a_random_graph_in_tiles_gives_the_same_results(seed):
     step, arguments = random_step(seed)
     graph = graph_of(step, arguments, (0,) if seed % 3 else ())
-    pieces = split(graph, ROWS * WIDTH * 2)
-    assert len(pieces.ops) > 1.5 * len(graph.ops)
-    actual = jax.jit(lambda *tree: results_of(pieces, jax.tree.leaves(tree)))(*arguments())
+    tiles = unrolled(graph, ROWS * WIDTH * 2)
+    assert len(tiles.ops) > 1.5 * len(graph.ops)
+    actual = jax.jit(lambda *tree: results_of(tiles, jax.tree.leaves(tree)))(*arguments())
     assert_same(actual, jax.tree.leaves(jax.jit(step)(*arguments())))
 
 
@@ -42,19 +43,19 @@ def test_a_random_graph_in_pieces_gives_the_same_results(seed):
     ],
 )
 def test_no_large_value_exists_whole(name, streams):
-    graph = graph_of(*getattr(split_steps, name)(scale=1), (0,))
+    graph = graph_of(*getattr(large_steps, name)(scale=1), (0,))
     large = frozenset(value for value in graph.arguments if graph.sizes[value] > 1 << 20)
-    pieces = split(replace(graph, streamed=large if streams else frozenset()), 1 << 20)
+    tiles = unrolled(replace(graph, streamed=large if streams else frozenset()), 1 << 20)
     assert max(graph.sizes) > 7 << 20
-    assert max(pieces.sizes[v] for op in pieces.ops for v in op.inputs + op.outputs) < 1.2 * 2**20
+    assert max(tiles.sizes[v] for op in tiles.ops for v in op.inputs + op.outputs) < 1.2 * 2**20
 
 
 def test_logits_are_made_once_and_never_leave_the_device():
-    graph = graph_of(*split_steps.language_model(scale=1), (0,))
-    layout = Planner(graph, "auto", Estimates()).lay_out(8 << 20)
-    replay(layout)
-    assert layout.extent <= 8 << 20 < max(graph.sizes)
-    assert (layout.recomputed_ops, layout.offloaded) == (0, [])
+    graph = graph_of(*large_steps.language_model(scale=1), (0,))
+    candidate = Planner(HARDWARE["cpu"], "auto", 2**40).plan(graph, graph.given_bytes + (8 << 20))
+    replay(candidate)
+    assert candidate.peak_bytes <= 8 << 20 < max(graph.sizes)
+    assert {saving.how for saving in candidate.savings} == {"tile"}
 
 
 @pytest.mark.parametrize("batch", [8, 11, 12])
@@ -63,47 +64,47 @@ def test_shifted_and_flattened_logits_are_cut_between_sequences(batch):
         logits = (x @ words)[:, :-1].reshape(-1, 512)
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:].ravel()).mean()
 
-    arguments = normal(4, 512), normal(batch, 100, 4), split_steps.integers(512, batch, 100)
+    arguments = normal(4, 512), normal(batch, 100, 4), large_steps.integers(512, batch, 100)
     graph = graph_of(jax.grad(loss), lambda: arguments, ())
-    pieces = split(graph, max(graph.sizes) // 4 + 1)
-    joined = (op.outputs[0] for op in pieces.ops if op.name == "concatenate")
-    assert max((pieces.sizes[value] for value in joined), default=0) < 4 * 512 * 99
-    assert 4 * max(pieces.bytes_of(op.outputs) for op in pieces.ops) <= max(graph.sizes)
-    assert_same(results_of(pieces, arguments), results_of(graph, arguments))
+    tiles = unrolled(graph, max(graph.sizes) // 4 + 1)
+    joined = (op.outputs[0] for op in tiles.ops if op.name == "concatenate")
+    assert max((tiles.sizes[value] for value in joined), default=0) < 4 * 512 * 99
+    assert 4 * max(tiles.bytes_of(op.outputs) for op in tiles.ops) <= max(graph.sizes)
+    assert_same(results_of(tiles, arguments), results_of(graph, arguments))
 
 
-def test_pieces_are_not_cut_where_whole_operations_have_room():
-    graph = graph_of(*split_steps.language_model(scale=1), (0,))
-    assert not Planner(graph, "auto", Estimates()).lay_out(8 * max(graph.sizes)).piece_bytes
-    assert not Planner(graph, "none", Estimates()).lay_out(8 << 20).piece_bytes
+def test_nothing_is_tiled_where_whole_operations_fit_or_the_policy_forbids_it():
+    graph = graph_of(*large_steps.language_model(scale=1), (0,))
+    assert Planner(HARDWARE["cpu"], "auto", 0).plan(graph, 8 * max(graph.sizes)).is_unchanged
+    assert not Planner(HARDWARE["cpu"], "none", 0).plan(graph, graph.given_bytes + (8 << 20))
 
 
-def test_a_piece_that_is_still_too_large_is_split_along_another_axis():
+def test_a_tile_that_is_still_too_large_is_tiled_along_another_axis():
     x = normal(3, 3, 3)
     graph = graph_of(lambda x: jnp.cumsum(jnp.tensordot(x, x, 1), 3).max(), lambda: (x,), ())
-    pieces = split(graph, 4 * 9)
-    made = (pieces.sizes[v] for op in pieces.ops if op.name == "cumsum" for v in op.outputs)
+    tiles = unrolled(graph, 4 * 9)
+    made = (tiles.sizes[v] for op in tiles.ops if op.name == "cumsum" for v in op.outputs)
     assert max(made) <= 4 * 9 < max(graph.sizes) / 3
-    assert_same(results_of(pieces, [x]), results_of(graph, [x]))
+    assert_same(results_of(tiles, [x]), results_of(graph, [x]))
 
 
 @pytest.mark.parametrize(("name", "budget"), [("language_model", 7), ("attention", 7)])
 def test_a_step_trains_in_less_than_its_largest_value(name, budget, pool):
-    plan = assert_fits(*getattr(split_steps, name)(), budget * MIB, 1e-3)
-    assert "Split above" in str(plan)
+    plan = assert_fits(*getattr(large_steps, name)(), budget * MIB, 1e-3)
+    assert " tiled " in str(plan)
 
 
 def test_one_image_is_convolved_in_strips(pool):
-    assert_fits(*split_steps.convolutions(), 12 * MIB, 1e-3, policy="recompute")
+    assert_fits(*large_steps.convolutions(), 12 * MIB, 1e-3, policy="recompute")
 
 
 @pytest.mark.parametrize("name", ["embedding", "stacked_layers", "wide_kernel"])
-def test_a_parameter_larger_than_the_budget_is_updated_in_parts(name, pool):
-    assert_fits(*getattr(split_steps, name)(), 5 * MIB, offload_state=True)
+def test_a_parameter_larger_than_the_budget_is_updated_in_slices(name, pool):
+    assert_fits(*getattr(large_steps, name)(), 5 * MIB, offload_state=True)
 
 
-def test_an_update_under_a_cond_is_split_and_still_skipped(pool):
-    step, arguments = split_steps.dense(solver=optax.apply_if_finite(split_steps.MOMENTUM, 3))
+def test_an_update_under_a_cond_is_tiled_and_still_skipped(pool):
+    step, arguments = large_steps.dense(solver=optax.apply_if_finite(large_steps.MOMENTUM, 3))
     fitted = fit(step, 7 * MIB, offload_state=True, donate_argnums=0)
     state, x = arguments()
     state, _ = fitted(state, x)
@@ -113,7 +114,7 @@ def test_an_update_under_a_cond_is_split_and_still_skipped(pool):
     assert guard.total_notfinite == 1
 
 
-def test_only_light_branches_without_effects_are_opened():
+def test_only_light_branches_without_effects_are_inlined():
     def loud(x):
         jax.debug.print("taken")
         return x
@@ -123,12 +124,12 @@ def test_only_light_branches_without_effects_are_opened():
             return jax.lax.switch(x.argmax() % 3, [jnp.sin, branch, jnp.negative], x)
 
         graph = graph_of(step, lambda: (normal(8, 8),), ())
-        opened = open_branches(graph, 255)
+        opened = inline_branches(graph, 255)
         for place in range(3):
             x = normal(8, 8)
             x[0, place] = 9
             assert_same(results_of(opened, [x]), results_of(graph, [x]))
-        assert open_branches(graph, 256) is graph
+        assert inline_branches(graph, 256) is graph
         return all(op.name != "cond" for op in opened.ops)
 
     assert opens(lambda x: jax.lax.cond(x.sum() > 0, jnp.exp, lambda x: x / x.max(), x))
@@ -136,18 +137,18 @@ def test_only_light_branches_without_effects_are_opened():
     assert not opens(loud)
 
 
-def test_the_least_budget_of_a_split_step_works(pool):
-    step, arguments = split_steps.dense(solver=CLIPPED_ADAM)
+def test_the_least_budget_of_a_tiled_step_works(pool):
+    step, arguments = large_steps.dense(solver=CLIPPED_ADAM)
     with pytest.raises(BudgetError) as refusal:
         fit(step, 1, offload_state=True, donate_argnums=0)(*arguments())
     assert refusal.value.minimum_bytes < 4 * MIB
     assert_fits(step, arguments, refusal.value.minimum_bytes, offload_state=True)
 
 
-def test_state_on_the_device_is_overwritten_in_parts(pool):
-    step, arguments = split_steps.dense()
+def test_state_on_the_device_is_overwritten_in_slices(pool):
+    step, arguments = large_steps.dense()
     plan = assert_fits(step, arguments, 20 * MIB)
-    assert "\nwrite" in str(plan)
+    assert " tiled " in str(plan)
 
     state, x = jax.tree.map(jnp.array, arguments())
     address = state[0][1].unsafe_buffer_pointer()
@@ -156,7 +157,7 @@ def test_state_on_the_device_is_overwritten_in_parts(pool):
     assert new[0][1].unsafe_buffer_pointer() == address
 
 
-def test_a_result_is_put_together_from_parts(pool):
+def test_a_result_is_put_together_from_slices(pool):
     def outer(x, y):
         return jnp.cumsum(jnp.sin(jnp.cumsum(x @ y, 1)) @ y.T @ y, 1) + x @ y
 
@@ -176,12 +177,14 @@ def test_weights_larger_than_the_budget_stream_in_inference(pool):
     assert_same(fit(layer, 3 * MIB, offload_state=True)(weight, x), expected)
 
 
-def test_state_in_parts_comes_back_whole_and_is_recorded(pool, tmp_path, command):
-    step, arguments = split_steps.dense()
+def test_state_in_slices_comes_back_whole_and_is_recorded(pool, tmp_path, command):
+    step, arguments = large_steps.dense()
     with profile(tmp_path / "run"):
         state, _ = fit(step, 5 * MIB, offload_state=True, donate_argnums=0)(*arguments())
     assert isinstance(state[0][1], HostArray)
     assert_same(state, jax.jit(step)(*arguments())[0])
     report = command("shoehorn", "report", "run")
     assert report.returncode == 0, report.stderr
-    assert "state[0][1]" in (tmp_path / "run" / "report.html").read_text()
+    assert "from the argument state[0]" in (tmp_path / "run" / "report.html").read_text()
+    named = {(label.name, label.fate) for label in all_labels(opened(tmp_path / "run"))}
+    assert ("state[0][1]", "offloaded") in named

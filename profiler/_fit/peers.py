@@ -4,7 +4,7 @@ import base64
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -33,13 +33,6 @@ class Peers:
         key = self._next_key()
         _write(f"{key}/{jax.process_index()}", value)
         return [_read(f"{key}/{process}") for process in self.processes]
-
-    def from_first(self, make: Callable[[], Any]) -> Any:
-        """Only the first process calls the function."""
-        key = self._next_key()
-        if jax.process_index() == self.processes[0]:
-            _write(key, make())
-        return _read(key)
 
     def _next_key(self) -> str:
         _turns[self.processes] += 1

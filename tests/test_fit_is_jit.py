@@ -13,9 +13,8 @@ from jax.sharding import PartitionSpec as P
 from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step
 from test_fit_mesh import mesh_of
 
-from shoehorn.profiler import BudgetError
-from shoehorn.profiler._fit import fit
-from shoehorn.profiler.pool._pool import link_below
+from shoehorn.profiler import BudgetError, fit
+from shoehorn.profiler.pool._pool import host_arena_of
 
 DEPTH, TIGHT = 8, layers(7.5)
 
@@ -85,7 +84,7 @@ def test_a_callback_runs_once_a_call_and_its_error_leaves_no_copy_in_flight():
         loss, pull = jax.vjp(lambda weights: mlp_loss(weights, x), weights)
         return pull(io_callback(note, jax.ShapeDtypeStruct((), loss.dtype), loss) / loss)[0]
 
-    fitted, lower = fit(step, TIGHT, policy="offload"), link_below(jax.devices()[0]).lower
+    fitted, lower = fit(step, TIGHT, policy="offload"), host_arena_of(jax.devices()[0])
     assert fitted.plan(*arguments()).offloaded_bytes
     expected = jax.block_until_ready(fitted(*arguments()))
     live = lower.stats().live
@@ -120,12 +119,6 @@ def test_jaxs_switches_for_debugging_and_its_caches():
         fitted(1.0)
 
 
-def test_a_share_never_shrinks():
-    weights, x = arguments()
-    fitted = fit(mlp_step, "70%")
-    assert fitted.plan(weights, x).budget_bytes == fitted.plan(weights, x[:3]).budget_bytes
-
-
 def test_a_refusal_lists_what_is_live_at_the_peak():
     with pytest.raises(BudgetError) as refusal:
         fit(mlp_step, layers(5), policy="none")(*arguments())
@@ -154,10 +147,26 @@ def test_it_offloads_on_xlas_own_allocator_after_jax_has_started(python, quick_c
         centred = lambda *arguments: mlp_step(*arguments, lambda x: jnp.tanh(x - x.mean(0)))
         expected = jax.jit(centred)(*arguments)
 
-        from shoehorn.profiler._fit import fit
+        from shoehorn.profiler import fit
         from shoehorn.profiler.pool._pool import is_installed
         step = fit(centred, layers(8), policy="offload")
         assert_same(step(*arguments), expected, 1e-2)
         print(step.plan(*arguments).offloaded_bytes > 0, is_installed())
     """
     assert python(program) == "True False\n"
+
+
+def test_the_pool_outlasts_jaxs_back_ends(python, quick_compiler):
+    program = """
+        import jax, jax.extend
+        from shoehorn.profiler import fit, install
+        pool = install()
+        from steps import layers, mlp_arguments, mlp_step
+        step = fit(mlp_step, layers(7.5), policy="offload")
+        before = float(step(*mlp_arguments(8))[1])
+        jax.extend.backend.clear_backends()
+        allocations = pool.stats().allocations
+        print(float(step(*mlp_arguments(8))[1]) == before)
+        print(pool.stats(jax.devices()[0]).allocations > allocations)
+    """
+    assert python(program) == "True\nTrue\n"

@@ -1,0 +1,89 @@
+"""Fitted programs on disk, in a folder inside JAX's compilation cache. Without that, none.
+
+An entry has the StableHLO that the passes wrote, for which JAX's own cache has the executable. So a
+second process neither plans nor measures.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from .. import _jax
+from .device import Devices, register_transfers
+from .executable import Executable, working_bytes
+from .verify import Options
+
+_FORMAT = 2
+
+
+class PlanCache:
+    """An entry is its own checksum, a newline, and a pickle. Any other is as good as missing."""
+
+    def __init__(self, lowering: _jax.Lowering, devices: Devices, options: Options) -> None:
+        self._lowering, self._devices = lowering, devices
+        # Processes plan together, so none may skip that.
+        self._folder = None if devices.peers else _jax.compilation_cache_folder()
+        if not self._folder:
+            return
+        self._original = lowering.lower(lowering.jaxpr, lowering.options)
+        setting = (
+            (_FORMAT, _own_code(), _jax.compiler_version(devices.first), devices.first.device_kind),
+            (os.environ.get("XLA_FLAGS"), lowering.options, bool(devices.arenas)),
+            options._replace(budget=options.budget or devices.limit()),
+            sorted(lowering.absent) if options.offload_state else None,
+        )
+        self._key = _digest(repr(setting).encode() + _jax.module_of(self._original))
+        self._path = self._folder / "shoehorn" / f"program-{self._key.decode()}"
+
+    def read(self) -> Executable | None:
+        entry = b""
+        with contextlib.suppress(OSError):
+            entry = self._path.read_bytes() if self._folder else b""
+        checksum, _, body = entry.partition(b"\n")
+        if not body or checksum != _digest(self._key + body):
+            return None
+        summary, module = pickle.loads(body)
+        devices, lowering = self._devices, self._lowering
+        if summary.host_bytes:
+            if summary.host_bytes > devices.host_bytes():
+                return None
+            register_transfers(devices.first)
+        computation = lowering.lower(lowering.jaxpr, summary.options)
+        _jax.replace_module(computation, module)
+        executable = Executable(computation, devices, summary)
+        if executable.pool_bytes(lowering) > devices.free_bytes():
+            return None
+        with devices.tuning_within(devices.live_bytes() + summary.plan.budget_bytes):
+            memory = computation.compile().memory_analysis()
+        # Without JAX's own entry, XLA may have picked other algorithms.
+        return executable if working_bytes(memory) <= summary.working_bytes else None
+
+    def write(self, executable: Executable) -> None:
+        """A cache that is full or read-only is no reason to fail a step."""
+        summary, computation = executable.summary, executable.computation
+        if not self._folder or summary.streamed or summary.is_for_less:
+            return
+        if not _jax.can_take_module(self._original, computation):
+            return
+        body = pickle.dumps((summary, _jax.module_of(computation)))
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as scratch:
+                written = Path(scratch, self._path.name)
+                written.write_bytes(_digest(self._key + body) + b"\n" + body)
+                written.replace(self._path)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest().encode()
+
+
+@cache
+def _own_code() -> bytes:
+    """An entry is what these very passes make of a step."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return _digest(b"".join(map(Path.read_bytes, sources)))

@@ -1,0 +1,110 @@
+"""A step that has been compiled within its budget, with all that its calls need to know."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from .. import _jax
+from .._ir import Value
+from .._sizes import format_size
+from ..pool._pool import one_step_at_a_time
+from ..record._recorder import planning
+from ..record._steps import StepFacts, note_fitted
+from .device import Devices
+from .measure import seconds_on_zeros
+from .offload import Streaming, Streams
+from .plan import Plan
+
+_MOST_SECONDS_TO_SETTLE, _SECONDS_BETWEEN_LOOKS = 0.2, 2e-5
+_MOST_SECONDS_TO_TRY = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """All but the program itself, as plain data."""
+
+    plan: Plan
+    facts: StepFacts
+    options: Mapping[str, Any]
+    """The compiler's."""
+    working_bytes: int
+    """What a run takes beside its arguments."""
+    temporary_bytes: int
+    """The part of that which goes when the run ends."""
+    argument_sizes: Sequence[int]
+    streamed: frozenset[Value]
+    host_bytes: int
+    """What a run offloads, beside the state."""
+    can_be_tried: bool
+    is_for_less: bool
+    """Whether other arrays left it less than its budget."""
+
+
+class Executable:
+    def __init__(
+        self, computation: Any, devices: Devices, summary: Summary, streams: Streams | None = None
+    ) -> None:
+        self.devices, self.summary, self.plan = devices, summary, summary.plan
+        self._compiled, self._is_timed = computation, False
+        self.computation: Any = Streaming(computation, streams, devices) if streams else computation
+        """What JAX is given, in place of what it would have lowered."""
+        self.computation.fitted = self
+
+    def prepare(self) -> None:
+        note_fitted(_jax.launcher_for(self._compiled), self.summary.facts)
+        if self.summary.host_bytes:
+            self.devices.reserve_on_host(self.summary.host_bytes)
+
+    def pool_bytes(self, lowering: _jax.Lowering) -> int:
+        """What that call adds to the pool on each device, with the pages that it fills in part."""
+        summary, present = self.summary, self.devices.present(lowering)
+        sizes = summary.argument_sizes
+        resident = sum(size for number, size in enumerate(sizes) if number not in summary.streamed)
+        added = resident - sum(sizes[number] for number in present)
+        return summary.working_bytes + added + self.devices.rounding(lowering)
+
+    def has_memory_for(self, lowering: _jax.Lowering) -> bool:
+        devices, need = self.devices, self.pool_bytes(lowering)
+
+        def has_memory() -> bool:
+            return need <= devices.left_in_pool()
+
+        if has_memory() or (not devices.is_gpu and wait_until(has_memory)):
+            return True
+        if devices.peers:
+            # A new plan would have to be agreed on, and the others don't know that it is needed.
+            raise MemoryError(
+                f"This step's plan takes {format_size(need)} beside its arguments, and process "
+                f"{jax.process_index()} has {format_size(devices.left_in_pool())} left on a device."
+                "\nDelete other arrays, or give the step a smaller budget."
+            )
+        return False
+
+    def timed_plan(self) -> Plan:
+        """It is run on zeros, if that is quick and safe, and there is memory for them."""
+        plan, summary = self.plan, self.summary
+        may_run = summary.can_be_tried and not summary.streamed and not self.devices.peers
+        if may_run and not self._is_timed and plan.seconds < _MOST_SECONDS_TO_TRY:
+            with one_step_at_a_time, planning():
+                need = sum(summary.argument_sizes) + summary.working_bytes
+                if self.devices.with_spare(need) <= self.devices.free_bytes():
+                    seconds = seconds_on_zeros(self._compiled)
+                    self.plan = replace(plan, seconds=seconds)
+            self._is_timed = True
+        return self.plan
+
+
+def working_bytes(memory: Any) -> int:
+    """Of XLA's `memory_analysis`."""
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def wait_until(is_freed: Callable[[], bool]) -> bool:
+    """On the CPU, XLA may free a run's blocks a moment after its results are ready."""
+    deadline = time.monotonic() + _MOST_SECONDS_TO_SETTLE
+    while not is_freed() and time.monotonic() < deadline:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    return is_freed()

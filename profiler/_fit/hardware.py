@@ -1,0 +1,74 @@
+"""The rates of a real device. The planner weighs copies against computing by them."""
+
+import ctypes
+import math
+import time
+from dataclasses import replace
+from functools import cache
+
+from .._ir import HARDWARE, Hardware
+from ..pool._arena import Allocation, Arena
+from ..pool._library import Place, check, native
+from .device import Devices
+
+_LINK_TRIAL_BYTES, _LINK_TRIALS = 8 << 20, 5
+
+# CUDA's `CUdevice_attribute`. Clocks are in kHz.
+_CLOCK, _MULTIPROCESSORS, _MEMORY_CLOCK, _BUS_BITS, _MAJOR, _MINOR = 13, 16, 36, 37, 75, 76
+# By compute capability: what a multiprocessor multiplies and adds in a cycle, in 32 and in 16 bits.
+_OPERATIONS = {(7, 0): (128, 1024), (7, 5): (128, 1024), (8, 0): (1024, 2048), (9, 0): (2048, 4096)}
+_OPERATIONS |= {(10, 0): (4096, 8192), (10, 3): (4096, 8192)}
+_OTHER_OPERATIONS = 256, 512
+# Of the peak rates, as ResNet-50's and GPT-2's kernels reach them on an H200.
+_COMPUTE_EFFICIENCY, _MEMORY_EFFICIENCY = 0.7, 0.85
+
+
+def hardware_of(devices: Devices, *, offloads: bool) -> Hardware:
+    """All processes get the first one's."""
+    hardware = HARDWARE[devices.first.platform]
+    if not devices.is_gpu:
+        return hardware
+    rates = _rates(devices.first.local_hardware_id)
+    if offloads and (link := _link_bytes_per_second(devices.first.local_hardware_id)):
+        rates = rates | {"link_bytes_per_second": link}
+    return replace(hardware, **devices.peers.gather(rates)[0])
+
+
+@cache
+def _rates(gpu: int) -> dict[str, float]:
+    def attribute(number: int) -> int:
+        answer = ctypes.c_int()
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(answer), number, gpu)
+        return answer.value
+
+    wide, narrow = _OPERATIONS.get((attribute(_MAJOR), attribute(_MINOR)), _OTHER_OPERATIONS)
+    cycles = 1e3 * attribute(_CLOCK) * attribute(_MULTIPROCESSORS)
+    bits = 2e3 * attribute(_MEMORY_CLOCK) * attribute(_BUS_BITS)
+    rates = {
+        "flops_per_second": _COMPUTE_EFFICIENCY * wide * cycles,
+        "narrow_speedup": narrow / wide,
+        "bytes_per_second": _MEMORY_EFFICIENCY * bits / 8,
+    }
+    # A GPU that shares the host's memory has no clock for it.
+    return {name: rate for name, rate in rates.items() if rate}
+
+
+@cache
+def _link_bytes_per_second(gpu: int) -> float | None:
+    """Rounded, so that each process writes the program that JAX has cached."""
+    try:
+        arenas = Arena.on_device(gpu), Arena.pinned(gpu)
+        blocks = [Allocation(arena, _LINK_TRIAL_BYTES, 0) for arena in arenas]
+    except MemoryError:
+        return None
+    on_device, on_host = (Place(block.arena.handle, block.address, 0) for block in blocks)
+    quickest = math.inf
+    for _ in range(_LINK_TRIALS):
+        start = time.perf_counter()
+        check(native.shoehorn_copy(on_host, on_device, _LINK_TRIAL_BYTES))
+        check(native.shoehorn_copy(on_device, on_host, _LINK_TRIAL_BYTES))
+        quickest = min(quickest, time.perf_counter() - start)
+    for block in blocks:
+        block.free()
+    arenas[0].trim()
+    return 2 ** (round(2 * math.log2(2 * _LINK_TRIAL_BYTES / quickest)) / 2)

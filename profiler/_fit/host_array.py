@@ -1,0 +1,150 @@
+"""State that lies on the host, in blocks of the pool."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .. import _jax
+from .._ir import shape_on_device
+from .._sizes import format_size
+from ..pool._arena import Allocation, Arena
+from ..pool._library import check, native
+from ..pool._pool import one_step_at_a_time
+
+
+class HostBlock(Allocation):
+    def __init__(self, arena: Arena, size: int) -> None:
+        try:
+            super().__init__(arena, size, 0)
+        except MemoryError as refusal:
+            raise MemoryError(
+                f"The host has no memory for {format_size(size)} that this step offloads.\n"
+                "Raise host_limit, free some space, or raise the budget."
+            ) from refusal
+
+    def read(self, into: NDArray[Any]) -> None:
+        self._move(False, into)
+
+    def write(self, array: NDArray[Any]) -> None:
+        self._move(True, array)
+
+    def _move(self, to_block: bool, array: NDArray[Any]) -> None:
+        tier, memory = self.arena.handle, array.ctypes.data
+        check(native.shoehorn_move(tier, to_block, memory, self.address, array.nbytes))
+
+
+class HostArray:
+    """An array that a step with `offload_state=True` left in pinned memory, or in a file.
+
+    Pass it to the next call as it is, or read it with `np.asarray`. Like a `jax.Array`, it is
+    deleted by the call that it is donated to.
+    """
+
+    def __init__(self, form: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
+        self._aval, self._blocks = form, blocks
+        self.sharding = form.sharding if isinstance(form, jax.ShapeDtypeStruct) else None
+        """On a mesh, how its blocks are divided among the devices."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._aval.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def is_deleted(self) -> bool:
+        return not self._blocks
+
+    def delete(self) -> None:
+        with one_step_at_a_time:
+            self._blocks = {}
+
+    def block_until_ready(self) -> "HostArray":
+        self._live_blocks()
+        return self
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("A HostArray can't be read without a copy.")
+        with one_step_at_a_time:
+            if not self.sharding or self.sharding.is_fully_replicated:
+                return np.asarray(self._shard(next(iter(self._live_blocks()))), dtype)
+            if not self.sharding.is_fully_addressable:
+                raise ValueError(
+                    "Other processes hold parts of this HostArray, so it can't be read here.\n"
+                    "Return it from a fitted step without offload_state, to get a jax.Array."
+                )
+            array = np.empty(self.shape, self.dtype)
+            for device, index in self.sharding.devices_indices_map(self.shape).items():
+                array[index] = self._shard(device)
+        return np.asarray(array, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled and copied as a NumPy array."""
+        return np.asarray, (np.asarray(self),)
+
+    def __repr__(self) -> str:
+        where = "on the host" if self._blocks else "deleted"
+        return f"HostArray({jax.core.ShapedArray(self.shape, self.dtype).str_short()}, {where})"
+
+    def _blocks_as(
+        self, form: Any, devices: Sequence[jax.Device]
+    ) -> Mapping[jax.Device, HostBlock] | None:
+        """If they are the shards of such an array on these devices."""
+        theirs = form.sharding if isinstance(form, jax.ShapeDtypeStruct) else None
+        if self.sharding and theirs:
+            is_alike = self.sharding.is_equivalent_to(theirs, self.ndim)
+        else:
+            is_alike = not self.sharding and not theirs
+        return self._blocks if is_alike and self._live_blocks().keys() >= set(devices) else None
+
+    def _for_jax(self) -> Any:
+        if not self.sharding:
+            return np.asarray(self)
+        shards = [jax.device_put(self._shard(device), device) for device in self._live_blocks()]
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, shards)
+
+    def _shard(self, device: jax.Device) -> NDArray[Any]:
+        shard = np.empty(shape_on_device(self._aval), self.dtype)
+        self._live_blocks()[device].read(shard)
+        return shard
+
+    def _live_blocks(self) -> Mapping[jax.Device, HostBlock]:
+        if not self._blocks:
+            raise RuntimeError(
+                "This HostArray has been deleted, probably because a call was given it as a "
+                "donation.\nUse that call's result in its place."
+            )
+        return self._blocks
+
+
+def shard_of(leaf: Any, form: Any, device: jax.Device) -> NDArray[Any]:
+    """That device's part of an argument."""
+    if isinstance(form, jax.ShapeDtypeStruct):
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            leaf = next(shard.data for shard in leaf.addressable_shards if shard.device == device)
+        else:
+            leaf = np.asarray(leaf)[
+                form.sharding.addressable_devices_indices_map(form.shape)[device]
+            ]
+    return np.asarray(leaf, form.dtype, order="C")
+
+
+_jax.accept_as_array(HostArray, lambda own: _jax.aval_of_form(own._aval), HostArray._for_jax)

@@ -1,0 +1,146 @@
+"""Runs a program whose streamed arguments and results lie on the host.
+
+XLA never sees those. For one run, their addresses are bound to the arguments' numbers, which the
+program's copies name. So such calls take turns, and each is waited for.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _jax
+from .._ir import Value, size_of
+from ..pool._library import native
+from ..pool._pool import one_step_at_a_time
+from ..record._recorder import labelling
+from ..report._format import Label
+from .device import Devices, host_arena
+from .host_array import HostArray, HostBlock, shard_of
+
+
+@dataclass(frozen=True)
+class Streams:
+    forms: Mapping[Value, Any]
+    """Of the streamed arguments, with their shardings on a mesh."""
+    results: Mapping[int, tuple[Value, Any]]
+    """For each that stays on the host: the argument whose blocks it takes, and its form."""
+    donated: Sequence[bool]
+    names: Sequence[str]
+
+
+class Streaming:
+    """Stands for what JAX lowers."""
+
+    def __init__(self, computation: Any, streams: Streams, devices: Devices) -> None:
+        self._computation, self._streams, self._devices = computation, streams, devices
+
+    def compile(self, *options: Any, **named: Any) -> "_Compiled":
+        return _Compiled(self._computation.compile(*options, **named), self._streams, self._devices)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._computation, name)
+
+
+class _Compiled:
+    def __init__(self, executable: Any, streams: Streams, devices: Devices) -> None:
+        self._executable, self._streams, self._devices = executable, streams, devices
+        self._state = {argument for argument, _ in streams.results.values()}
+
+    def unsafe_call(self, *leaves: Any) -> list[Any]:
+        return self._run(self._executable.unsafe_call, leaves)
+
+    def call(self, *leaves: Any) -> list[Any]:
+        """After `lower` and `compile`."""
+        return self._run(self._executable.call, leaves)
+
+    def create_cpp_call(self, *_: Any) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
+
+    def _run(self, launch: Callable[..., Any], leaves: Sequence[Any]) -> list[Any]:
+        streams = self._streams
+        _check_alive_and_distinct(leaves, streams.donated)
+        with one_step_at_a_time:
+            # All the host memory is taken before anything is donated.
+            shards = {number: self._shards(number, leaves[number]) for number in streams.forms}
+            for number in self._state:
+                self._take_over(number, leaves[number], shards[number])
+            if any(isinstance(leaves[number], jax.Array) for number in self._state):
+                self._devices.trim()
+            try:
+                for number, own in shards.items():
+                    for device, shard in own.items():
+                        _bind(device, number, shard)
+                results = list(launch(*leaves))
+                _wait_for(results)
+            finally:
+                native.shoehorn_unbind_arguments()
+        for leaf, is_donated in zip(leaves, streams.donated, strict=True):
+            if is_donated and isinstance(leaf, HostArray):
+                leaf.delete()
+        for place, (number, form) in streams.results.items():
+            results[place] = HostArray(form, shards[number])
+        return results
+
+    def _shards(self, number: Value, leaf: Any) -> dict[jax.Device, Any]:
+        """Blocks of the pool for state, which may be empty yet, and NumPy arrays for the rest."""
+        form, devices = self._streams.forms[number], self._devices.local
+        if isinstance(leaf, HostArray) and (blocks := leaf._blocks_as(form, devices)):
+            return dict(blocks)
+        if number not in self._state:
+            return {device: shard_of(leaf, form, device) for device in devices}
+        name = self._streams.names[number]
+        label = Label("argument", _jax.shape_text(form), role="state", fate="offloaded", name=name)
+        with labelling(label):
+            return {device: HostBlock(host_arena(device), size_of(form)) for device in devices}
+
+    def _take_over(self, number: Value, leaf: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
+        """Donated state that lies elsewhere is copied to its blocks. Then it is deleted."""
+        form = self._streams.forms[number]
+        if not (isinstance(leaf, HostArray) and leaf._blocks_as(form, self._devices.local)):
+            for device, block in blocks.items():
+                block.write(shard_of(leaf, form, device))
+        if hasattr(leaf, "delete"):
+            leaf.delete()
+
+
+def _bind(device: jax.Device, number: Value, shard: Any) -> None:
+    if isinstance(shard, np.ndarray):
+        native.shoehorn_bind_argument(device.local_hardware_id, number, None, shard.ctypes.data)
+    else:
+        tier = shard.arena.handle
+        native.shoehorn_bind_argument(device.local_hardware_id, number, tier, shard.address)
+
+
+def _wait_for(results: Sequence[Any]) -> None:
+    """Through Ctrl-C too, since the copies in flight still use the blocks."""
+    try:
+        jax.block_until_ready(results)
+        jax.effects_barrier()
+    except KeyboardInterrupt:
+        _wait_for(results)
+        raise
+
+
+def _check_alive_and_distinct(leaves: Sequence[Any], donated: Sequence[bool]) -> None:
+    """JAX would find these only after the state has been taken over."""
+    seen: dict[int, bool] = {}
+    for leaf, is_donated in zip(leaves, donated, strict=True):
+        if not hasattr(leaf, "is_deleted"):
+            continue
+        if leaf.is_deleted():
+            raise RuntimeError(
+                "An argument has been deleted, probably because an earlier call was given it as a "
+                "donation.\nPass that call's result in its place."
+            )
+        if id(leaf) in seen and (is_donated or seen[id(leaf)]):
+            raise ValueError(
+                "A donated array appears twice among the arguments, so it can't be "
+                "overwritten.\nGive one of the two places a copy, made with jnp.copy."
+            )
+        seen[id(leaf)] = is_donated

@@ -1,0 +1,81 @@
+"""Unrolls a scan, together with those that read what it stacks, such as that of its gradient."""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import jax
+from jax import lax
+
+from ... import _jax
+from ..._ir import Builder, Graph, Op, Operand, Value, operations_run
+
+_MOST_ITERATIONS, _MOST_OPS = 128, 30_000
+
+
+def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
+    """A scan needs what it scans over whole, which a streamed stack of weights must never be."""
+    if not any(graph.sizes[value] > most_bytes for value in graph.streamed):
+        return graph
+    scans = set()
+    for op in graph.ops:
+        if op.equation and op.name == "scan":
+            large = (v for v in op.inputs if graph.sizes[v] > most_bytes and v not in graph.given)
+            is_short = 0 < op.equation.params["length"] <= _MOST_ITERATIONS
+            if is_short and list(large) and operations_run(op.equation) <= _MOST_OPS:
+                scans.add(op)
+    return unroll(graph, scans) if scans else graph
+
+
+def unroll(graph: Graph, scans: Container[Op]) -> Graph:
+    builder, rows = Builder(graph), dict[Value, list[Operand]]()
+    for op in graph.ops:
+        if op.equation and op.name == "scan":
+            xs = _jax.scan_operands(op.equation, op.operands)[2]
+            if op in scans or any(isinstance(x, Value) and x in rows for x in xs):
+                rows |= _add_iterations(builder, op, rows)
+                continue
+        builder.ops.append(op)
+    return builder.finish(graph)
+
+
+def _add_iterations(
+    builder: Builder, op: Op, rows: dict[Value, list[Operand]]
+) -> dict[Value, list[Operand]]:
+    """Defines the scan's outputs anew. Returns the rows of each that it stacks."""
+    assert op.equation
+    parameters, traced = op.equation.params, dict[Any, _jax.Jaxpr]()
+
+    def call(function: Callable[..., Any], *operands: Operand) -> Operand:
+        if (key := (function, *map(builder.aval_of, operands))) not in traced:
+            traced[key] = builder.trace(function, operands, op.origins)
+        return builder.inline(traced[key], operands, op.origins, as_it_is=True)[0]
+
+    def row(x: Operand, index: int) -> Operand:
+        if isinstance(x, Value) and x in rows:
+            return rows[x][index]
+        return call(_row, x, builder.index(index))
+
+    consts, carry, xs = _jax.scan_operands(op.equation, op.operands)
+    indices, made = range(parameters["length"]), {}
+    for index in reversed(indices) if parameters["reverse"] else indices:
+        operands = (*consts, *carry, *(row(x, index) for x in xs))
+        outputs = builder.inline(parameters["jaxpr"], operands, op.origins)
+        carry, made[index] = outputs[: len(carry)], outputs[len(carry) :]
+
+    for last, final in zip(carry, op.outputs, strict=False):
+        builder.ops.append(Op(None, (last,), (final,), op.origins))
+    stacked = {}
+    for number, y in enumerate(op.outputs[len(carry) :]):
+        stacked[y] = [made[index][number] for index in indices]
+        # It is dead code if nothing reads it whole.
+        call(_stack, *stacked[y])
+        builder.ops[-1].outputs = (y,)
+    return stacked
+
+
+def _row(stacked: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.squeeze(lax.dynamic_slice_in_dim(stacked, index, 1), (0,))
+
+
+def _stack(*rows: jax.Array) -> jax.Array:
+    return lax.concatenate([lax.expand_dims(row, (0,)) for row in rows], 0)

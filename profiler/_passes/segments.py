@@ -1,0 +1,44 @@
+"""Cuts a schedule into segments, inside which XLA fuses and orders as it likes.
+
+Each cut is a barrier, which parts kernels, so segments are as long as the memory allows.
+"""
+
+from .._ir import CHEAP, Candidate, Group, Value
+
+_MOST_EXCESS = 1.1
+"""Of the free bytes, that the worst order may take before a barrier comes inside a kernel."""
+
+
+def segments_of(candidate: Candidate) -> list[range]:
+    """Each is the positions of some groups, or of some copies."""
+    graph, schedule, profile = candidate.graph, candidate.schedule, candidate.profile.tolist()
+    starts: list[int] = []
+    touched: set[Value] = set()
+    worst = 0  # the most bytes that any order of the segment could hold
+    for position, action in enumerate(schedule):
+        is_new = not starts or type(action) is not type(schedule[position - 1])
+        if isinstance(action, Group):
+            made = sum(graph.new_bytes[v] for v in action.writes if not graph.is_small(v))
+            worst = max(worst + made, profile[position])
+            may_fuse = action.ops[-1].name in CHEAP or not made
+            is_new |= worst > candidate.free_bytes * (_MOST_EXCESS if may_fuse else 1) and made > 0
+            # A value has one name in a segment, and XLA would merge two runs of one group.
+            is_new |= not touched.isdisjoint(action.writes)
+            # No barrier can wait for an effect, but one can for its operands.
+            is_new |= action.ops[-1].has_effects and not touched.isdisjoint(action.reads)
+        if is_new:
+            starts.append(position)
+            touched, worst = set(), profile[position]
+        touched.update(action.reads, action.writes)
+    return list(map(range, starts, [*starts[1:], len(schedule)]))
+
+
+def rows_of(candidate: Candidate) -> list[range]:
+    """As a report shows the plan: a row for each segment of groups, and one for each copy."""
+    rows = []
+    for segment in segments_of(candidate):
+        if isinstance(candidate.schedule[segment.start], Group):
+            rows.append(segment)
+        else:
+            rows += [range(position, position + 1) for position in segment]
+    return rows

@@ -1,1 +1,0 @@
-"""jaxpr -> graph -> nodes -> schedule -> stages -> placement. A plan is plain data. Private."""

@@ -1,1 +1,0 @@
-"""Compiles, measures and runs what the planner lays out. Private."""
