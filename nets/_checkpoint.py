@@ -21,6 +21,7 @@ from ._layers import Tree
 from ._model import Model
 from ._networks import NETWORKS, ImageShape
 from ._recipe import Recipe
+from ._rolling import row_names
 from ._state import State
 
 FILE, FORMAT = "checkpoint.safetensors", 1
@@ -70,7 +71,7 @@ class Checkpoint:
     arrays: Arrays = field(default_factory=dict)
     """Before the first step there are none, since the seed gives them."""
 
-    def model(self) -> Model:
+    def model(self, *, in_loops: bool = True) -> Model:
         settings = self.settings
         return Model(
             replace(NETWORKS[settings.network], recipe=settings.recipe),
@@ -79,28 +80,38 @@ class Checkpoint:
             mean=self.mean,
             seed=settings.seed,
             steps=settings.steps,
+            in_loops=in_loops,
         )
 
     def restore(self, like: State) -> State:
         """As NumPy arrays."""
 
-        def find(path: tuple[Any, ...], leaf: Any) -> NDArray[Any]:
-            name = _name(path)
-            array = self.arrays.get(name) if name else np.array(len(self.losses), leaf.dtype)
-            if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
+        def find(name: str, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+            array = self.arrays.get(name)
+            if array is None or (array.shape, array.dtype) != (shape, dtype):
                 raise DataError(
-                    f"The checkpoint has no {name} of the shape {leaf.shape}.\n"
+                    f"The checkpoint has no {name} of the shape {shape}.\n"
                     f"It wasn't made for this Shoehorn's {self.settings.network}."
                 )
             return array
 
-        return jax.tree.map_with_path(find, like)
+        def restored(path: tuple[Any, ...], leaf: Any) -> NDArray[Any]:
+            if not (name := _name(path)):
+                return np.array(len(self.losses), leaf.dtype)
+            rows = [find(row, leaf.shape[1:], leaf.dtype) for row in row_names(name)]
+            return np.stack(rows) if rows else find(name, leaf.shape, leaf.dtype)
+
+        return jax.tree.map_with_path(restored, like)
 
 
 def copy_to_host(state: Tree) -> Arrays:
-    """A view would keep the next step from overwriting the state."""
-    leaves = jax.tree.leaves_with_path(state)
-    return {name: np.array(leaf, order="C") for path, leaf in leaves if (name := _name(path))}
+    arrays: dict[str, NDArray[Any]] = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        if name := _name(path):
+            # A view would keep the next step from overwriting the state.
+            array, rows = np.array(leaf, order="C"), row_names(name)
+            arrays |= zip(rows, array, strict=True) if rows else {name: array}
+    return arrays
 
 
 def check_place(run: Path) -> None:

@@ -73,7 +73,8 @@ def split(network: str, compiles: bool | None, as_json: bool, **options: Any) ->
     """
     spread, memory = take_group(options, Spread), take_memory(options)
     assert spread
-    found = spread.split(*_memory.as_published(network, take_recipe(options)), memory, compiles)
+    model, batch_size = _memory.as_published(network, take_recipe(options), in_loops=False)
+    found = spread.split(model, batch_size, memory, compiles)
     click.echo(json.dumps({"network": network} | found.to_dict(), indent=2) if as_json else found)
 
 

@@ -61,7 +61,9 @@ def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:
     return [step.plan(*arguments)] if memory.budget else step.curve(*arguments)
 
 
-def as_published(name: str, recipe: dict[str, Any]) -> tuple[Model, int]:
+def as_published(name: str, recipe: dict[str, Any], *, in_loops: bool = True) -> tuple[Model, int]:
     """For the network's own input, with the size of its batch."""
     network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
-    return Model(network, network.image_shape, network.classes), network.recipe.batch_size
+    return Model(
+        network, network.image_shape, network.classes, in_loops=in_loops
+    ), network.recipe.batch_size

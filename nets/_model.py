@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from shoehorn.convert import DataError
 
-from ._layers import TooSmallError, Tree
+from ._layers import Built, Rng, TooSmallError, Tree
 from ._networks import NETWORKS, ImageShape, Network
+from ._rolling import rolled
 from ._state import State, abstract_state, descend, initial_state
 
 _ENDLESS = 2**31 - 1
@@ -27,12 +28,15 @@ class Model:
         mean: NDArray[np.float32] | None = None,
         seed: int = 0,
         steps: int = _ENDLESS,
+        in_loops: bool = True,
     ) -> None:
-        self._network, self._layers = network, network.layers(classes)
-        self._image_shape, self._classes, self._mean, self._seed = image_shape, classes, mean, seed
+        """`in_loops` is for a very deep network. A pipeline needs each of its blocks apart."""
+        layers = network.layers(classes)
+        self._network, self._layers = network, rolled(layers) if in_loops else layers
+        self._image_shape, self._mean, self._seed = image_shape, mean, seed
         self._solver = network.recipe.make_solver(steps)
         try:
-            built = network.build(image_shape, classes)
+            built = self._build(None)
         except TooSmallError:
             raise _too_small(network, image_shape) from None
         count = sum(leaf.size for leaf in jax.tree.leaves(built.parameters))
@@ -46,8 +50,12 @@ class Model:
 
     def initial_state(self) -> State:
         rng = np.random.default_rng(self._seed)
-        _, parameters, statistics = self._network.build(self._image_shape, self._classes, rng)
+        _, parameters, statistics = self._build(rng)
         return initial_state(self._solver, parameters, statistics)
+
+    def _build(self, rng: Rng) -> Built:
+        channels, height, width = self._image_shape
+        return self._layers.build((height, width, channels), rng)
 
     def abstract_arguments(self, batch_size: int) -> tuple[State, Tree, Tree]:
         """Of `train_step`."""

@@ -54,7 +54,7 @@ def train(spread: Spread, team: Team, options: Options, memory: Memory) -> dict[
 
 class _Pipelined(_train.Classification):
     def __init__(self, spread: Spread, team: Team, checkpoint: Checkpoint, data: DataSet) -> None:
-        super().__init__(checkpoint, data)
+        super().__init__(checkpoint, data, in_loops=False)
         self._spread, self._team = spread, team
 
     def plan(self, memory: Memory) -> tuple[Step, Test | None]:

@@ -30,8 +30,9 @@ def train(
 
 
 class Classification(Job):
-    def __init__(self, checkpoint: Checkpoint, data: DataSet) -> None:
-        self._settings, self._model, self._data = checkpoint.settings, checkpoint.model(), data
+    def __init__(self, checkpoint: Checkpoint, data: DataSet, *, in_loops: bool = True) -> None:
+        self._settings, self._data = checkpoint.settings, data
+        self._model = checkpoint.model(in_loops=in_loops)
         self.abstract_state = self._model.abstract_state
 
     def initial_state(self) -> State:

@@ -135,7 +135,7 @@ def test_a_step_that_is_fitted_already_is_not_sent_to_fit(pool, tmp_path):
     def once_another_thread_has_taken_the_memory():
         step(*given)
         install(limit=arena_of().stats().held + layers(1))
-        with mock.patch.object(Headroom, "is_ample", lambda _: True):
+        with mock.patch.object(Headroom, "is_ample", return_value=True):
             jax.block_until_ready(step(*given))
 
     with pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as raised, profile(tmp_path):

@@ -104,17 +104,16 @@ def unaligned_ones(count):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU frees in its stream's order")
-@pytest.mark.parametrize("pending", ["numpy", "another call"])
+@pytest.mark.parametrize("pending", ["numpy", "device_put"])
 def test_pending_work_takes_no_memory_from_a_call_under_a_limit(pending, pool):
     weights, x = mlp_arguments()
     step = fit(lambda weights, x, large: mlp_step(weights, x * large[0]))
-    large, other = unaligned_ones(1 << 23), jax.jit(jnp.sum)
-    ready = jax.block_until_ready(jnp.array(large))
+    large = unaligned_ones(1 << 23)
     arguments = {
         "numpy": lambda: large,
-        "another call": lambda: (other(large), ready)[1],
+        "device_put": lambda: jax.device_put(large),
     }
-    install(limit=pool.stats().live_bytes + (pending == "numpy") * large.nbytes + layers(30))
+    install(limit=pool.stats().live_bytes + large.nbytes + layers(30))
     losses = [step(weights, x, arguments[pending]())[1] for _ in range(5)]
     assert len(set(map(float, losses))) == 1
 

@@ -1,11 +1,15 @@
 import mmap
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from steps import assert_same
 
 from shoehorn.convert import DataError
+from shoehorn.nets._architectures import bottleneck_resnet
+from shoehorn.nets._checkpoint import Checkpoint, copy_to_host
 from shoehorn.nets._data import synthetic
 from shoehorn.nets._layers import BatchNorm, Dropout, LocalResponseNorm, Pool
 from shoehorn.nets._memory import Memory
@@ -156,3 +160,18 @@ def test_state_is_placed_in_no_more_than_its_own_size(pool, offset):
     assert array.nbytes <= pool.stats().live_bytes - before
     assert recording.peak_bytes - before < 1.1 * array.nbytes
     np.testing.assert_array_equal(placed, array)
+
+
+def test_blocks_in_loops_train_and_are_saved_as_blocks_apart_are(monkeypatch):
+    monkeypatch.setattr("shoehorn.nets._rolling._MOST_UNROLLED_BLOCKS", 3)
+    monkeypatch.setattr("shoehorn.nets._rolling._MOST_BLOCKS_IN_LOOP", 2)
+    network = replace(NETWORKS["resnet50"], layers=partial(bottleneck_resnet, (4,)))
+    rng = np.random.default_rng(0)
+    batch = rng.integers(0, 256, (4, 3, 16, 16), np.uint8), np.arange(4, dtype=np.int32)
+    looped, apart = (Model(network, (3, 16, 16), 4, in_loops=own) for own in (True, False))
+    assert len(jax.tree.leaves(looped.abstract_state)) < len(jax.tree.leaves(apart.abstract_state))
+    state, _ = jax.jit(looped.train_step)(looped.initial_state(), *batch)
+    saved = copy_to_host(jax.jit(apart.train_step)(apart.initial_state(), *batch)[0])
+    assert_same(copy_to_host(state), saved, 5e-3)
+    restored = Checkpoint(None, None, (1.0,), arrays=saved).restore(looped.abstract_state)
+    assert_same(restored, state, 5e-3)

@@ -115,7 +115,7 @@ def test_every_section_is_there_in_light_and_in_dark(visit, run):
     assert light.locator("#timelines .chart").count() >= 2
     assert "steps.py:" in light.inner_text("#by-line")
     assert "test_page.py:" in light.inner_text("#growth")
-    assert "wait for" in light.inner_text("#plan")
+    assert "prefetch" in light.inner_text("#plan")
     assert light.is_visible("#outside")
     assert light.is_visible("#confusion")
     assert light.evaluate("document.documentElement.scrollWidth <= innerWidth")

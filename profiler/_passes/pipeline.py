@@ -19,7 +19,7 @@ from .order import order_for_memory
 from .scans import choose_checkpoints, remat_scans, scan_pairs
 from .search import fastest_schedule, heuristics_for
 from .state import streamed_sets
-from .tilings import rounded_down, tiled, tilings_for
+from .tilings import Tiling, rounded_down, tiled, tilings_for
 from .workspace import Kernels, with_algorithms
 
 Policy = Literal["auto", "recompute", "offload", "none"]
@@ -32,6 +32,10 @@ _NESTING_SHARES = (0.5, 0.1)
 _BODY_SHARE = 0.95
 """Of what a loop's own operands and outputs leave. The rest is for values that outlive it."""
 _LEAST_GAIN = 0.01
+_SLOW = 1.3
+"""Only a plan that takes longer, for the unchanged step's time, is worth many small tiles."""
+_LONG = 5000
+"""Operations, past which still more tiles take long to plan, and are tried only if need be."""
 _MOST_SLOWER_AGAIN = 1.1
 _LEANEST_WITHIN = 1.08
 
@@ -131,30 +135,41 @@ class Planner:
                 graph, limits, rival.seconds if rival else math.inf, thorough=False
             )
         good_enough = unchanged.seconds * (1 + _LEAST_GAIN) if thorough else math.inf
-        best, tried = rival, set[Graph]()
+        slow = _SLOW * unchanged.seconds
+        best, tried, in_vain = rival, set[Graph](), 0
         for level in tilings_for(free_bytes, self.hardware, in_slices=not limits.is_body):
             before, count = best, len(tried)
             for tiling in level:
-                if self._least_bytes(self._tiled(graph, tiling)) > limits.device_bytes:
+                if tiling and tiling.finer > 1 and best and best.seconds < slow:
                     continue
-                for rewritten in self._with_leaner_scans(graph, limits):
-                    if best and best.seconds <= good_enough:
-                        break
-                    if (in_tiles := self._tiled(rewritten, tiling)) not in tried:
-                        tried.add(in_tiles)
+                for rewritten in self._rewritten(graph, limits, tiling):
+                    if rewritten not in tried:
+                        tried.add(rewritten)
                         to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
-                        best = self._schedule(in_tiles, limits, to_beat, thorough=False) or best
-                if best and best.seconds <= good_enough:
+                        best = self._schedule(rewritten, limits, to_beat, thorough=False) or best
+                    if best and best.seconds <= good_enough:
+                        return self._improved(best, limits, rival) if thorough else best
+            if best and len(tried) > count > 0:
+                in_vain = in_vain + 1 if best is before else 0
+                is_long = best.graph.is_tiled and len(best.graph.ops) > _LONG
+                if is_long and best.seconds < _SLOW * slow:
                     break
-            is_in_vain = best is before and len(tried) > count > 0
-            if best and (best.seconds <= good_enough or is_in_vain):
-                break
-        if not best or best is rival:
+                # The first tiles are often too few to help.
+                if in_vain > (best.seconds > slow and not best.graph.is_tiled):
+                    break
+        return best and self._improved(best, limits, rival)
+
+    def _improved(
+        self, best: Candidate, limits: Limits, rival: Candidate | None
+    ) -> Candidate | None:
+        if best is rival:
             return None
-        better = (
-            self._schedule(best.graph, limits, best.seconds, thorough=True) if thorough else None
-        )
-        return better or best
+        return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
+
+    def _rewritten(self, graph: Graph, limits: Limits, tiling: Tiling | None) -> Iterator[Graph]:
+        if self._least_bytes(self._tiled(graph, tiling)) <= limits.device_bytes:
+            for leaner in self._with_leaner_scans(graph, limits):
+                yield self._tiled(leaner, tiling)
 
     def _with_leaner_scans(self, graph: Graph, limits: Limits) -> Iterator[Graph]:
         yield graph

@@ -9,6 +9,7 @@ from .simplify import inline_branches
 from .tile import slice_arguments, tile_in_loops, unroll_tiles
 
 _MOST_TILES_IN_FREE_BYTES = 32
+_FINER = 2
 
 
 class Tiling(NamedTuple):
@@ -16,6 +17,8 @@ class Tiling(NamedTuple):
     most_bytes: int
     loop_bytes: int = 0
     """The most that a loop may read and write."""
+    finer: int = 1
+    """So many times the tiles that it takes. Each is then quicker to compute again."""
 
 
 def tilings_for(
@@ -27,6 +30,8 @@ def tilings_for(
     size = 1 << (max(free_bytes, least).bit_length() - 1)
     while size >= least:
         level = [Tiling("loops", size, rounded_down(free_bytes)), Tiling("unrolled", size)]
+        if size >= _FINER * hardware.least_tile_bytes:
+            level.insert(1, Tiling("unrolled", size, finer=_FINER))
         yield [*level, *([Tiling("slices", size)] if in_slices else [])]
         size //= 2
 
@@ -39,7 +44,7 @@ def tiled(graph: Graph, tiling: Tiling | None) -> Graph:
     if tiling.kind == "loops":
         in_tiles = tile_in_loops(inlined, tiling.most_bytes, tiling.loop_bytes)
     elif tiling.kind == "unrolled":
-        in_tiles = unroll_tiles(inlined, tiling.most_bytes)
+        in_tiles = unroll_tiles(inlined, tiling.most_bytes, tiling.finer)
     else:
         inlined = unroll_over_large_values(inlined, tiling.most_bytes)
         in_tiles = slice_arguments(inlined, tiling.most_bytes)

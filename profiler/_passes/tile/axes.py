@@ -14,13 +14,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import NamedTuple
 
-from ..._ir import CHEAP, LIBRARY_CALLS, VIEWS, Graph, Op, Value
+from ..._ir import CHEAP, CONVOLUTION, LIBRARY_CALLS, VIEWS, Graph, Op, Value
 from .rule import TilingRule
 from .rules import tiling_rules
 
 _MOST_TILES = 128
 _MOST_COPIES_PER_SLICE = 64
 _ALIGNMENT = 16
+# A convolution with fewer output features takes nearly as long as one with so many.
+_THIN = 32
+_MOST_CALLS_BETWEEN = 8
 
 
 class Division(NamedTuple):
@@ -68,17 +71,21 @@ class _Run:
 
 def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
     """Aims at no value over that size, beside those that lie on the device anyway."""
-    return _Search(graph, tile_bytes).cuts()
+    return _Search(graph, tile_bytes, tile_bytes).cuts()
 
 
-def cuts_between_edges(graph: Graph, tile_bytes: int) -> Cuts:
-    """As `choose_cuts`, but arguments and results stay whole."""
-    cuts = choose_cuts(replace(graph, aliases={}, streamed=frozenset()), tile_bytes)
+def cuts_between_edges(graph: Graph, most_bytes: int, finer: int = 1) -> Cuts:
+    """As `choose_cuts`, but arguments and results stay whole.
+
+    With `finer`, the large values get so many times the tiles, as do smaller ones between them.
+    """
+    resident = replace(graph, aliases={}, streamed=frozenset())
+    cuts = _Search(resident, most_bytes, most_bytes // finer).cuts()
     return Cuts(cuts.ops, {}, frozenset(), cuts.whole.union(graph.results))
 
 
 class _Search:
-    def __init__(self, graph: Graph, tile_bytes: int) -> None:
+    def __init__(self, graph: Graph, most_bytes: int, tile_bytes: int) -> None:
         self._graph, self._tile_bytes = graph, tile_bytes
         self._rules_of = cache(partial(tiling_rules, graph))
         self._makers = graph.makers
@@ -90,9 +97,12 @@ class _Search:
             if op.name in VIEWS - {"broadcast_in_dim", "copy"} and free.issuperset(op.inputs):
                 free.update(op.outputs)
         used = {*self._makers, *self._readers} - free
-        self._large = {value for value in used if graph.sizes[value] > tile_bytes}
+        self._large = {value for value in used if graph.sizes[value] > most_bytes}
         # Such as a large value's copy in half precision. To join it would take twice its size.
-        self._followed = {value for value in used if 2 * graph.sizes[value] > tile_bytes}
+        followed = {value for value in used if 2 * graph.sizes[value] > tile_bytes}
+        is_finer = tile_bytes < most_bytes
+        self._followed = followed & _between(graph, self._large) if is_finer else followed
+        self._passed_over = followed - self._followed
         self._aliased = {**graph.aliases, **{old: new for new, old in graph.aliases.items()}}
         self._results = set(graph.results)
         self._axes: dict[Value, int] = {}
@@ -184,7 +194,7 @@ class _Search:
             return Division(count)
         return Division(min(_MOST_TILES, -(-groups // (groups // count))), groups)
 
-    def _cost(self, run: _Run) -> tuple[int, int, int]:
+    def _cost(self, run: _Run) -> tuple[int, int, bool, int]:
         graph, count, moved = self._graph, self._count(run), 0
         whole = {value for op, rule in run.rules.items() for value in self._misfits(op, rule, run)}
         left = {}
@@ -203,7 +213,11 @@ class _Search:
                 # Such a statistic is likely to be applied to what it was taken of, in another pass.
                 if op.name not in LIBRARY_CALLS and graph.avals[op.outputs[0]].size > 1:
                     moved += 2 * graph.bytes_of(op.inputs)
-        return max(self._tile_bytes, *left.values(), 0), sum(left.values()), moved
+        is_thin = any(
+            op.name == CONVOLUTION and rule.operands[0] is None and rule.length < _THIN * count
+            for op, rule in run.rules.items()
+        )
+        return max(self._tile_bytes, *left.values(), 0), sum(left.values()), is_thin, moved
 
     def _is_in_memory(self, run: _Run) -> bool:
         """Cheap work between arguments and results is one kernel, and has no large value."""
@@ -261,7 +275,10 @@ class _Search:
         for op in self._graph.ops:
             cut = self._cuts.get(op)
             source = next((value for value in op.inputs if value in along), None)
-            if not cut and source is not None and op.name not in LIBRARY_CALLS:
+            is_light = op.name not in LIBRARY_CALLS and not self._passed_over.intersection(
+                op.outputs
+            )
+            if not cut and source is not None and is_light:
                 axis, upstream = along[source]
                 rules = (w for w in self._rules_of(op) if (source, axis) in w.reads(op))
                 if rule := next((rule for rule in rules if not rule.totals), None):
@@ -277,6 +294,18 @@ class _Search:
                     if later and later.run == cut.run and (value, axis) in later.rule.reads(reader):
                         bridges[op] = cut
         return bridges
+
+
+def _between(graph: Graph, large: set[Value]) -> set[Value]:
+    """With those that are made shortly between two large ones, as inside a residual block."""
+    found, gap, calls = set(large), list[Value](), math.inf
+    for op in graph.ops:
+        gap += op.outputs
+        calls += op.name in LIBRARY_CALLS
+        if not large.isdisjoint(op.inputs + op.outputs):
+            found.update(gap if calls <= _MOST_CALLS_BETWEEN else op.outputs)
+            gap, calls = [], 0
+    return found
 
 
 def _places(op: Op, rule: TilingRule) -> list[tuple[Value, int | None]]:

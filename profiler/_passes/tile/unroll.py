@@ -27,10 +27,10 @@ _MOST_GROWTH, _FEW_TILES = 2.5, 1000
 _MOST_TILES_FOR_SLICES = 12_000
 
 
-def unroll_tiles(graph: Graph, most_bytes: int) -> Graph:
+def unroll_tiles(graph: Graph, most_bytes: int, finer: int = 1) -> Graph:
     """Aims at no value over that size, beside the arguments and the results.
     The graph itself, if that takes none or too many tiles."""
-    cuts = cuts_between_edges(graph, most_bytes)
+    cuts = cuts_between_edges(graph, most_bytes, finer)
     if not 0 < max((cut.division.tiles for cut in cuts.ops.values()), default=0) <= _MOST_UNROLLED:
         return graph
     if cuts.tiles > _MOST_GROWTH * len(graph.ops) + _FEW_TILES:
