@@ -206,14 +206,14 @@ def main() -> None:
 @click.option("--plot", type=Path, help="An SVG or PNG file, for memory over one step.")
 def compare(budget: str, plot: Path | None, gpu: bool, **options: Any) -> None:
     """A budgeted run against one without a budget."""
-    work, staged, ours = _streamed(budget, gpu, **options)
+    work, fitted, ours = _streamed(budget, gpu, **options)
     install(limit=2**62)
     whole, plain = work.fitted(), Memory()
     # Two runs without a budget show how far a GPU drifts by itself.
     theirs, *again = (work.run(whole, plain) for _ in range(1 + gpu))
     scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
     folders = Path(scratch, "budgeted"), Path(scratch, "whole")
-    our_loss, our_end = work.recorded(staged, theirs.state, folders[0])
+    our_loss, our_end = work.recorded(fitted, theirs.state, folders[0])
     their_loss, their_end = work.recorded(whole, plain.place(theirs.state), folders[1])
     update = np.linalg.norm(their_end - _flat(theirs.state.parameters))
     error = np.linalg.norm(our_end - their_end) / update

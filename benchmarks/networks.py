@@ -32,9 +32,9 @@ def both(name: str, steps: int, with_jit: bool) -> Phases:
     )
     pool.trim()
     try:
-        plan = (staged := fitted(need_of(whole) // 2 if whole else "50%")).plan(*shapes)
+        plan = (budgeted := fitted(need_of(whole) // 2 if whole else "50%")).plan(*shapes)
     except BudgetError as refusal:
-        plan = (staged := fitted(refusal.minimum_bytes)).plan(*shapes)
+        plan = (budgeted := fitted(refusal.minimum_bytes)).plan(*shapes)
     budget, need = plan.budget_bytes, need_of(whole) if whole else plan.jit_bytes
     batch = synthetic(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
     on_host = model.initial_state(), *batch
@@ -45,10 +45,10 @@ def both(name: str, steps: int, with_jit: bool) -> Phases:
         return float(np.median(seconds[-steps:])), losses[0]
 
     install(limit=budget)
-    timed(staged, 1)
+    timed(budgeted, 1)
     yield {"batch_size": size, "jit_bytes": need, "budget_bytes": budget}
     with profile() as recording:
-        ours = timed(staged, WARM_UP_STEPS + steps)
+        ours = timed(budgeted, WARM_UP_STEPS + steps)
     install(limit=2 * need)
     theirs = timed(whole, WARM_UP_STEPS + steps) if whole else (np.nan, np.nan)
     yield {"fit": ours, "jit": theirs, "peak": recording.peak_bytes}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shoehorn.profiler import install
+from shoehorn.profiler._ir import HARDWARE
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -43,6 +45,23 @@ def pool():
     gc.collect()
     yield install()
     install(limit=2**62, host_limit=2**62)
+
+
+@pytest.fixture
+def least_tile(monkeypatch):
+    """Sets the size up to which values stay whole."""
+
+    def set_to(size):
+        own = HARDWARE[jax.default_backend()]
+        monkeypatch.setitem(HARDWARE, jax.default_backend(), replace(own, least_tile_bytes=size))
+
+    return set_to
+
+
+@pytest.fixture
+def whole_operations(least_tile):
+    """A GPU's pages make the tests' activations large enough to be tiled."""
+    least_tile(2**40)
 
 
 @pytest.fixture

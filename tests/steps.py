@@ -18,10 +18,10 @@ def layers(count):
     return int(count * ROWS * WIDTH * 4)
 
 
-def mlp_arguments(depth=12):
+def mlp_arguments(depth=12, rows=ROWS):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((depth, WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
-    batch = rng.standard_normal((ROWS, WIDTH), np.float32)
+    batch = rng.standard_normal((rows, WIDTH), np.float32)
     return [jnp.array(weight) for weight in weights], jnp.array(batch)
 
 
@@ -71,10 +71,10 @@ _OPERATIONS = [
 ]
 
 
-def random_step(seed):
+def random_step(seed, sizes=(10, 18), rows=ROWS):
     """A training step over a random graph with skips and shared weights, and its arguments."""
     rng = random.Random(seed)
-    size, weight_count = rng.randint(10, 18), 6
+    size, weight_count = rng.randint(*sizes), 6
     recipe = [
         (rng.choice(_OPERATIONS), rng.randint(0, index), rng.randrange(weight_count))
         for index in range(size)
@@ -97,7 +97,7 @@ def random_step(seed):
         return (weights, momenta, key, count + 1), loss, seen if seed % 2 else seen.mean(0)
 
     def arguments():
-        weights, x = mlp_arguments(weight_count)
+        weights, x = mlp_arguments(weight_count, rows)
         momenta = [jnp.zeros_like(weight) for weight in weights]
         return (weights, momenta, jax.random.key(seed), jnp.int32(0)), x
 

@@ -14,6 +14,8 @@ from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler._passes import Planner
 from shoehorn.profiler.pool._pool import arena_of, host_arena_of
 
+pytestmark = pytest.mark.usefixtures("whole_operations")
+
 
 def jit_need(function, *arguments, **options):
     memory = jax.jit(function, **options).lower(*arguments).compile().memory_analysis()
@@ -51,10 +53,8 @@ def test_offloaded_values_really_go_to_the_host():
 
 def test_host_limit_caps_offload(pool):
     install(host_limit=4096)
-    # A GPU's activations are large enough to be split in halves, which fit in 9 layers.
-    budget = layers(9 if jax.default_backend() == "cpu" else 7)
     with pytest.raises(BudgetError):
-        fit(mlp_step, budget, policy="offload").plan(*mlp_arguments())
+        fit(mlp_step, layers(9), policy="offload").plan(*mlp_arguments())
     assert not fit(mlp_step, layers(9)).plan(*mlp_arguments()).offloaded_bytes
 
 

@@ -15,6 +15,8 @@ from shoehorn.profiler.report._plans import plan_of
 from shoehorn.profiler.report._steps import find_steps
 from shoehorn.profiler.report._tables import bytes_with_a_line
 
+pytestmark = pytest.mark.usefixtures("whole_operations")
+
 
 def recorded_steps(folder, step, *arguments):
     plan = step.plan(*arguments)

@@ -33,18 +33,18 @@ _MOST_WORKSPACE_SHARE = 0.9
 _TUNER_OWN_BYTES = 1 << 20
 # A smaller workspace isn't worth the time that it takes to try the algorithms again.
 _WORKSPACES_IN_FREE_BYTES = 8
-_LAUNCHES, _LAUNCH_BOUND = 4, 0.7
+_LAUNCHES, _REPEATS, _MOST_SPREAD, _LAUNCH_BOUND = 3, 3, 1.25, 0.7
 _STEADY_SECONDS = 0.5
 
 
 def unmeasured(
-    candidate: Candidate, known: Kernels, least_bytes: float
+    candidate: Candidate, known: Kernels, least_bytes: float, *, repeated: bool
 ) -> dict[Hashable, tuple[Graph, Op]]:
-    """The distinct kernels that the candidate runs twice, or on at least so many bytes."""
+    """The distinct kernels that run on at least so many bytes, and perhaps the repeated ones."""
     runs = Counter((graph, group.ops[-1]) for graph, group in candidate.groups())
     found = {}
     for (graph, op), count in runs.items():
-        matters = count > 1 or graph.bytes_of(op.inputs + op.outputs) >= least_bytes
+        matters = (repeated and count > 1) or graph.bytes_of(op.inputs + op.outputs) >= least_bytes
         if matters and has_own_kernel(op) and (key := kernel_key(graph, op)) not in known:
             found[key] = graph, op
     return found
@@ -119,17 +119,22 @@ class Tuner:
 
 
 def _device_seconds(computation: Any) -> float | None:
-    """None if the host takes as long to launch it."""
+    """None if the host takes as long to launch it, or if other programs hold it up."""
     launch, zeros = _jax.launcher_for(computation), _jax.zero_arguments(computation)
-    results, timings = jax.block_until_ready(launch(*zeros)), []
-    # Other programs can hold up any run.
-    for _ in range(2):
-        start = time.perf_counter()
-        for _ in range(_LAUNCHES):
+
+    def timed(launches: int) -> tuple[float, float]:
+        start, results = time.perf_counter(), None
+        for _ in range(launches):
             del results
             results = launch(*zeros)
         launched = time.perf_counter() - start
         jax.block_until_ready(results)
-        timings.append((time.perf_counter() - start, launched))
-    seconds, launched = min(timings)
-    return seconds / _LAUNCHES if launched < _LAUNCH_BOUND * seconds else None
+        return time.perf_counter() - start, launched
+
+    timed(1)
+    few = [timed(_LAUNCHES)[0] for _ in range(_REPEATS)]
+    many, launched = min(timed(3 * _LAUNCHES) for _ in range(_REPEATS))
+    is_steady = max(few) < _MOST_SPREAD * min(few) and many > 2 * min(few)
+    if not is_steady or launched > _LAUNCH_BOUND * many:
+        return None
+    return (many - min(few)) / (2 * _LAUNCHES)

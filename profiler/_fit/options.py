@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from .._ir import Hardware
+from .._ir import Candidate, Hardware
 from .device import Devices
 
 # The autotuner pads each of its buffers with 16 MiB of guards. They can be thin, but must stay:
@@ -16,7 +16,7 @@ _THIN_GUARDS = {"xla_gpu_redzone_padding_bytes": 32 << 10}
 _WITHOUT_CUBLAS = {"xla_gpu_cublas_fallback": False}
 UNTUNED = {"xla_gpu_autotune_level": 0}
 
-_PASSES = "xla_disable_hlo_passes"
+_PASSES, _GRAPHS = "xla_disable_hlo_passes", "xla_gpu_enable_command_buffer"
 
 
 def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]) -> dict[str, Any]:
@@ -41,3 +41,13 @@ def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]
     flagged = re.findall(rf"--{_PASSES}=(\S+)", os.environ.get("XLA_FLAGS", ""))
     disabled += [users[_PASSES]] if users.get(_PASSES) else flagged
     return options | users | {_PASSES: ",".join(disabled)}
+
+
+def launch_options(devices: Devices, candidate: Candidate) -> dict[str, Any]:
+    """XLA leaves convolutions out of its CUDA graphs, and the short graphs between them take
+    longer to launch than their kernels would. A loop without any does need its graph."""
+    is_flagged = _GRAPHS in os.environ.get("XLA_FLAGS", "")
+    bodies = [body for own in candidate.bodies.values() for body in own]
+    if devices.is_gpu and not is_flagged and all(own.convolves for own in [candidate, *bodies]):
+        return {_GRAPHS: ""}
+    return {}

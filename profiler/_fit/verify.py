@@ -6,7 +6,7 @@ for that much less.
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 
 from .. import _jax
-from .._ir import CONVOLUTION, Candidate, Graph, Value, can_be_tried, flatten
-from .._passes import Planner, Policy, emit
+from .._ir import Candidate, Graph, Op, Value, can_be_tried, flatten
+from .._passes import Kernel, Planner, Policy, emit
 from .._sizes import Share, format_size
 from .device import Devices, register_transfers
 from .errors import Budget, BudgetError, Refusal
@@ -24,7 +24,7 @@ from .facts import facts_of
 from .hardware import hardware_of
 from .measure import Tuner, unmeasured
 from .offload import Streams
-from .options import UNTUNED, compiler_options
+from .options import UNTUNED, compiler_options, launch_options
 from .plan import Plan
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
@@ -132,37 +132,47 @@ class Program:
         # The holes that XLA leaves between its buffers go by the largest one.
         holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
         aim = most - int(min(holes, _MOST_MARGIN * free_bytes))
-        least_measured, candidate = free_bytes / _MEASURED_KERNELS_IN_FREE_BYTES, None
+        candidate = None
         for _ in range(_MOST_ROUNDS):
-            if not (candidate := self._plan(planner, aim, least_measured, candidate)):
+            if not (candidate := self._plan(planner, aim, candidate)):
                 return None
             compiled = self._compile(candidate)
             excess = max(compiled.need - budget.for_plan, compiled.need_in_pool - budget.in_pool)
             if excess <= 0:
                 return compiled
-            if excess > _MOST_MARGIN * free_bytes and unmeasured(candidate, planner.kernels, 0):
-                least_measured, excess = 0, 0
-            aim = min(aim, candidate.need_bytes) - excess - int(free_bytes * _LATER_MARGIN)
+            if excess > _MOST_MARGIN * free_bytes:
+                # A small kernel may have a large workspace.
+                others = unmeasured(candidate, planner.kernels, 0, repeated=False)
+                found = self._measure(planner, others, candidate.free_bytes)
+                largest = max((own.workspace for own in found), default=0)
+                excess -= int(max(0, largest - planner.hardware.usual_workspace_bytes))
+            aim = min(aim, candidate.need_bytes) - max(0, excess) - int(free_bytes * _LATER_MARGIN)
         return None
 
-    def _plan(
-        self, planner: Planner, aim: int, least_measured: float, like: Candidate | None
-    ) -> Candidate | None:
+    def _plan(self, planner: Planner, aim: int, like: Candidate | None) -> Candidate | None:
         """Plans again for as long as that brings kernels that matter, and were only guessed."""
-        assert self._most_live_bytes is not None
-        options = compiler_options(self._devices, planner.hardware, self._lowering.options)
-        tuner, known = Tuner(self._devices, options, self._most_live_bytes), dict(planner.kernels)
         while True:
             self._report(f"planning for {format_size(max(0, aim))}")
+            is_first = like is None
             if not (like := planner.plan(self._graph, aim, like=like)):
                 return None
             self._agree(len(like.schedule))
-            if not (new := unmeasured(like, known, least_measured)):
+            least = like.free_bytes / _MEASURED_KERNELS_IN_FREE_BYTES
+            if not (new := unmeasured(like, planner.kernels, least, repeated=is_first)):
                 return like
-            self._report(f"compiling {len(new):,} kernels")
-            for key, (graph, op) in new.items():
-                known[key] = tuner.kernels(graph, op, like.free_bytes)
-            planner.learn(known)
+            self._measure(planner, new, like.free_bytes)
+
+    def _measure(
+        self, planner: Planner, ops: Mapping[Hashable, tuple[Graph, Op]], free_bytes: int
+    ) -> list[Kernel]:
+        """Tells the planner. Returns the fastest algorithm of each."""
+        assert self._most_live_bytes is not None
+        self._report(f"compiling {len(ops):,} kernels")
+        options = compiler_options(self._devices, planner.hardware, self._lowering.options)
+        tuner = Tuner(self._devices, options, self._most_live_bytes)
+        found = {key: tuner.kernels(graph, op, free_bytes) for key, (graph, op) in ops.items()}
+        planner.learn({**planner.kernels, **found})
+        return [kernels[0] for kernels in found.values()]
 
     def _planner(self, *, with_cublas: bool) -> Planner:
         policy, graph, host_bytes = self._options.policy, self._graph, 0
@@ -189,7 +199,7 @@ class Program:
         compiled = self._compile(self._leanest)
         if compiled.computation:
             return compiled
-        if any(group.main.name == CONVOLUTION for _, group in self._leanest.groups()):
+        if self._leanest.convolves:
             warnings.warn(
                 "This budget leaves XLA no memory to try out convolution algorithms, and its "
                 "default ones can be a hundred times slower. Raise the budget a little.",
@@ -228,7 +238,7 @@ class Program:
         self._report("compiling the plan")
         graph, lowering = candidate.graph, self._lowering
         options = compiler_options(self._devices, candidate.costs.hardware, lowering.options)
-        options |= more or {}
+        options = launch_options(self._devices, candidate) | options | (more or {})
         streams = self._streams(graph)
         if streams or candidate.offloaded_bytes:
             register_transfers(self._devices.first)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .costs import Costs, duration, memory_profile
 from .graph import Graph, Op, Saving, Value
+from .primitives import CONVOLUTION
 from .schedule import Action, Copy, Group, Schedule, tensors_of
 
 Fate = Literal["kept", "dropped", "recomputed", "offloaded", "prefetched"]
@@ -91,6 +92,10 @@ class Candidate:
             else:
                 fates[key] = "dropped" if id(tensor) in remade else "kept"
         return fates
+
+    @cached_property
+    def convolves(self) -> bool:
+        return any(group.main.name == CONVOLUTION for _, group in self.groups())
 
     def actions(self) -> Iterator[tuple[Graph, Action]]:
         """Also those in the bodies."""

@@ -89,7 +89,7 @@ class _Emitter:
         self._rows = (
             {} if is_body else {row.start: n for n, row in enumerate(rows_of(candidate), 1)}
         )
-        self._row_major = frozenset(() if is_body or graph.mesh else graph.results)
+        self._row_major = set() if is_body or graph.mesh else {*graph.arguments, *graph.results}
 
     def run(self, *arguments: Any) -> list[Any]:
         graph, schedule, env = self._graph, self._candidate.schedule, self._env

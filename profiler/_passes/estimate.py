@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from .._ir import (
     CHEAP,
+    CONVOLUTION,
     LIBRARY_CALLS,
     TRANSFER,
     Candidate,
@@ -22,6 +23,8 @@ from .._ir import (
 
 _FUSING = ("reduce_", "arg", "max_pool_", "scatter", "gather", "dynamic_update_slice", "erf_inv")
 """The starts of the names of operations whose kernels compute their cheap operands themselves."""
+
+_LEAST_FEATURES = 16
 
 _FREE = ("optimization_barrier", TRANSFER)
 
@@ -44,6 +47,9 @@ def estimate(
         if op in bodies:
             share = graph.share_on_device(op)
             workspaces[group] += int(share * max(body.peak_bytes for body in bodies[op]))
+            if any(body.convolves for body in bodies[op]):
+                # XLA copies stacked kernels to the convolutions' layout before the loop.
+                workspaces[group] += graph.bytes_of(graph.given.intersection(op.inputs))
             seconds[group] = share * _loop_seconds(op, bodies[op], hardware)
         elif op.name in _FREE:
             seconds[group] = 0
@@ -111,7 +117,18 @@ def _kernel_seconds(graph: Graph, group: Group, hardware: Hardware) -> float:
     flops = work_of(graph, group)[0]
     if any(graph.aval_of(x).dtype.itemsize <= 2 for x in _factors(group)):
         flops /= hardware.narrow_speedup
+    flops *= _padding(group.main)
     return moved / hardware.bytes_per_second + flops / hardware.flops_per_second
+
+
+def _padding(op: Op) -> float:
+    """A convolution of an image's three colours takes as long as one of many more features."""
+    if not op.equation or op.name != CONVOLUTION:
+        return 1
+    kernel, axes = op.equation.invars[1].aval.shape, op.equation.params["dimension_numbers"]  # type: ignore[attr-defined]
+    is_grouped = op.equation.params["feature_group_count"] > 1
+    features = _LEAST_FEATURES if is_grouped else kernel[axes.rhs_spec[1]]
+    return _LEAST_FEATURES / max(1, min(features, _LEAST_FEATURES))
 
 
 def _factors(group: Group) -> list[Operand]:
