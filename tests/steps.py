@@ -74,7 +74,7 @@ _OPERATIONS = [
 def random_step(seed, sizes=(10, 18), rows=ROWS):
     """A training step over a random graph with skips and shared weights, and its arguments."""
     rng = random.Random(seed)
-    size, weight_count = rng.randint(*sizes), 6
+    size, weight_count = rng.randint(*sizes), min(6, sizes[0])
     recipe = [
         (rng.choice(_OPERATIONS), rng.randint(0, index), rng.randrange(weight_count))
         for index in range(size)

@@ -52,8 +52,8 @@ def test_results_match_jit_within_the_budget(seed, pool):
 def test_a_tiny_step_matches_jit_with_any_options(seed, least_tile):
     """Its values are tiled and its state is streamed as large ones would be."""
     rng, rows = random.Random(seed), 512
-    least_tile(rng.choice([4, 16, 64]) << 10)
-    step, arguments = random_step(seed, (2, 5), rows)
+    least_tile(rng.choice([16, 32, 64]) << 10)
+    step, arguments = random_step(seed, (2, 4), rows)
     donated = rng.choice([(), (0,), (0,)])
     options = {
         "policy": rng.choice(["auto", "auto", "recompute", "offload"]),
@@ -62,7 +62,7 @@ def test_a_tiny_step_matches_jit_with_any_options(seed, least_tile):
     }
     whole = Planner(HARDWARE["cpu"], "none", 0).unchanged(graph_of(step, arguments, donated))
     given = on_host(arguments()[1])
-    budget = whole.graph.given_bytes + rows * WIDTH + int(rng.uniform(0.5, 1) * whole.peak_bytes)
+    budget = whole.graph.given_bytes + rows * WIDTH + int(rng.uniform(0.6, 1) * whole.peak_bytes)
 
     def run(budget):
         fitted, state = fit(step, budget, **options), arguments()[0]

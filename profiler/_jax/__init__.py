@@ -68,6 +68,7 @@ try:
         typed_as,
         types_of,
         varying_axes,
+        without_sources,
         zeros,
     )
     from .lowering import (
@@ -188,6 +189,7 @@ __all__ = [
     "wait_for_peer",
     "when_backends_start",
     "where",
+    "without_sources",
     "zero_arguments",
     "zeros",
 ]

@@ -223,6 +223,13 @@ def retraced(jaxpr: Jaxpr, function: Callable[..., Any]) -> Jaxpr:
     return named if opened(new)[0] is new else new.replace(jaxpr=named)
 
 
+def without_sources(jaxpr: Jaxpr) -> Jaxpr:
+    """Wherever it is inlined, its equations then get their caller's line."""
+    inner, nowhere = opened(jaxpr)[0], source_info_util.new_source_info()
+    new = inner.replace(eqns=[equation.replace(source_info=nowhere) for equation in inner.eqns])
+    return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
+
+
 def zeros(aval: Any) -> jax.Array:
     """With its sharding, and inside a `shard_map` with the axes that it varies along."""
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):

@@ -13,7 +13,7 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._ir import CHEAP, Builder, Graph, Op, Operand, Saving, Slice, Value, plus_zero
+from ..._ir import CHEAP, Builder, Graph, Op, Operand, Saving, Slice, Value, plus_zero, region_in
 from .axes import Cuts, choose_cuts, cuts_between_edges
 from .rule import TilingRule, with_item
 from .sweeps import in_sweeps
@@ -241,10 +241,16 @@ class _Unroller:
 
     def _call(self, op: Op, code: tuple[Any, ...], *operands: Operand) -> list[Operand]:
         """`code` is a function and its first arguments. Its operations get the line of `op`."""
-        builder = self._builder
-        if (key := (op, code, *map(builder.aval_of, operands))) not in self._traces:
-            self._traces[key] = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
-        return builder.inline(self._traces[key], operands, op.origins, as_it_is=True)
+        builder, avals = self._builder, tuple(map(self._builder.aval_of, operands))
+        is_shared = code[0] in _PLUMBING and op.equation and not region_in(op.callers)
+        # Tracing takes most of this pass's time.
+        traces = _shared_traces if is_shared else self._traces
+        if (
+            key := (op.equation.ctx if op.equation and is_shared else op, code, avals)
+        ) not in traces:
+            jaxpr = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
+            traces[key] = _jax.without_sources(jaxpr) if is_shared else jaxpr
+        return builder.inline(traces[key], operands, op.origins, as_it_is=True)
 
     def _typed_as(self, op: Op, value: Value, made: Operand) -> Operand:
         wanted, own = self._old.avals[value], self._builder.aval_of(made)
@@ -277,3 +283,8 @@ def _joined(axis: int, *tiles: jax.Array) -> jax.Array:
 
 def _sliced(axis: int, length: int, whole: jax.Array, start: jax.Array) -> jax.Array:
     return lax.dynamic_slice_in_dim(whole, start, length, axis)
+
+
+_PLUMBING = _stretch, _joined, _sliced, _jax.convert, lax.add
+_shared_traces: dict[Hashable, _jax.Jaxpr] = {}
+"""Of the functions that do the same for any operation. They hold no arrays."""
