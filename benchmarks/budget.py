@@ -49,8 +49,10 @@ class _Run:
         return [case.timed() for case in self._cases]
 
 
-def _compare(run: _Run, fits: list[tuple[str, int]], all_peers: bool) -> list[Measurement]:
-    # The first case of each kind leaves its algorithms and timings on disk for the others.
+def _compare(
+    run: _Run, fits: list[tuple[str, int]], all_peers: bool, level: bool
+) -> list[Measurement]:
+    # The first case of each kind leaves its algorithms on disk for the others.
     need = run.start("`jax.jit`", _JIT, "nothing").compiled()["peak_bytes"]
     for share in _TORCH_SHARES if all_peers else ():
         run.start(f"`torch.compile`, budget {share}", "torch_peer.compiled", share)
@@ -63,6 +65,8 @@ def _compare(run: _Run, fits: list[tuple[str, int]], all_peers: bool) -> list[Me
     for start in starts[1:]:
         start()
     checkpointed = run.start("`jax.checkpoint`, each block", _JIT, "each block")
+    if level:
+        run.start_fit("the same memory", checkpointed.compiled()["peak_bytes"])
     if not all_peers:
         return run.finish()
 
@@ -129,6 +133,7 @@ def _row(result: Measurement, jit: Measurement | None) -> str:
 )
 @click.option("--only", metavar="SIZE", help="Run just fit, within this budget.")
 @click.option("--offload-state", is_flag=True, help="As fit's option.")
+@click.option("--level", is_flag=True, help="Fit in the memory of a checkpoint on each block.")
 @click.option("--all-peers", is_flag=True, help="Needs a GPU, and PyTorch with torchvision.")
 @click.option("--together", is_flag=True, help="Compile cases side by side, and share a cache.")
 @click.option("--json", "out", type=click.Path(path_type=Path), help="A file for chart.py.")
@@ -139,6 +144,7 @@ def main(
     fits: list[tuple[str, int]],
     only: str | None,
     offload_state: bool,
+    level: bool,
     all_peers: bool,
     together: bool,
     out: Path | None,
@@ -151,8 +157,8 @@ def main(
         if only:
             results = [run.start_fit(only, parse_size(only)).timed()]
         else:
-            fits = fits or [("auto", share) for share in WORKLOADS[workload].shares]
-            results = _compare(run, fits, all_peers)
+            fits = fits or [("auto", share) for share in WORKLOADS[workload].shares if not level]
+            results = _compare(run, fits, all_peers, level)
     device = results[0].get("device")
     click.echo(f"{workload}, batch {task.batch_size}, {device}, JAX {jax.__version__}\n")
     click.echo(f"| {_COLUMNS.replace('|', ' | ')} |\n|---|{'--:|' * _COLUMNS.count('|')}")

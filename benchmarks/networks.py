@@ -22,20 +22,18 @@ from shoehorn.profiler import BudgetError, fit, install, profile
 _COLUMNS = "Network|Batch|`jax.jit`, MiB|ms|Budget|Peak, MiB|ms|Time|First losses"
 
 
-def both(name: str, steps: int, with_jit: bool) -> Phases:
+def both(name: str, steps: int) -> Phases:
     pool, network = install(), NETWORKS[name]
     model, size = Model(network, network.image_shape, network.classes), network.recipe.batch_size
     shapes = model.abstract_arguments(size)
     fitted = partial(fit, model.train_step, donate_argnums=0)
-    whole = (
-        jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile() if with_jit else None
-    )
+    whole = jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile()
     pool.trim()
     try:
-        plan = (budgeted := fitted(need_of(whole) // 2 if whole else "50%")).plan(*shapes)
+        plan = (budgeted := fitted(need_of(whole) // 2)).plan(*shapes)
     except BudgetError as refusal:
         plan = (budgeted := fitted(refusal.minimum_bytes)).plan(*shapes)
-    budget, need = plan.budget_bytes, need_of(whole) if whole else plan.jit_bytes
+    budget, need = plan.budget_bytes, need_of(whole)
     batch = synthetic(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
     on_host = model.initial_state(), *batch
 
@@ -50,7 +48,7 @@ def both(name: str, steps: int, with_jit: bool) -> Phases:
     with profile() as recording:
         ours = timed(budgeted, WARM_UP_STEPS + steps)
     install(limit=2 * need)
-    theirs = timed(whole, WARM_UP_STEPS + steps) if whole else (np.nan, np.nan)
+    theirs = timed(whole, WARM_UP_STEPS + steps)
     yield {"fit": ours, "jit": theirs, "peak": recording.peak_bytes}
 
 
@@ -70,10 +68,9 @@ def _row(result: Measurement) -> str:
 @click.argument("names", type=click.Choice(list(NETWORKS)), nargs=-1)
 @click.option("--steps", type=click.IntRange(min=1), default=15, show_default=True)
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="How many compile at once.")
-@click.option("--jit/--no-jit", default=True, help="XLA takes too long over resnet2498 as a whole.")
-def main(names: tuple[str, ...], steps: int, jobs: int, jit: bool) -> None:
+def main(names: tuple[str, ...], steps: int, jobs: int) -> None:
     def compiled(name: str) -> Case:
-        (case := Case(name, "networks.both", name, steps, jit)).compiled()
+        (case := Case(name, "networks.both", name, steps)).compiled()
         return case
 
     with ThreadPoolExecutor(jobs) as threads:

@@ -7,7 +7,6 @@ import functools
 import types
 from collections.abc import Callable
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any, Generic, TypeVar, overload
 
 import jax
@@ -18,7 +17,6 @@ from .._passes import Policy, check_policy
 from .._sizes import Share, Size, parse_budget
 from ..pool._pool import install, one_step_at_a_time
 from .dispatch import Request, executable_of, under
-from .errors import BudgetError
 from .headroom import wait_for_pending_work
 from .nesting import only_for_shapes
 from .nnx import refuse_opaque_objects, refusing_lost_updates
@@ -26,9 +24,6 @@ from .plan import Plan
 from .share import RisingShare
 
 _Result = TypeVar("_Result")
-
-# Where a curve has its points between the least budget and jax.jit's need.
-_CURVE_STEPS = (0, 0.1, 0.25, 0.45, 0.7)
 
 _jax.hide_frames(__file__)
 
@@ -107,21 +102,9 @@ class Fitted(Generic[_Result]):
 
     def curve(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """Plans for rising budgets, from the least one to what holds the whole step."""
-        traced = self._jitted.trace(*args, **kwargs)
-        request = self._request.for_a_curve()
-
-        def plan_for(budget: int | RisingShare) -> Plan:
-            return executable_of(
-                _Traced(traced, replace(request, budget=budget)).lower()
-            ).timed_plan()
-
-        try:
-            return [plan_for(1)]
-        except BudgetError as refusal:
-            least = refusal.minimum_bytes
-        whole = plan_for(RisingShare(Share(Fraction(1))))
-        budgets = [int(least + step * (whole.jit_bytes - least)) for step in _CURVE_STEPS]
-        return [*(plan_for(budget) for budget in budgets if budget < whole.jit_bytes), whole]
+        plans: list[Plan] = []
+        _Traced(self._jitted.trace(*args, **kwargs), replace(self._request, curve=plans)).lower()
+        return plans
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -18,6 +18,7 @@ from .device import Devices
 from .errors import BudgetError
 from .executable import Executable
 from .headroom import Headroom
+from .plan import Plan
 from .progress import progress
 from .share import SHORT_CALL_FIRST, RisingShare
 from .verify import Options, Program
@@ -40,12 +41,11 @@ class Request:
     headroom: Headroom = field(default_factory=Headroom)
     """It also stands for the function, in JAX's caches."""
     is_call: bool = True
+    curve: list[Plan] | None = None
+    """If it is given, it is filled, and the program stays as it is."""
 
     def without_a_call(self) -> "Request":
         return replace(self, is_call=False)
-
-    def for_a_curve(self) -> "Request":
-        return replace(self, headroom=Headroom())
 
 
 def under(
@@ -70,6 +70,13 @@ def _hook() -> _jax.LoweringHook:
 
 
 def _lower_within_budget(request: Request, lowering: _jax.Lowering) -> Any:
+    if request.curve is not None:
+        devices = Devices(lowering)
+        with one_step_at_a_time, progress(request.name) as report, planning():
+            request.curve.extend(
+                Program(lowering, devices, _options(request, devices), report).curve()
+            )
+        return lowering.lower(lowering.jaxpr, lowering.options)
     memo, key = lowering.memo(request.headroom), _streamable_absent(request, lowering)
     executable: Executable | None = memo.get(key)
     if not executable or not _still_fits(executable, request, lowering):
@@ -111,11 +118,14 @@ def _wanted(request: Request, devices: Devices) -> int | Share | None:
     return budget.now(devices.peers) if isinstance(budget, RisingShare) else budget
 
 
+def _options(request: Request, devices: Devices) -> Options:
+    wanted = _wanted(request, devices)
+    return Options(wanted, request.policy, request.offload_state, request.always_streamed)
+
+
 def _make(request: Request, lowering: _jax.Lowering) -> Executable:
     devices = Devices(lowering)
-    options = Options(
-        _wanted(request, devices), request.policy, request.offload_state, request.always_streamed
-    )
+    options = _options(request, devices)
     try:
         with progress(request.name) as report, planning():
             cache = PlanCache(lowering, devices, options)

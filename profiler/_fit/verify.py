@@ -33,6 +33,10 @@ _LEAST_MARGIN, _MOST_MARGIN, _LATER_MARGIN = 0.03, 0.08, 0.01
 """Of the free bytes, for what the estimate misses."""
 _MOST_OVERESTIMATE = 1.15
 """A step that is estimated to need more, for its budget, isn't compiled as it is."""
+_QUICK_EFFORT = 0.3
+"""Of the search for the least budget, so that a refusal comes soon."""
+_CURVE_STEPS = (0, 0.1, 0.25, 0.45, 0.7)
+"""Between the least budget and jax.jit's need."""
 _LEAST_FREE_BYTES_FOR_CUBLAS = 256 << 20
 _MEASURED_KERNELS_IN_FREE_BYTES = 12
 """A smaller kernel's workspace is only guessed, until an executable turns out too large."""
@@ -93,6 +97,25 @@ class Program:
             if chosen.need_in_pool <= budget.in_pool:
                 return self._executable(chosen, budget)
 
+    def curve(self) -> list[Plan]:
+        """Only its two ends are compiled. All times are in proportion to that of the last."""
+        jit = self._as_jit()
+        whole = Plan.of(self._unchanged, self._names, jit.need, jit.need, jit.need)
+        if jit.computation:
+            whole = self._executable(jit, self._budget(jit.need)).timed_plan()
+        least, plans = self._minimum_bytes(), []
+        for step in _CURVE_STEPS if least < jit.need else ():
+            budget = int(least + step * (jit.need - least))
+            free_bytes = budget - self._devices.spare(budget) - self._graph.given_bytes
+            self._report(f"planning for {format_size(budget)}")
+            found = self._quick_planner.plan(self._graph, self._aim(free_bytes)) if step else None
+            peak = found.need_bytes if found else self._compiled_leanest.need
+            plan = Plan.of(found or self._leanest, self._names, budget, jit.need, peak)
+            plans.append(
+                replace(plan, seconds=plan.seconds * whole.seconds / self._unchanged.seconds)
+            )
+        return [*plans, whole]
+
     def _budget(self, total: int) -> Budget:
         devices = self._devices
         present = self._graph.bytes_of(devices.present(self._lowering))
@@ -126,13 +149,9 @@ class Program:
         raise BudgetError(message, self._minimum_bytes)
 
     def _search(self, budget: Budget) -> Compiled | None:
-        graph, most = self._graph, min(budget.for_plan, budget.in_pool)
-        free_bytes = most - graph.given_bytes
+        free_bytes = min(budget.for_plan, budget.in_pool) - self._graph.given_bytes
         planner = self._planner(with_cublas=free_bytes >= _LEAST_FREE_BYTES_FOR_CUBLAS)
-        # The holes that XLA leaves between its buffers go by the largest one.
-        holes = max(_LEAST_MARGIN * free_bytes, max(graph.new_bytes, default=0) * 2 / 3)
-        aim = most - int(min(holes, _MOST_MARGIN * free_bytes))
-        candidate = None
+        aim, candidate = self._aim(free_bytes), None
         for _ in range(_MOST_ROUNDS):
             if not (candidate := self._plan(planner, aim, candidate)):
                 return None
@@ -148,6 +167,11 @@ class Program:
                 excess -= int(max(0, largest - planner.hardware.usual_workspace_bytes))
             aim = min(aim, candidate.need_bytes) - max(0, excess) - int(free_bytes * _LATER_MARGIN)
         return None
+
+    def _aim(self, free_bytes: int) -> int:
+        # The holes that XLA leaves between its buffers go by the largest one.
+        holes = max(_LEAST_MARGIN * free_bytes, max(self._graph.new_bytes, default=0) * 2 / 3)
+        return self._graph.given_bytes + int(free_bytes - min(holes, _MOST_MARGIN * free_bytes))
 
     def _plan(self, planner: Planner, aim: int, like: Candidate | None) -> Candidate | None:
         """Plans again for as long as that brings kernels that matter, and were only guessed."""
@@ -174,7 +198,7 @@ class Program:
         planner.learn({**planner.kernels, **found})
         return [kernels[0] for kernels in found.values()]
 
-    def _planner(self, *, with_cublas: bool) -> Planner:
+    def _planner(self, *, with_cublas: bool, effort: float = 1) -> Planner:
         policy, graph, host_bytes = self._options.policy, self._graph, 0
         offloads = policy in ("auto", "offload") and (graph.holds_only_arrays or not graph.mesh)
         hardware = hardware_of(self._devices, offloads=offloads or bool(graph.streamed))
@@ -182,17 +206,21 @@ class Program:
             hardware = replace(hardware, product_workspace_bytes=0)
         if offloads:
             host_bytes = min(self._devices.peers.gather(self._devices.host_bytes()))
-        return Planner(hardware, policy, host_bytes, self._options.always_streamed)
+        return Planner(hardware, policy, host_bytes, self._options.always_streamed, effort)
 
     @cached_property
     def _unchanged(self) -> Candidate:
         return Planner(hardware_of(self._devices, offloads=False), "none", 0).unchanged(self._graph)
 
     @cached_property
+    def _quick_planner(self) -> Planner:
+        return self._planner(with_cublas=False, effort=_QUICK_EFFORT)
+
+    @cached_property
     def _leanest(self) -> Candidate:
         """From estimates alone, so that a refusal is quick and each budget finds the same."""
         self._report("looking for the least budget")
-        return self._planner(with_cublas=False).leanest(self._graph)
+        return self._quick_planner.leanest(self._graph)
 
     @cached_property
     def _compiled_leanest(self) -> Compiled:

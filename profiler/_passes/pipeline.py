@@ -8,7 +8,7 @@ until the estimated time stops falling.
 import math
 from collections.abc import Iterator, Set
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Literal, NamedTuple, get_args
 
@@ -65,13 +65,15 @@ class Planner:
         policy: Policy,
         host_bytes: int,
         always_streamed: Set[Value] = frozenset(),
+        effort: float = 1,
     ) -> None:
+        """With less `effort`, it unrolls fewer tiles."""
         self.hardware, self._always_streamed = hardware, always_streamed
         self.kernels: Kernels = {}
         self._policy, self._recomputes = policy, policy in ("auto", "recompute")
         self._host_bytes = host_bytes if policy in ("auto", "offload") else 0
         self._pairs, self._remat_scans = cache(scan_pairs), cache(remat_scans)
-        self._tiled, self._groups = cache(tiled), cache(_groups)
+        self._tiled, self._groups = cache(partial(tiled, effort=effort)), cache(_groups)
         self._streaming, self._plan_body = cache(_streaming), cache(self._search)
 
     def learn(self, kernels: Kernels) -> None:

@@ -10,6 +10,8 @@ from .tile import slice_arguments, tile_in_loops, unroll_tiles
 
 _MOST_TILES_IN_FREE_BYTES = 32
 _FINER = 2
+# Planning and compiling take time for each unrolled tile. No loop can take the place of slices.
+_MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000
 
 
 class Tiling(NamedTuple):
@@ -36,18 +38,19 @@ def tilings_for(
         size //= 2
 
 
-def tiled(graph: Graph, tiling: Tiling | None) -> Graph:
-    """The graph itself, if that tiling would change nothing."""
+def tiled(graph: Graph, tiling: Tiling | None, effort: float) -> Graph:
+    """The graph itself, if that tiling would change nothing, or take more than that effort."""
     if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
         return graph
     inlined = inline_branches(graph, tiling.most_bytes)
     if tiling.kind == "loops":
         in_tiles = tile_in_loops(inlined, tiling.most_bytes, tiling.loop_bytes)
     elif tiling.kind == "unrolled":
-        in_tiles = unroll_tiles(inlined, tiling.most_bytes, tiling.finer)
+        most_tiles = int(effort * _MOST_GROWTH * len(graph.ops)) + _FEW_TILES
+        in_tiles = unroll_tiles(inlined, tiling.most_bytes, most_tiles, tiling.finer)
     else:
         inlined = unroll_over_large_values(inlined, tiling.most_bytes)
-        in_tiles = slice_arguments(inlined, tiling.most_bytes)
+        in_tiles = slice_arguments(inlined, tiling.most_bytes, int(effort * _MOST_TILES_FOR_SLICES))
     return graph if in_tiles is inlined else in_tiles
 
 

@@ -20,34 +20,28 @@ from .sweeps import in_sweeps
 
 # A tile that is still too large is tiled again, along another axis.
 _PASSES = 2
-# Planning and compiling take time for each unrolled tile. Beyond these, only loops are tried.
+# Beyond this, only loops are tried.
 _MOST_UNROLLED = 16
-_MOST_GROWTH, _FEW_TILES = 2.5, 1000
-# No loop can take the place of slices.
-_MOST_TILES_FOR_SLICES = 12_000
 
 
-def unroll_tiles(graph: Graph, most_bytes: int, finer: int = 1) -> Graph:
-    """Aims at no value over that size, beside the arguments and the results.
-    The graph itself, if that takes none or too many tiles."""
+def unroll_tiles(graph: Graph, most_bytes: int, most_tiles: int, finer: int = 1) -> Graph:
+    """Aims at no value over that size, beside the arguments and the results. The graph itself, if
+    that takes no tiles, or more of all its operations together than `most_tiles`."""
     cuts = cuts_between_edges(graph, most_bytes, finer)
-    if not 0 < max((cut.division.tiles for cut in cuts.ops.values()), default=0) <= _MOST_UNROLLED:
-        return graph
-    if cuts.tiles > _MOST_GROWTH * len(graph.ops) + _FEW_TILES:
-        return graph
-    return _unrolled(graph, cuts)
+    finest = max((cut.division.tiles for cut in cuts.ops.values()), default=0)
+    is_worth_it = 0 < finest <= _MOST_UNROLLED and cuts.tiles <= most_tiles
+    return _unrolled(graph, cuts) if is_worth_it else graph
 
 
-def slice_arguments(graph: Graph, most_bytes: int) -> Graph:
+def slice_arguments(graph: Graph, most_bytes: int, most_tiles: int) -> Graph:
     """As `unroll_tiles`, but large arguments and results are read and written in slices too.
     The graph itself, if none is."""
     if all(graph.sizes[value] <= most_bytes for value in (*graph.streamed, *graph.results)):
         return graph
-    left = _MOST_TILES_FOR_SLICES
     for _ in range(_PASSES):
         cuts = choose_cuts(graph, most_bytes)
-        left -= cuts.tiles
-        if left < 0 or not cuts.ops or not (graph.slices or cuts.arguments or cuts.assembled):
+        most_tiles -= cuts.tiles
+        if most_tiles < 0 or not cuts.ops or not (graph.slices or cuts.arguments or cuts.assembled):
             break
         graph = _unrolled(graph, cuts)
     return graph
