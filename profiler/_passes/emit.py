@@ -90,6 +90,8 @@ class _Emitter:
             {} if is_body else {row.start: n for n, row in enumerate(rows_of(candidate), 1)}
         )
         self._row_major = set() if is_body or graph.mesh else {*graph.arguments, *graph.results}
+        # XLA updates a slice in place only if it sees the array itself.
+        self._row_major -= {own.array for own in graph.slices.values()}
 
     def run(self, *arguments: Any) -> list[Any]:
         graph, schedule, env = self._graph, self._candidate.schedule, self._env
