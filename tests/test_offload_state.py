@@ -181,3 +181,19 @@ def test_an_interrupt_at_any_call_leaves_no_block_behind(pool):
         gc.collect()
         assert (pool.stats().live_bytes, on_host.stats().live) == live, turn
     assert_same(step(state), [a / 2 for a in state])
+
+
+@pytest.mark.skipif(not ON_CPU, reason="A GPU's callback fails only after later work has started.")
+def test_a_run_that_fails_before_it_stores_anything_leaves_the_state_whole(caplog):
+    caplog.set_level("CRITICAL", "jax._src.callback")
+
+    def step(state, divisor):
+        factor = jax.pure_callback(lambda d: np.float32(1 / float(d)), divisor, divisor)
+        return [array * factor for array in state]
+
+    fitted = fit(step, 4 * WEIGHT, offload_state=True, donate_argnums=0)
+    first = host_arguments()[0][:6]
+    state = fitted(first, np.float32(1))
+    with pytest.raises(Exception, match="division by zero"):
+        fitted(state, np.float32(0))
+    assert_same(host_arrays(state)[-1], first[-1])

@@ -11,7 +11,7 @@ import pytest
 from recordings import MIB, all_labels, bytes_at, label_of, mark_of, marked, opened
 from steps import mlp_arguments, mlp_loss, mlp_step, random_step
 
-from shoehorn.profiler import _jax, install, profile
+from shoehorn.profiler import install, profile
 from shoehorn.profiler.pool import Tier
 from shoehorn.profiler.record._assignment import describe
 from shoehorn.profiler.report._steps import find_growth, find_steps
@@ -176,7 +176,7 @@ def test_state_stays_state_from_step_to_step(tmp_path, donated):
 def test_buffers_that_share_bytes_are_never_live_together(seed):
     step, arguments = random_step(seed)
     compiled = jax.jit(step).lower(*arguments()).compile()
-    *_, block = (r for r in describe(_jax.launcher_of(compiled)).requests if r.result < 0)
+    *_, block = (r for r in describe(compiled._executable.unsafe_call).requests if r.result < 0)
     assert block.size == compiled.memory_analysis().temp_size_in_bytes
     for a, b in itertools.combinations(block.buffers, 2):
         is_apart = a.offset + a.size <= b.offset or b.offset + b.size <= a.offset

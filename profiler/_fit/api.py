@@ -98,7 +98,9 @@ class Fitted(Generic[_Result]):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Compiles and times what a call would run. It also takes `jax.ShapeDtypeStruct`s."""
-        return executable_of(self.lower(*args, **kwargs)).timed_plan()
+        arrays = (leaf for leaf in jax.tree.leaves((args, kwargs)) if type(leaf) is _jax.Array)
+        held = sum(array.addressable_data(0).nbytes for array in arrays)
+        return executable_of(self.lower(*args, **kwargs)).timed_plan(held)
 
     def curve(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """Plans for rising budgets, from the least one to what holds the whole step."""

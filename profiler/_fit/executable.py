@@ -49,9 +49,10 @@ class Executable:
     ) -> None:
         self.devices, self.summary, self.plan = devices, summary, summary.plan
         self._compiled, self._is_timed = computation, False
-        self.computation: Any = Streaming(computation, streams, devices) if streams else computation
+        handed: Any = Streaming(computation, streams, devices) if streams else computation
+        handed.fitted = self
+        self.computation = handed
         """What JAX is given, in place of what it would have lowered."""
-        self.computation.fitted = self
 
     def prepare(self) -> None:
         note_fitted(_jax.launcher_for(self._compiled), self.summary.facts)
@@ -83,17 +84,18 @@ class Executable:
             )
         return False
 
-    def timed_plan(self) -> Plan:
-        """It is run on zeros, if that is quick and safe, and there is memory for them."""
-        plan, summary = self.plan, self.summary
-        may_run = summary.can_be_tried and not summary.streamed and not self.devices.peers
-        if may_run and not self._is_timed and plan.seconds < _MOST_SECONDS_TO_TRY:
+    def timed_plan(self, held: int = 0) -> Plan:
+        """It is run on zeros, if that is quick and safe, and if those fit the budget beside the
+        bytes that the real arguments hold."""
+        plan, summary, devices = self.plan, self.summary, self.devices
+        need = sum(summary.argument_sizes) + summary.working_bytes
+        may_run = summary.can_be_tried and not summary.streamed and not devices.peers
+        is_quick = plan.seconds < _MOST_SECONDS_TO_TRY and not self._is_timed
+        if may_run and is_quick and (not held or held + need <= plan.budget_bytes):
             with one_step_at_a_time, planning():
-                need = sum(summary.argument_sizes) + summary.working_bytes
-                if self.devices.with_spare(need) <= self.devices.free_bytes():
-                    seconds = seconds_on_zeros(self._compiled)
-                    self.plan = replace(plan, seconds=seconds)
-            self._is_timed = True
+                if devices.with_spare(need) <= devices.free_bytes():
+                    self.plan = replace(plan, seconds=seconds_on_zeros(self._compiled))
+                    self._is_timed = True
         return self.plan
 
 

@@ -4,7 +4,7 @@ XLA never sees those. For one run, their addresses are bound to the arguments' n
 program's copies name. So such calls take turns, and each is waited for.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._ir import Value, size_of
+from .._ir import Graph, Value, size_of
 from ..pool._library import native
 from ..pool._pool import one_step_at_a_time
 from ..record._recorder import labelling
@@ -29,6 +29,30 @@ class Streams:
     """For each that stays on the host: the argument whose blocks it takes, and its form."""
     donated: Sequence[bool]
     names: Sequence[str]
+
+
+def streamable(graph: Graph, absent: Set[Value], host_bytes: int) -> tuple[frozenset[Value], int]:
+    """Donated state and the absent arguments, with the state's bytes that the host can't take."""
+    streamed, state, left_out = set(), set(graph.aliases.values()), 0
+    for value in graph.arguments:
+        if graph.is_small(value) or not graph.can_offload(value):
+            continue
+        if value in state and graph.sizes[value] > host_bytes:
+            left_out += graph.sizes[value]
+        elif value in state or value in absent:
+            streamed.add(value)
+            host_bytes -= graph.sizes[value] * (value in state)
+    return frozenset(streamed), left_out
+
+
+def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
+    forms = {value: graph.form(value) for value in graph.arguments if value in graph.streamed}
+    results = {}
+    for place, aval in enumerate(lowering.jaxpr.out_avals):
+        if (argument := graph.state_on_host.get(graph.returned[place])) is not None:
+            results[place] = argument, forms[argument].update(weak_type=aval.weak_type)
+    names = _jax.argument_names(lowering.jaxpr)
+    return Streams(forms, results, lowering.donated, names) if forms else None
 
 
 class Streaming:
@@ -79,10 +103,11 @@ class _Compiled:
                 results = list(launch(*leaves))
                 _wait_for(results)
             finally:
-                native.shoehorn_unbind_arguments()
-        for leaf, is_donated in zip(leaves, streams.donated, strict=True):
-            if is_donated and isinstance(leaf, HostArray):
-                leaf.delete()
+                # State that was partly overwritten is gone. After any other failure it is whole.
+                if native.shoehorn_unbind_arguments():
+                    for leaf, is_donated in zip(leaves, streams.donated, strict=True):
+                        if is_donated and isinstance(leaf, HostArray):
+                            leaf.delete()
         for place, (number, form) in streams.results.items():
             results[place] = HostArray(form, shards[number])
         return results
@@ -100,12 +125,12 @@ class _Compiled:
             return {device: HostBlock(host_arena(device), size_of(form)) for device in devices}
 
     def _take_over(self, number: Value, leaf: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
-        """Donated state that lies elsewhere is copied to its blocks. Then it is deleted."""
+        """Donated state that lies elsewhere is copied to its blocks, and leaves the device."""
         form = self._streams.forms[number]
         if not (isinstance(leaf, HostArray) and leaf._blocks_as(form, self._devices.local)):
             for device, block in blocks.items():
                 block.write(shard_of(leaf, form, device))
-        if hasattr(leaf, "delete"):
+        if isinstance(leaf, jax.Array):
             leaf.delete()
 
 

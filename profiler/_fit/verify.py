@@ -4,7 +4,6 @@ The passes only estimate. If the executable needs more than the budget, the prog
 for that much less.
 """
 
-import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -15,19 +14,19 @@ import jax
 
 from .. import _jax
 from .._ir import Candidate, Graph, Op, Value, can_be_tried, flatten
-from .._passes import Kernel, Planner, Policy, emit
+from .._passes import Kernel, Planner, Policy
 from .._sizes import Share, format_size
-from .device import Devices, register_transfers
+from .compiler import Compiled, Compiler
+from .device import Devices
 from .errors import Budget, BudgetError, Refusal
-from .executable import Executable, Summary, working_bytes
+from .executable import Executable, Summary
 from .facts import facts_of
 from .hardware import hardware_of
 from .measure import Tuner, unmeasured
-from .offload import Streams
-from .options import UNTUNED, compiler_options, launch_options
+from .offload import streamable, streams_of
+from .options import compiler_options
 from .plan import Plan
 
-_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
 _MOST_ROUNDS = 5
 _LEAST_MARGIN, _MOST_MARGIN, _LATER_MARGIN = 0.03, 0.08, 0.01
 """Of the free bytes, for what the estimate misses."""
@@ -49,21 +48,6 @@ class Options(NamedTuple):
     always_streamed: frozenset[Value]
 
 
-class Compiled(NamedTuple):
-    candidate: Candidate
-    computation: Any
-    options: dict[str, Any]
-    need: int
-    """On each device, with the arguments that it reads."""
-    working: int
-    """Beside the arguments."""
-
-    @property
-    def need_in_pool(self) -> int:
-        graph = self.candidate.graph
-        return self.working + graph.bytes_of(graph.given.intersection(graph.arguments))
-
-
 class Program:
     """A step for one set of argument types."""
 
@@ -78,9 +62,12 @@ class Program:
         self._report, self._names = report, _jax.argument_names(lowering.jaxpr)
         graph = flatten(lowering.jaxpr, lowering.donated, devices.mesh, self._shardings())
         self._agree(len(graph.ops))
-        self._unstreamed_state = 0
-        self._graph = replace(graph, streamed=self._streamed(graph))
-        self._most_live_bytes: int | None = None
+        streamed, self._unstreamed_state = frozenset[Value](), 0
+        if options.offload_state and graph.holds_only_arrays:
+            host_limit = min(devices.peers.gather(devices.host_limit()))
+            streamed, self._unstreamed_state = streamable(graph, lowering.absent, host_limit)
+        self._graph = replace(graph, streamed=streamed | options.always_streamed)
+        self._compiler = Compiler(lowering, devices, report)
         self._jit: Compiled | None = None
 
     def fit(self) -> Executable:
@@ -119,15 +106,14 @@ class Program:
     def _budget(self, total: int) -> Budget:
         devices = self._devices
         present = self._graph.bytes_of(devices.present(self._lowering))
-        self._most_live_bytes = max(0, devices.live_bytes() - present) + total
+        self._compiler.most_live_bytes = max(0, devices.live_bytes() - present) + total
         in_pool = devices.free_bytes() + present - devices.rounding(self._lowering)
         return Budget(total, min(devices.peers.gather(in_pool)), devices.spare(total))
 
     def _within(self, budget: Budget) -> Compiled:
         graph = self._graph
         kept = (value for value in graph.results if value not in graph.stored)
-        held = graph.bytes_of(graph.given.intersection(graph.arguments))
-        held += sum(graph.new_bytes[value] for value in kept)
+        held = graph.resident_bytes + sum(graph.new_bytes[value] for value in kept)
         if held > budget.most and not (self._jit and self._fits_as_jit(budget)):
             message = self._refusal(budget).for_arguments(held)
             raise BudgetError(message, self._minimum_bytes)
@@ -155,7 +141,7 @@ class Program:
         for _ in range(_MOST_ROUNDS):
             if not (candidate := self._plan(planner, aim, candidate)):
                 return None
-            compiled = self._compile(candidate)
+            compiled = self._compiler.planned(candidate)
             excess = max(compiled.need - budget.for_plan, compiled.need_in_pool - budget.in_pool)
             if excess <= 0:
                 return compiled
@@ -190,10 +176,10 @@ class Program:
         self, planner: Planner, ops: Mapping[Hashable, tuple[Graph, Op]], free_bytes: int
     ) -> list[Kernel]:
         """Tells the planner. Returns the fastest algorithm of each."""
-        assert self._most_live_bytes is not None
+        assert self._compiler.most_live_bytes is not None
         self._report(f"compiling {len(ops):,} kernels")
         options = compiler_options(self._devices, planner.hardware, self._lowering.options)
-        tuner = Tuner(self._devices, options, self._most_live_bytes)
+        tuner = Tuner(self._devices, options, self._compiler.most_live_bytes)
         found = {key: tuner.kernels(graph, op, free_bytes) for key, (graph, op) in ops.items()}
         planner.learn({**planner.kernels, **found})
         return [kernels[0] for kernels in found.values()]
@@ -224,7 +210,7 @@ class Program:
 
     @cached_property
     def _compiled_leanest(self) -> Compiled:
-        compiled = self._compile(self._leanest)
+        compiled = self._compiler.planned(self._leanest)
         if compiled.computation:
             return compiled
         if self._leanest.convolves:
@@ -233,10 +219,10 @@ class Program:
                 "default ones can be a hundred times slower. Raise the budget a little.",
                 stacklevel=2,
             )
-        return self._compile(self._leanest, UNTUNED)
+        return self._compiler.planned(self._leanest, tuned=False)
 
     def _minimum_bytes(self) -> int:
-        graph, self._most_live_bytes = self._graph, None
+        graph, self._compiler.most_live_bytes = self._graph, None
         need = max(self._leanest.need_bytes, self._compiled_leanest.need_in_pool)
         arrays = len(graph.given) + len(graph.stored)
         scattered = need + self._devices.scattering(arrays, graph.given_bytes)
@@ -253,49 +239,14 @@ class Program:
         )
 
     def _as_jit(self) -> Compiled:
-        """Just what `jax.jit` would compile."""
-        if not self._jit:
-            self._report("compiling the step as it is")
-            jaxpr, options = self._lowering.jaxpr, self._lowering.options
-            self._jit = self._verified(
-                self._unchanged, self._lowering.lower(jaxpr, options), options
-            )
+        self._jit = self._jit or self._compiler.as_jit(self._unchanged)
         return self._jit
-
-    def _compile(self, candidate: Candidate, more: dict[str, Any] | None = None) -> Compiled:
-        self._report("compiling the plan")
-        graph, lowering = candidate.graph, self._lowering
-        options = compiler_options(self._devices, candidate.costs.hardware, lowering.options)
-        options = launch_options(self._devices, candidate) | options | (more or {})
-        streams = self._streams(graph)
-        if streams or candidate.offloaded_bytes:
-            register_transfers(self._devices.first)
-        unread, empty = (streams.forms, streams.results) if streams else ((), ())
-        computation = lowering.lower(emit(candidate, lowering.jaxpr), options, unread, empty)
-        return self._verified(candidate, computation, options)
-
-    def _verified(
-        self, candidate: Candidate, computation: Any, options: dict[str, Any]
-    ) -> Compiled:
-        """It has no computation if even one operation's trial takes more memory than there is."""
-        try:
-            with self._devices.tuning_within(self._most_live_bytes):
-                memory = computation.compile().memory_analysis()
-        except jax.errors.JaxRuntimeError as error:
-            if not (self._devices.is_gpu and _OUT_OF_MEMORY.search(str(error))):
-                raise
-            need = int(max(candidate.need_bytes, self._most_live_bytes or 0) * (1 + _LEAST_MARGIN))
-            return Compiled(candidate, None, options, need, need - candidate.graph.given_bytes)
-        working = max(self._devices.peers.gather(working_bytes(memory)))
-        need = memory.argument_size_in_bytes + working
-        self._report(f"it needs {format_size(need)}, estimated {format_size(candidate.need_bytes)}")
-        return Compiled(candidate, computation, options, need, working)
 
     def _executable(self, chosen: Compiled, budget: Budget) -> Executable:
         candidate, graph = chosen.candidate, chosen.candidate.graph
         jit_bytes = self._jit.need if self._jit else self._unchanged.need_bytes
         plan = Plan.of(candidate, self._names, budget.total, jit_bytes, chosen.need)
-        streams = self._streams(graph)
+        streams = streams_of(graph, self._lowering)
         summary = Summary(
             plan=plan,
             facts=facts_of(candidate, plan, self._names, on_gpu=self._devices.is_gpu),
@@ -309,29 +260,6 @@ class Program:
             is_for_less=budget.in_pool < (1 - _LEAST_MARGIN) * budget.for_plan,
         )
         return Executable(chosen.computation, self._devices, summary, streams)
-
-    def _streamed(self, graph: Graph) -> frozenset[Value]:
-        """All that may be, as far as the host has memory for the state."""
-        streamed, state = set(self._options.always_streamed), set(graph.aliases.values())
-        if self._options.offload_state and graph.holds_only_arrays:
-            left = min(self._devices.peers.gather(self._devices.host_limit()))
-            for value in graph.arguments:
-                if graph.is_small(value) or not graph.can_offload(value):
-                    continue
-                if value in state and graph.sizes[value] > left:
-                    self._unstreamed_state += graph.sizes[value]
-                elif value in state or value in self._lowering.absent:
-                    streamed.add(value)
-                    left -= graph.sizes[value] * (value in state)
-        return frozenset(streamed)
-
-    def _streams(self, graph: Graph) -> Streams | None:
-        forms = {value: graph.form(value) for value in graph.arguments if value in graph.streamed}
-        results = {}
-        for place, aval in enumerate(self._lowering.jaxpr.out_avals):
-            if (argument := graph.state_on_host.get(graph.returned[place])) is not None:
-                results[place] = argument, forms[argument].update(weak_type=aval.weak_type)
-        return Streams(forms, results, self._lowering.donated, self._names) if forms else None
 
     def _refusal(self, budget: Budget) -> Refusal:
         options = self._options

@@ -56,7 +56,7 @@ HARDWARE = {
     "cpu": Hardware(
         flops_per_second=1.5e11,
         bytes_per_second=2e10,
-        link_bytes_per_second=4e9,
+        link_bytes_per_second=2e9,
         kernel_seconds=2e-6,
         launch_seconds=2e-5,
         copy_drag=1,  # A copy takes the core that computes.

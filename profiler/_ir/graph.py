@@ -153,6 +153,11 @@ class Graph:
         return self.bytes_of(self.arguments)
 
     @cached_property
+    def resident_bytes(self) -> int:
+        """Of the arguments that aren't streamed."""
+        return self.bytes_of(self.given.intersection(self.arguments))
+
+    @cached_property
     def state_bytes_on_host(self) -> int:
         return self.bytes_of(self.state_on_host.values())
 

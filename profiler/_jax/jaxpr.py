@@ -76,10 +76,6 @@ def opened(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def as_function(jaxpr: Jaxpr) -> Callable[..., Any]:
-    return core.jaxpr_as_fun(jaxpr)
-
-
 def called_jaxpr(equation: core.JaxprEqn) -> Jaxpr | None:
     """The body of an equation that does nothing but call it once."""
     if equation.primitive.name not in _CALLS:

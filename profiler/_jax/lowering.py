@@ -49,7 +49,8 @@ class Lowering:
 
     def memo(self, owner: Hashable) -> dict[Any, Any]:
         """One for each program that JAX would compile. It goes with JAX's own caches."""
-        shardings, parameters = self._resolved, self._parameters
+        shardings: Any = self._resolved
+        parameters = self._parameters
         layouts = pjit._resolve_in_layouts(
             self._arguments, parameters["in_layouts"], shardings, self.jaxpr.in_avals
         )

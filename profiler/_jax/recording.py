@@ -56,10 +56,6 @@ def forget_executables(jitted: Any) -> None:
     jitted._clear_cache()
 
 
-def launcher_of(compiled: jax.stages.Compiled) -> Launcher:
-    return compiled._executable.unsafe_call  # type: ignore[attr-defined]
-
-
 def executable_of(launcher: Launcher) -> Any:
     return launcher.xla_executable
 

@@ -130,19 +130,36 @@ class Planner:
         unchanged, free_bytes = self.unchanged(graph), limits.free_for(graph)
         if unchanged.peak_bytes <= free_bytes and not graph.streamed:
             return replace(unchanged, free_bytes=free_bytes)
-        if free_bytes <= 0 or (self._policy == "none" and not graph.streamed):
+        if free_bytes <= 0:
             return None
         if self._policy == "none":
-            return self._schedule(
-                graph, limits, rival.seconds if rival else math.inf, thorough=False
+            to_beat = rival.seconds if rival else math.inf
+            return (
+                self._schedule(graph, limits, to_beat, thorough=False) if graph.streamed else None
             )
         good_enough = unchanged.seconds * (1 + _LEAST_GAIN) if thorough else math.inf
-        slow = _SLOW * unchanged.seconds
-        best, tried, in_vain = rival, set[Graph](), 0
-        for level in tilings_for(free_bytes, self.hardware, in_slices=not limits.is_body):
+        best = self._best_rewrite(graph, limits, rival, unchanged.seconds, good_enough)
+        if not best or best is rival:
+            return None
+        improved = thorough and self._schedule(best.graph, limits, best.seconds, thorough=True)
+        return improved or best
+
+    def _best_rewrite(
+        self,
+        graph: Graph,
+        limits: Limits,
+        best: Candidate | None,
+        unchanged_seconds: float,
+        good_enough: float,
+    ) -> Candidate | None:
+        """Goes to finer and finer tiles, for as long as that gains."""
+        tried, levels_in_vain = set[Graph](), 0
+        levels = tilings_for(limits.free_for(graph), self.hardware, in_slices=not limits.is_body)
+        for level in levels:
             before, count = best, len(tried)
             for tiling in level:
-                if tiling and tiling.finer > 1 and best and best.seconds < slow:
+                is_quick = best and best.seconds < _SLOW * unchanged_seconds
+                if is_quick and tiling and tiling.finer > 1:
                     continue
                 for rewritten in self._rewritten(graph, limits, tiling):
                     if rewritten not in tried:
@@ -150,23 +167,19 @@ class Planner:
                         to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
                         best = self._schedule(rewritten, limits, to_beat, thorough=False) or best
                     if best and best.seconds <= good_enough:
-                        return self._improved(best, limits, rival) if thorough else best
+                        return best
             if best and len(tried) > count > 0:
-                in_vain = in_vain + 1 if best is before else 0
-                is_long = best.graph.is_tiled and len(best.graph.ops) > _LONG
-                if is_long and best.seconds < _SLOW * slow:
+                levels_in_vain = levels_in_vain + 1 if best is before else 0
+                if levels_in_vain > self._patience(graph, best, best.seconds / unchanged_seconds):
                     break
-                # The first tiles are often too few to help.
-                if in_vain > (best.seconds > slow and not best.graph.is_tiled):
-                    break
-        return best and self._improved(best, limits, rival)
+        return best
 
-    def _improved(
-        self, best: Candidate, limits: Limits, rival: Candidate | None
-    ) -> Candidate | None:
-        if best is rival:
-            return None
-        return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
+    def _patience(self, graph: Graph, best: Candidate, slowdown: float) -> int:
+        """How many sizes of tiles in a row may gain nothing. Below zero, no more are tried."""
+        if best.graph.is_tiled and len(best.graph.ops) > _LONG:
+            return 0 if slowdown > _SLOW**2 else -1
+        # The first tiles are often too few to help, and a scan's stack fits only whole.
+        return int(bool(self._pairs(graph)) or (slowdown > _SLOW and not best.graph.is_tiled))
 
     def _rewritten(self, graph: Graph, limits: Limits, tiling: Tiling | None) -> Iterator[Graph]:
         if self._least_bytes(self._tiled(graph, tiling)) <= limits.device_bytes:

@@ -77,7 +77,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hook_cuda": (c_bool, c_char_p),
     "move": (c_int, c_void_p, c_bool, c_void_p, c_size_t, c_size_t),
     "bind_argument": (None, c_int64, c_int64, c_void_p, c_size_t),
-    "unbind_arguments": (None,),
+    "unbind_arguments": (c_bool,),
     "set_spill_file": (None, c_void_p),
 }
 _EXCEPTIONS = {

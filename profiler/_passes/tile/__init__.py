@@ -1,24 +1,19 @@
 """Tiling: the operations on large values run a tile at a time."""
 
 from .accumulators import unrounded
-from .axes import Cuts, choose_cuts
 from .random import draw_at, is_elementwise_generator
 from .rule import Call, TilingRule, with_item
 from .rules import all_rules, call_of, has_rule
-from .sweeps import in_sweeps
 from .tiler import tile_in_loops
 from .unroll import slice_arguments, unroll_tiles
 
 __all__ = [
     "Call",
-    "Cuts",
     "TilingRule",
     "all_rules",
     "call_of",
-    "choose_cuts",
     "draw_at",
     "has_rule",
-    "in_sweeps",
     "is_elementwise_generator",
     "slice_arguments",
     "tile_in_loops",

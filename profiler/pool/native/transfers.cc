@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "cuda_device.h"
 #include "export.h"
@@ -55,6 +56,7 @@ struct SlotKey {
 std::mutex slots_mutex;
 auto& slots = *new std::map<SlotKey, Slot>;
 auto& arguments = *new std::map<std::pair<int64_t, int64_t>, HostBlock>;  // by device and number
+bool is_any_written = false;
 std::atomic<Tier*> spill_file;
 
 struct Failure {
@@ -89,8 +91,9 @@ void CloseSlot(SlotKey key) {
   slots.extract(key).mapped().FreeBlocks();
 }
 
-std::optional<HostBlock> BoundArgument(int64_t device, int64_t number) {
+std::optional<HostBlock> BoundArgument(int64_t device, int64_t number, bool to_write) {
   std::lock_guard lock(slots_mutex);
+  is_any_written |= to_write;
   auto found = arguments.find({device, number});
   return found == arguments.end() ? std::nullopt : std::optional(found->second);
 }
@@ -135,7 +138,7 @@ struct Transfer {
   Failure Perform(Tier& tier, std::vector<HostBlock>& blocks) const {
     bool is_start = move == kOffload || move == kPrefetch;
     if (is_start && argument >= 0) {
-      std::optional<HostBlock> bound = BoundArgument(device, argument);
+      std::optional<HostBlock> bound = BoundArgument(device, argument, move == kOffload);
       if (!bound) return Internal("A step that streams its arguments was run without them.");
       blocks.push_back(*bound);
     } else if (move == kOffload) {
@@ -211,7 +214,9 @@ EXPORT void shoehorn_bind_argument(int64_t device, int64_t number, Tier* tier, s
   std::lock_guard lock(slots_mutex);
   arguments[{device, number}] = {tier, address, true};
 }
-EXPORT void shoehorn_unbind_arguments() {
+// Returns whether the run has written to any.
+EXPORT bool shoehorn_unbind_arguments() {
   std::lock_guard lock(slots_mutex);
   arguments.clear();
+  return std::exchange(is_any_written, false);
 }

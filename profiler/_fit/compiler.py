@@ -1,0 +1,77 @@
+"""Has XLA compile a candidate, and asks it what the executable needs."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from .. import _jax
+from .._ir import Candidate
+from .._passes import emit
+from .._sizes import format_size
+from .device import Devices, register_transfers
+from .executable import working_bytes
+from .offload import streams_of
+from .options import UNTUNED, compiler_options, launch_options
+
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
+_EXCESS_FOR_TRIALS = 1.03
+
+
+class Compiled(NamedTuple):
+    candidate: Candidate
+    computation: Any
+    """None if even one operation's trial takes more memory than there is."""
+    options: dict[str, Any]
+    need: int
+    """On each device, with the arguments that it reads."""
+    working: int
+    """Beside the arguments."""
+
+    @property
+    def need_in_pool(self) -> int:
+        return self.candidate.graph.resident_bytes + self.working
+
+
+class Compiler:
+    def __init__(
+        self, lowering: _jax.Lowering, devices: Devices, report: Callable[[str], None]
+    ) -> None:
+        self._lowering, self._devices, self._report = lowering, devices, report
+        self.most_live_bytes: int | None = None
+        """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
+
+    def as_jit(self, unchanged: Candidate) -> Compiled:
+        """Just what `jax.jit` would compile."""
+        self._report("compiling the step as it is")
+        jaxpr, options = self._lowering.jaxpr, self._lowering.options
+        return self._compiled(unchanged, self._lowering.lower(jaxpr, options), options)
+
+    def planned(self, candidate: Candidate, *, tuned: bool = True) -> Compiled:
+        self._report("compiling the plan")
+        lowering, devices = self._lowering, self._devices
+        options = launch_options(devices, candidate) | ({} if tuned else UNTUNED)
+        options |= compiler_options(devices, candidate.costs.hardware, lowering.options)
+        streams = streams_of(candidate.graph, lowering)
+        if streams or candidate.offloaded_bytes:
+            register_transfers(devices.first)
+        unread, empty = (streams.forms, streams.results) if streams else ((), ())
+        computation = lowering.lower(emit(candidate, lowering.jaxpr), options, unread, empty)
+        return self._compiled(candidate, computation, options)
+
+    def _compiled(
+        self, candidate: Candidate, computation: Any, options: dict[str, Any]
+    ) -> Compiled:
+        try:
+            with self._devices.tuning_within(self.most_live_bytes):
+                memory = computation.compile().memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if not (self._devices.is_gpu and _OUT_OF_MEMORY.search(str(error))):
+                raise
+            need = int(max(candidate.need_bytes, self.most_live_bytes or 0) * _EXCESS_FOR_TRIALS)
+            return Compiled(candidate, None, options, need, need - candidate.graph.given_bytes)
+        working = max(self._devices.peers.gather(working_bytes(memory)))
+        need = memory.argument_size_in_bytes + working
+        self._report(f"it needs {format_size(need)}, estimated {format_size(candidate.need_bytes)}")
+        return Compiled(candidate, computation, options, need, working)
