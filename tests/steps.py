@@ -1,5 +1,6 @@
 """Steps for the tests of the planner and of `fit`."""
 
+import os
 import random
 
 import jax
@@ -11,6 +12,11 @@ from shoehorn.profiler import fit, install, profile
 WIDTH = 32
 # A GPU's pages have 2 MiB, so its tensors have to be larger for a budget to mean anything.
 ROWS = 2048 if jax.default_backend() == "cpu" else 131_072
+
+
+def seeds(count):
+    """`SEEDS=0:10000` runs a property test for those instead."""
+    return range(*map(int, os.environ.get("SEEDS", f"0:{count}").split(":")))
 
 
 def layers(count):

@@ -1,12 +1,11 @@
 """`fit` against `jax.jit` on random graphs, in a pool whose limit is the budget."""
 
-import os
 import random
 
 import jax
 import pytest
 from graphs import graph_of
-from steps import WIDTH, assert_same, on_host, random_step
+from steps import WIDTH, assert_same, on_host, random_step, seeds
 
 from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler._ir import HARDWARE
@@ -48,7 +47,7 @@ def test_results_match_jit_within_the_budget(seed, pool):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Its arrays are far smaller than pages.")
-@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("SEEDS", "0:6").split(":"))))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_a_tiny_step_matches_jit_with_any_options(seed, least_tile):
     """Its values are tiled and its state is streamed as large ones would be."""
     rng, rows = random.Random(seed), 512

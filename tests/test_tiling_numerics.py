@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from large_steps import SCALE
+from steps import seeds
 from tilings import assert_same_bits, check_ways, results_of, tiled_forms, unrolled
 
 from shoehorn.profiler import HostArray, fit
@@ -265,7 +266,7 @@ def under_jit(program, arguments):
         pytest.skip(f"a GPU's XLA lacks a kernel for this type: {error}")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_a_random_program_of_any_type_has_jits_bits_in_tiles(seed):
     program, arguments = random_program(seed)
     tiled = unrolled(flatten(jax.jit(program).trace(*arguments).jaxpr), 900)
