@@ -58,6 +58,7 @@ def test_scans_in_a_scan():
         return jnp.mean(lax.scan(lambda x, group: lax.scan(layer, x, group), x, groups)[0] ** 2)
 
     assert_fits(descent(loss), stacked_arguments, "35%")
+    assert fit(descent(loss), "35%").lower(*stacked_arguments()).as_text().count("dot_general") <= 8
 
 
 def test_a_recurrent_net_in_both_directions_whose_length_is_prime():

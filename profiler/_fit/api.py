@@ -35,7 +35,7 @@ class _Traced:
         self._traced, self._request = traced, request
 
     def lower(self, **options: Any) -> jax.stages.Lowered:
-        return under(self._request.without_a_call(), self._traced.lower, **options)
+        return under(self._request.without_a_call(), _jax.lower_traced, self._traced, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._traced, name)

@@ -25,7 +25,7 @@ class Headroom:
         """Those that a step without a budget was planned for."""
         self._lasting: dict[Arena, int] = {}
         """On the CPU, the most that a call leaves there."""
-        self._is_known = False
+        self._has_run, self._is_in_doubt = False, False
 
     def note(self, executable: Executable, lowering: _jax.Lowering, *, follows_limit: bool) -> None:
         needs, limits = dict(self._needs), dict(self._limits)
@@ -37,13 +37,14 @@ class Headroom:
                 self._lasting = {arena: max(self._lasting.get(arena, 0), own)}
             if follows_limit:
                 limits[arena] = arena.stats().limit
-        self._needs, self._limits, self._is_known = needs, limits, True
+        self._needs, self._limits, self._has_run = needs, limits, True
 
     def doubt(self) -> None:
-        self._is_known = False
+        """The next call looks at its plan again."""
+        self._is_in_doubt = True
 
     def forget(self) -> None:
-        self._needs, self._limits = {}, {}
+        self._needs, self._limits, self._is_in_doubt = {}, {}, False
 
     def is_enough(self, runs: int = 1) -> bool:
         for arena, need in self._needs.items():
@@ -51,7 +52,7 @@ class Headroom:
             is_replaced = self._limits.get(arena, stats.limit) != stats.limit
             if is_replaced or stats.held + runs * need > stats.limit:
                 return False
-        return self._is_known
+        return self._has_run and not self._is_in_doubt
 
     def is_ample(self) -> bool:
         return self.is_enough(_AMPLE_RUNS)
@@ -61,6 +62,8 @@ class Headroom:
         working memory only a moment after its results are ready. What follows may need that."""
         before = {arena: arena.stats().held for arena in (arenas() if is_installed() else ())}
         results = call()
+        if not self._has_run and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            raise RuntimeError(f"This JAX ran the step without its budget.\n{_jax.SUPPORTED}")
         if self._lasting and not self.is_ample():
             jax.block_until_ready(results)
             for arena, lasting in self._lasting.items():

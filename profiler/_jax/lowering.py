@@ -113,6 +113,24 @@ class LoweringHook:
         pjit._resolve_and_lower = lower  # type: ignore[assignment]
 
 
+def lower_traced(
+    traced: Any, *, lowering_platforms: tuple[str, ...] | None = None
+) -> jax.stages.Lowered:
+    """As its own `lower`, which from JAX 0.12 on passes the hook by."""
+    if jax.__version_info__ < (0, 12):
+        return traced.lower(lowering_platforms=lowering_platforms)
+    flat = traced.lojax
+    computation = pjit._resolve_and_lower(
+        flat._meta_tys_flat,
+        **flat._params,
+        lowering_platforms=lowering_platforms,
+        lowering_parameters=mlir.LoweringParameters(),
+        pgle_profiler=None,
+    )
+    types = {"in_types": flat._in_types, "out_types": flat._out_types}
+    return jax.stages.Lowered(computation, flat.args_info, flat.out_tree, **types)
+
+
 function_name = util.fun_name
 """As `jax.jit` names its program."""
 

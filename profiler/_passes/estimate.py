@@ -75,6 +75,9 @@ def _stored_in_passing(graph: Graph, group: Group) -> int:
     if op.name in CHEAP or op.name in LIBRARY_CALLS or op.name.startswith(_FUSING):
         return 0
     passing = {*op.inputs, *op.outputs}.difference(group.reads, group.writes)
+    if op.name == "scan":
+        # XLA drops the stacks that nothing reads.
+        passing.difference_update(op.outputs[len(carry_of(op)) :])
     for operand, output in _aliases(op):
         if isinstance(operand, Value):
             passing.discard(operand)

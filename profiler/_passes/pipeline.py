@@ -16,7 +16,7 @@ from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of
 from .estimate import estimate, own_bytes
 from .fuse import fusion_groups
 from .order import order_for_memory
-from .scans import choose_checkpoints, remat_scans, scan_pairs
+from .scans import choose_checkpoints, remat_scans, scan_pairs, unroll_short_scans
 from .search import fastest_schedule, heuristics_for
 from .state import streamed_sets
 from .tilings import Tiling, rounded_down, tiled, tilings_for
@@ -74,6 +74,7 @@ class Planner:
         self._host_bytes = host_bytes if policy in ("auto", "offload") else 0
         self._pairs, self._remat_scans = cache(scan_pairs), cache(remat_scans)
         self._tiled, self._groups = cache(partial(tiled, effort=effort)), cache(_groups)
+        self._unrolled = cache(partial(unroll_short_scans, effort=effort))
         self._streaming, self._plan_body = cache(_streaming), cache(self._search)
 
     def learn(self, kernels: Kernels) -> None:
@@ -139,6 +140,8 @@ class Planner:
             )
         good_enough = unchanged.seconds * (1 + _LEAST_GAIN) if thorough else math.inf
         best = self._best_rewrite(graph, limits, rival, unchanged.seconds, good_enough)
+        if not best and not limits.is_body and (unrolled := self._unrolled(graph)) is not graph:
+            best = self._best_rewrite(unrolled, limits, None, unchanged.seconds, good_enough)
         if not best or best is rival:
             return None
         improved = thorough and self._schedule(best.graph, limits, best.seconds, thorough=True)

@@ -2,7 +2,7 @@
 
 from .checkpoints import Checkpoints, ScanPair, choose_checkpoints, scan_pairs
 from .rewrite import remat_scans
-from .unroll import unroll, unroll_over_large_values
+from .unroll import unroll, unroll_over_large_values, unroll_short_scans
 
 __all__ = [
     "Checkpoints",
@@ -12,4 +12,5 @@ __all__ = [
     "scan_pairs",
     "unroll",
     "unroll_over_large_values",
+    "unroll_short_scans",
 ]

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._ir import Builder, Graph, Op, Operand, Value, operations_run
+from ..._ir import Builder, Graph, Op, Operand, Value, bodies_of, operations_run
 
 _MOST_ITERATIONS, _MOST_OPS = 128, 30_000
 
@@ -16,14 +16,27 @@ def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
     """A scan needs what it scans over whole, which a streamed stack of weights must never be."""
     if not any(graph.sizes[value] > most_bytes for value in graph.streamed):
         return graph
-    scans = set()
-    for op in graph.ops:
-        if op.equation and op.name == "scan":
-            large = (v for v in op.inputs if graph.sizes[v] > most_bytes and v not in graph.given)
-            is_short = 0 < op.equation.params["length"] <= _MOST_ITERATIONS
-            if is_short and list(large) and operations_run(op.equation) <= _MOST_OPS:
-                scans.add(op)
+    large = {v for v, size in enumerate(graph.sizes) if size > most_bytes} - graph.given
+    scans = {op for op in _short_scans(graph, _MOST_OPS) if not large.isdisjoint(op.inputs)}
     return unroll(graph, scans) if scans else graph
+
+
+def unroll_short_scans(graph: Graph, effort: float) -> Graph:
+    """Each value of each iteration can then be kept, dropped or offloaded by itself."""
+    # Unrolling a scan brings out those in its body.
+    while scans := _short_scans(graph, effort * _MOST_OPS):
+        graph = unroll(graph, scans)
+    return graph
+
+
+def _short_scans(graph: Graph, most_ops: float) -> set[Op]:
+    """Empty, if they would come to more operations than that."""
+    runs = {}
+    for op in graph.ops:
+        is_scan = op.name == "scan" and all(body.holds_only_arrays for body in bodies_of(op))
+        if op.equation and is_scan and 0 < op.equation.params["length"] <= _MOST_ITERATIONS:
+            runs[op] = operations_run(op.equation)
+    return set(runs) if sum(runs.values()) <= most_ops else set()
 
 
 def unroll(graph: Graph, scans: Container[Op]) -> Graph:
