@@ -145,9 +145,9 @@ class Program:
             excess = max(compiled.need - budget.for_plan, compiled.need_in_pool - budget.in_pool)
             if excess <= 0:
                 return compiled
-            if excess > _MOST_MARGIN * free_bytes:
-                # A small kernel may have a large workspace.
-                others = unmeasured(candidate, planner.kernels, 0, repeated=False)
+            # A small kernel may have a large workspace.
+            others = unmeasured(candidate, planner.kernels, 0, repeated=False)
+            if others and excess > _MOST_MARGIN * free_bytes:
                 found = self._measure(planner, others, candidate.free_bytes)
                 largest = max((own.workspace for own in found), default=0)
                 excess -= int(max(0, largest - planner.hardware.usual_workspace_bytes))

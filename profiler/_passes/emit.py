@@ -44,7 +44,7 @@ from .respell import ops_to_compile
 from .segments import rows_of, segments_of
 
 _TOKEN = -1
-"""Where the copies' token lies among the values."""
+"""Where the copies' token lies among the values. Below it lie the scalars of a segment's fills."""
 
 
 def emit(candidate: Candidate, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
@@ -132,9 +132,14 @@ class _Emitter:
                 ops[op] = _with_full_source(self._loops.get(op, spelled), own)
         for value in writes:
             reads.pop(value, None)
-        self._barrier([*just_made, *reads])
+        fills = {}
+        for number, op in enumerate(_stored_fills(graph, list(ops), writes), 1):
+            fills[_TOKEN - number] = op.operands[0].val  # type: ignore[union-attr]
+            ops[op] = replace(ops[op], operands=(_TOKEN - number,))
+        env |= fills
+        self._barrier([*just_made, *reads, *fills])
 
-        local = {value: env[value] for value in reads}
+        local = {value: env[value] for value in (*reads, *fills)}
         if graph.mesh:
             evaluate_on_mesh(graph, list(ops.values()), local)
         else:
@@ -144,7 +149,7 @@ class _Emitter:
     def _barrier(self, values: Sequence[Value]) -> None:
         graph, env, held = self._graph, self._env, {}
         for value in values:
-            if value == _TOKEN or (value not in graph.constants and _is_array(graph.avals[value])):
+            if value <= _TOKEN or (value not in graph.constants and _is_array(graph.avals[value])):
                 # Flat, or XLA may keep it in a kernel's layout, beside its own block.
                 is_flat = value in self._row_major and env[value].ndim > 1
                 held[value] = lax.reshape(env[value], (env[value].size,)) if is_flat else env[value]
@@ -200,6 +205,21 @@ class _Emitter:
             in_flight[value] = x
         if move in (Move.OFFLOAD, Move.AWAIT):
             env[value] = x
+
+
+def _stored_fills(graph: Graph, ops: Sequence[Op], writes: Sequence[Value]) -> list[Op]:
+    """Those that fill a large array with a literal. Unless the literal passes a barrier, XLA merges
+    all such arrays into one, and makes its copies at the first one's time."""
+    updated = (op.operands[0] for op in ops if op.name.startswith(("scatter", "dynamic_update")))
+    stored = {*writes, *(value for value in updated if isinstance(value, Value))}
+    fills = (op for op in ops if op.name == "broadcast_in_dim" and not op.inputs)
+    return [
+        op
+        for op in fills
+        if op.outputs[0] in stored
+        and not graph.is_small(op.outputs[0])
+        and not region_in(op.callers)
+    ]
 
 
 def _place_on_host(graph: Graph, value: Value) -> HostPlace:
