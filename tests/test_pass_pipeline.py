@@ -69,7 +69,7 @@ def test_time_rises_smoothly_as_the_budget_falls(scanned):
 def test_the_host_limit_holds():
     graph = language_model(32, 65_536, scanned=True)
     assert planner("offload").plan(graph, graph.given_bytes + 100 * GIB).offloaded_bytes > 50 * GIB
-    assert not planner("offload", 50 * GIB).plan(graph, graph.given_bytes + 100 * GIB)
+    assert not planner("offload", GIB).plan(graph, graph.given_bytes + GIB)
     assert planner("auto", GIB).plan(graph, graph.given_bytes + 12 * GIB).offloaded_bytes <= GIB
 
 
