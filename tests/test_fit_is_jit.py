@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step
@@ -170,3 +171,10 @@ def test_the_pool_outlasts_jaxs_back_ends(python, quick_compiler):
         print(pool.stats(jax.devices()[0]).allocations > allocations)
     """
     assert python(program) == "True\nTrue\n"
+
+
+def test_a_plan_never_calls_a_callback_that_is_declared_pure():
+    calls, shape = [], jax.ShapeDtypeStruct((4,), np.float32)
+    step = fit(buffer_callback(lambda *_: calls.append(None), shape), "1GiB")
+    assert step.plan(shape).seconds > 0
+    assert not calls

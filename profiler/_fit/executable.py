@@ -90,6 +90,7 @@ class Executable:
         plan, summary, devices = self.plan, self.summary, self.devices
         need = sum(summary.argument_sizes) + summary.working_bytes
         may_run = summary.can_be_tried and not summary.streamed and not devices.peers
+        may_run = may_run and not _jax.calls_python(self._compiled)
         is_quick = plan.seconds < _MOST_SECONDS_TO_TRY and not self._is_timed
         if may_run and is_quick and (not held or held + need <= plan.budget_bytes):
             with one_step_at_a_time, planning():

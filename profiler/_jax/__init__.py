@@ -73,6 +73,7 @@ try:
     from .lowering import (
         Lowering,
         LoweringHook,
+        calls_python,
         can_take_module,
         computation_of,
         debug_effect,
@@ -132,6 +133,7 @@ __all__ = [
     "caching_quick_compilations",
     "called_jaxpr",
     "called_name",
+    "calls_python",
     "can_take_module",
     "compilation_cache_folder",
     "compiler_version",

@@ -147,10 +147,15 @@ def module_of(computation: Any) -> bytes:
     return mlir.module_to_bytecode(computation.stablehlo())
 
 
+def calls_python(computation: Any) -> bool:
+    """By any primitive, a library's own too."""
+    return bool(computation.compile_args["host_callbacks"])
+
+
 def can_take_module(computation: Any, other: Any) -> bool:
     """Whether it would call the other's module just as the other does."""
     own, theirs = computation.compile_args, other.compile_args
-    is_plain = not (own["host_callbacks"] or computation.const_args or other.const_args)
+    is_plain = not (calls_python(computation) or computation.const_args or other.const_args)
     return is_plain and own["kept_var_idx"] == theirs["kept_var_idx"]
 
 
