@@ -34,7 +34,7 @@ _TUNER_OWN_BYTES = 1 << 20
 # A smaller workspace isn't worth the time that it takes to try the algorithms again.
 _WORKSPACES_IN_FREE_BYTES = 8
 _LAUNCHES, _REPEATS, _MOST_SPREAD, _LAUNCH_BOUND = 3, 3, 1.25, 0.7
-_STEADY_SECONDS = 0.5
+_STEADY_SECONDS = 3
 
 
 def unmeasured(

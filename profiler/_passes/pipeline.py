@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
+from itertools import islice, product
 from typing import Literal, NamedTuple, get_args
 
 from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of
@@ -158,6 +158,9 @@ class Planner:
         """Goes to finer and finer tiles, for as long as that gains."""
         tried, levels_in_vain = set[Graph](), 0
         levels = tilings_for(limits.free_for(graph), self.hardware, in_slices=not limits.is_body)
+        # Where tiles gained nothing with more state streamed, they seldom gain now.
+        if best and all(saving.how != "tile" for saving in best.savings):
+            levels = islice(levels, 1)
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
