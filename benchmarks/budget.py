@@ -109,7 +109,7 @@ def _row(result: Measurement, jit: Measurement | None) -> str:
         cell("budget_bytes", 2**20, ",.0f"),
         cell("peak_bytes", 2**20, ",.0f"),
         cell("step_seconds", 1e-3, ",.1f"),
-        cell("step_seconds", jit and jit["step_seconds"], ".3f"),
+        cell("step_seconds", jit and jit.get("step_seconds"), ".3f"),
         cell("offloaded_bytes", 2**20, ",.0f"),
         cell("planned_bytes", result["peak_bytes"], ".3f"),
         cell("planned_seconds", result["step_seconds"], ".2f"),
@@ -159,7 +159,7 @@ def main(
         else:
             fits = fits or [("auto", share) for share in WORKLOADS[workload].shares if not level]
             results = _compare(run, fits, all_peers, level)
-    device = results[0].get("device")
+    device = next((result["device"] for result in results if "device" in result), None)
     click.echo(f"{workload}, batch {task.batch_size}, {device}, JAX {jax.__version__}\n")
     click.echo(f"| {_COLUMNS.replace('|', ' | ')} |\n|---|{'--:|' * _COLUMNS.count('|')}")
     for result in results:

@@ -28,6 +28,9 @@ class Hardware:
     """What one more program, or one more copy, takes."""
     copy_drag: float
     """The share of a copy's time that the computation beside it loses."""
+    copy_margin: float = 1
+    """Copies are planned as if they took so many times as long, since kernels may be quicker than
+    estimated. On a GPU, a wait for an offload that isn't over lasts until all queued ones are."""
     least_tile_bytes: int
     """The work on a smaller tile takes far less time than its launch."""
     product_workspace_bytes: int = 0
@@ -35,7 +38,8 @@ class Hardware:
     """Few convolutions take more."""
 
     def link_seconds(self, graph: Graph, value: Value) -> float:
-        return 0 if value in graph.local_slices else graph.sizes[value] / self.link_bytes_per_second
+        size = 0 if value in graph.local_slices else graph.sizes[value]
+        return self.copy_margin * size / self.link_bytes_per_second
 
     def estimate(self, graph: Graph, group: Group) -> float:
         flops, moved = work_of(graph, group)
@@ -71,6 +75,7 @@ HARDWARE = {
         kernel_seconds=3e-6,
         launch_seconds=4e-5,
         copy_drag=0.02,
+        copy_margin=1.35,
         least_tile_bytes=8 << 20,
         product_workspace_bytes=32 << 20,  # cuBLAS's
         usual_workspace_bytes=16 << 20,
@@ -111,6 +116,7 @@ def duration(graph: Graph, schedule: Schedule, costs: Costs) -> float:
                 max(clock, streams[action.move]) + seconds
             )
             clock += hardware.launch_seconds + hardware.copy_drag * seconds
-        else:
-            clock = max(clock, arrivals[action.value])
+        elif arrivals[action.value] > clock:
+            drains = action.move is Move.RELEASE and hardware.copy_margin > 1
+            clock = streams[Move.OFFLOAD] if drains else arrivals[action.value]
     return clock
