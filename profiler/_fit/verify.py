@@ -166,7 +166,7 @@ class Program:
             is_first = like is None
             if not (like := planner.plan(self._graph, aim, like=like)):
                 return None
-            self._agree(len(like.schedule))
+            self._agree(like.digest if self._devices.peers else 0)
             least = like.free_bytes / _MEASURED_KERNELS_IN_FREE_BYTES
             if not (new := unmeasured(like, planner.kernels, least, repeated=is_first)):
                 return like

@@ -1,5 +1,6 @@
 """A schedule for a graph, with all that is known about it before it is compiled."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -92,6 +93,12 @@ class Candidate:
             else:
                 fates[key] = "dropped" if id(tensor) in remade else "kept"
         return fates
+
+    @property
+    def digest(self) -> int:
+        """It is the same in any process that makes this plan."""
+        edges = [(action.reads, action.writes) for _, action in self.actions()]
+        return zlib.crc32(repr(edges).encode())
 
     @cached_property
     def convolves(self) -> bool:
