@@ -106,7 +106,17 @@ def test_state_streams_through_a_device_that_cannot_hold_it(pool):
     assert_same(within_its_prediction(pool, found, state, batch), expected)
 
 
+def misaligned(array):
+    """The CPU would use an array that is aligned to 64 bytes in place, outside the pool."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    start = (16 - memory.ctypes.data) % 64
+    moved = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    moved[:] = array
+    return moved
+
+
 def within_its_prediction(pool, found, state, batch):
+    batch = jax.tree.map(misaligned, batch)
     account, sharers = found.to_dict(), found.stages if SHARE_A_POOL else 1
     gc.collect()
     pool.trim()
