@@ -56,7 +56,7 @@ class Lowering:
         )
         # Once any argument is committed to one device, it changes nothing which others are.
         given = set(self.shardings[: len(shardings)]) - {None}
-        if len(given) == 1 and isinstance(next(iter(given)), jax.sharding.SingleDeviceSharding):
+        if len(given) == 1 and isinstance(next(iter(given)), sharding_impls.SingleDeviceSharding):
             shardings = tuple(given)
         rest = {name: value for name, value in parameters.items() if name != "jaxpr"}
         return _memo(self.jaxpr, owner, tuple(shardings), tuple(layouts), *sorted(rest.items()))
