@@ -101,11 +101,8 @@ def _streamable_absent(request: Request, lowering: _jax.Lowering) -> frozenset[i
 
 
 def _still_fits(executable: Executable, request: Request, lowering: _jax.Lowering) -> bool:
-    devices, plan, wanted = (
-        executable.devices,
-        executable.plan,
-        _wanted(request, executable.devices),
-    )
+    devices, plan = executable.devices, executable.plan
+    wanted = _wanted(request, devices)
     budget = wanted.of(plan.jit_bytes) if isinstance(wanted, Share) else wanted or devices.limit()
     if budget != plan.budget_bytes and (isinstance(wanted, Share) or not devices.peers):
         return False
