@@ -212,3 +212,38 @@ def test_an_update_without_intermediates_streams_when_other_arrays_leave_too_lit
     assert host_arrays(halves)
     assert_same(halves, [x / 2 for x in weights])
     del others
+
+
+def test_an_optimisers_state_is_made_without_lying_on_the_device(streaming_step, pool):
+    expected, x = adam_arguments()
+    weights, _ = host_arguments()
+    settle()
+    others = pool.stats().live_bytes
+    with profile() as recording:
+        moments = fit(SOLVER.init, 4 * WEIGHT, offload_state=True)(weights)
+    assert recording.peak_bytes - others <= 4 * WEIGHT
+    assert len(host_arrays(moments)) == 2 * DEPTH
+    assert_same(streaming_step((weights, moments), x), jax.jit(adam_step)(expected, x))
+
+
+def test_a_new_array_may_be_larger_than_the_budget():
+    def initial(key):
+        return jnp.zeros((64, SIDE, SIDE)), jax.random.normal(key, (64 * SIDE, SIDE)), jnp.ones(3)
+
+    key, make = jax.random.key(0), fit(initial, 32 * WEIGHT, offload_state=True)
+    made, again = make(key), make(key)
+    assert [isinstance(own, HostArray) for own in made] == [True, True, False]
+    assert make.plan(key).offloaded_bytes == 128 * WEIGHT
+    del again
+    assert_same(made, jax.jit(initial)(key))
+
+
+def test_new_results_stay_on_the_device_where_they_fit():
+    weights, _ = host_arguments()
+    assert not host_arrays(fit(SOLVER.init, 30 * WEIGHT, offload_state=True)(weights))
+
+
+def test_new_results_that_the_host_cant_take_are_refused():
+    install(host_limit=4 * WEIGHT)
+    with pytest.raises(BudgetError, match="host_limit"):
+        fit(SOLVER.init, 4 * WEIGHT, offload_state=True)(host_arguments()[0])

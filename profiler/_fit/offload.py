@@ -26,7 +26,8 @@ class Streams:
     forms: Mapping[Value, Any]
     """Of the streamed arguments, with their shardings on a mesh."""
     results: Mapping[int, tuple[Value, Any]]
-    """For each that stays on the host: the argument whose blocks it takes, and its form."""
+    """For each that stays on the host: the number of its blocks, and its form. That is the number
+    of the argument that it overwrites, if any."""
     donated: Sequence[bool]
     names: Sequence[str]
 
@@ -45,20 +46,27 @@ def streamable(graph: Graph, absent: Set[Value], host_bytes: int) -> tuple[froze
     return frozenset(streamed), left_out
 
 
+def new_results(graph: Graph) -> frozenset[Value]:
+    """Those that overwrite no argument, and could end on the host."""
+    new = (value for value in graph.results if value not in graph.aliases)
+    return frozenset(v for v in new if not graph.is_small(v) and graph.can_offload(v))
+
+
 def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
     forms = {value: graph.form(value) for value in graph.arguments if value in graph.streamed}
     results = {}
     for place, aval in enumerate(lowering.jaxpr.out_avals):
-        if (argument := graph.state_on_host.get(graph.returned[place])) is not None:
-            results[place] = argument, forms[argument].update(weak_type=aval.weak_type)
+        if (number := graph.state_on_host.get(graph.returned[place])) is not None:
+            results[place] = number, graph.form(number).update(weak_type=aval.weak_type)
     names = _jax.argument_names(lowering.jaxpr)
-    return Streams(forms, results, lowering.donated, names) if forms else None
+    return Streams(forms, results, lowering.donated, names) if forms or results else None
 
 
 class Streaming:
     def __init__(self, streams: Streams, devices: Devices) -> None:
         self._streams, self._devices = streams, devices
-        self._state = {argument for argument, _ in streams.results.values()}
+        self._new = dict(own for own in streams.results.values() if own[0] not in streams.forms)
+        self._state = {number for number, _ in streams.results.values()}.difference(self._new)
 
     def run(self, launch: Callable[..., Any], *leaves: Any) -> list[Any]:
         streams = self._streams
@@ -66,6 +74,7 @@ class Streaming:
         with one_step_at_a_time:
             # All the host memory is taken before anything is donated.
             shards = {number: self._shards(number, leaves[number]) for number in streams.forms}
+            shards |= {number: self._blocks(form, "result") for number, form in self._new.items()}
             for number in self._state:
                 self._take_over(number, leaves[number], shards[number])
             if any(isinstance(leaves[number], jax.Array) for number in self._state):
@@ -93,10 +102,12 @@ class Streaming:
             return dict(blocks)
         if number not in self._state:
             return {device: shard_of(leaf, form, device) for device in devices}
-        name = self._streams.names[number]
-        label = Label("argument", _jax.shape_text(form), role="state", fate="offloaded", name=name)
+        return self._blocks(form, "argument", self._streams.names[number])
+
+    def _blocks(self, form: Any, what: str, name: str = "") -> dict[jax.Device, HostBlock]:
+        label = Label(what, _jax.shape_text(form), role="state", fate="offloaded", name=name)
         with labelling(label):
-            return {device: HostBlock(host_arena(device), size_of(form)) for device in devices}
+            return {own: HostBlock(host_arena(own), size_of(form)) for own in self._devices.local}
 
     def _take_over(self, number: Value, leaf: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
         """Donated state that lies elsewhere is copied to its blocks, and leaves the device."""

@@ -23,7 +23,7 @@ from .executable import Executable, Summary
 from .facts import facts_of
 from .hardware import hardware_of
 from .measure import Tuner, unmeasured
-from .offload import streamable, streams_of
+from .offload import new_results, streamable, streams_of
 from .options import compiler_options
 from .plan import Plan
 
@@ -74,9 +74,11 @@ class Program:
         )
         self._agree(len(graph.ops))
         streamed, self._unstreamed_state = frozenset[Value](), 0
+        self._new_results = frozenset[Value]()
         if options.offload_state and graph.holds_only_arrays:
             host_limit = min(devices.peers.gather(devices.host_limit()))
             streamed, self._unstreamed_state = streamable(graph, lowering.absent, host_limit)
+            self._new_results = new_results(graph)
         self._graph = replace(graph, streamed=streamed | options.always_streamed)
         self._compiler = Compiler(lowering, devices, report)
         self._jit: Compiled | None = None
@@ -87,7 +89,13 @@ class Program:
         total = self._options.budget(jit_bytes, self._devices)
         budget = self._budget(min(self._devices.peers.gather(total)))
         while True:
-            chosen = self._within(budget)
+            try:
+                chosen = self._within(budget)
+            except BudgetError:
+                if not self._new_results:
+                    raise
+                self._stream_new_results()
+                continue
             # Other threads make arrays meanwhile.
             budget = self._budget(budget.total)
             if chosen.need_in_pool <= budget.in_pool:
@@ -111,6 +119,18 @@ class Program:
                 replace(plan, seconds=plan.seconds * whole.seconds / self._unchanged.seconds)
             )
         return [*plans, whole]
+
+    def _stream_new_results(self) -> None:
+        """They all go, since the step that follows needs the device."""
+        graph, options, results = self._graph, self._options, self._new_results
+        self._new_results = frozenset()
+        if graph.bytes_of(results) > min(self._devices.peers.gather(self._devices.host_bytes())):
+            self._unstreamed_state += graph.bytes_of(results)
+            return
+        self._graph = replace(graph, streamed=graph.streamed | results)
+        self._options = options._replace(always_streamed=options.always_streamed | results)
+        for name in ("_quick_planner", "_leanest", "_compiled_leanest"):
+            vars(self).pop(name, None)
 
     def _budget(self, total: int) -> Budget:
         devices = self._devices
@@ -289,7 +309,7 @@ class Program:
             working_bytes=chosen.working,
             temporary_bytes=chosen.computation.compile().memory_analysis().temp_size_in_bytes,
             argument_sizes=graph.sizes[: len(graph.arguments)],
-            streamed=frozenset(streams.forms if streams else ()),
+            streamed=frozenset((*streams.forms, *graph.state_on_host.values()) if streams else ()),
             host_bytes=candidate.offloaded_bytes,
             can_be_tried=self._graph.holds_only_arrays and can_be_tried(self._graph.ops),
             is_for_less=budget.in_pool < (1 - _MARGIN) * budget.for_plan,

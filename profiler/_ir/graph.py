@@ -95,7 +95,8 @@ class Graph:
     returned: tuple[Value, ...]
     """What a call gives back: the results, with their array in place of those that are slices."""
     streamed: frozenset[Value] = frozenset()
-    """What is fetched when a group needs it: arguments on the host, and arguments' slices."""
+    """What is fetched when a group needs it: arguments on the host, and arguments' slices. Also the
+    results that overwrite no argument, and get new blocks on the host."""
     slices: Mapping[Value, Slice] = field(default_factory=dict)
     totals: frozenset[Value] = frozenset()
     """The running totals over the tiles of an operation."""
@@ -144,7 +145,8 @@ class Graph:
     def stored(self) -> frozenset[Value]:
         """The results that are copied to where they end: on the host, or into an array."""
         on_host = (new for new, old in self.aliases.items() if old in self.streamed)
-        return frozenset((*on_host, *(value for value in self.results if value in self.slices)))
+        others = (value for value in self.results if value in self.slices or value in self.streamed)
+        return frozenset((*on_host, *others))
 
     @cached_property
     def local_slices(self) -> frozenset[Value]:
@@ -153,7 +155,7 @@ class Graph:
 
     @cached_property
     def state_on_host(self) -> Mapping[Value, Value]:
-        """What a call gives back on the host, with the argument whose block it takes."""
+        """What a call gives back on the host, with the argument whose block it takes, or itself."""
         olds = {value: self.aliases.get(value, value) for value in self.returned}
         return {new: old for new, old in olds.items() if old in self.streamed}
 

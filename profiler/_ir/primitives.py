@@ -107,6 +107,8 @@ def work(equation: core.JaxprEqn) -> tuple[float, float]:
         else:
             depth = math.prod(right) // max(1, right[parameters["dimension_numbers"].rhs_spec[0]])
         return 2 * depth * math.prod(output), moved
+    if name.startswith("dot_product_attention"):
+        return _attention_arithmetic(equation), moved
     if name in ("fft", "ragged_dot_general", "triangular_solve"):
         return _arithmetic_of(equation), moved
     inner = list(map(work, _jax.nested_equations(equation)))
@@ -122,3 +124,13 @@ def _arithmetic_of(equation: Any) -> float:
         return output.size * first.shape[-1]
     summed = equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][0]
     return 2 * output.size * math.prod(first.shape[axis] for axis in summed)
+
+
+def _attention_arithmetic(equation: Any) -> float:
+    """Two products of the weights' size, or five for the gradient. A causal mask halves them."""
+    query, key = (var.aval for var in equation.invars[:2])
+    parameters, is_gradient = equation.params, "bwd" in equation.primitive.name
+    keys = key.shape[-2 if parameters["layout"] else -3]
+    keys = min(keys, parameters.get("sliding_window_length") or keys)
+    share = 0.5 if "CAUSAL" in str(parameters.get("mask_type")) else 1
+    return (5 if is_gradient else 2) * 2 * query.size * keys * share

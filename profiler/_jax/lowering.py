@@ -98,7 +98,7 @@ class Lowering:
             return {name: tuple(new if number in numbers else own for number, own in old)}
 
         changes = {"jaxpr": jaxpr, "compiler_options_kvs": tuple(options.items())}
-        if unread:
+        if unread or empty:
             changes |= changed("donated_invars", unread, False) | {"keep_unused": False}
             changes |= changed("out_shardings", empty, sharding_impls.UNSPECIFIED)
             changes |= changed("out_layouts", empty, None)

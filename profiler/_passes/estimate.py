@@ -140,7 +140,8 @@ def _padding(op: Op) -> float:
 
 
 def _factors(group: Group) -> list[Operand]:
-    return [x for op in group.ops if op.name in LIBRARY_CALLS for x in op.operands]
+    products = (op for op in group.ops if op.name in LIBRARY_CALLS or "attention" in op.name)
+    return [x for op in products for x in op.operands]
 
 
 def _loop_seconds(op: Op, bodies: Sequence[Candidate], hardware: Hardware) -> float:
