@@ -243,7 +243,28 @@ def test_new_results_stay_on_the_device_where_they_fit():
     assert not host_arrays(fit(SOLVER.init, 30 * WEIGHT, offload_state=True)(weights))
 
 
-def test_new_results_that_the_host_cant_take_are_refused():
+def test_new_results_that_the_host_cant_take_are_refused(pool):
     install(host_limit=4 * WEIGHT)
     with pytest.raises(BudgetError, match="host_limit"):
         fit(SOLVER.init, 4 * WEIGHT, offload_state=True)(host_arguments()[0])
+
+
+def test_a_plan_that_is_only_looked_at_takes_no_host_memory(pool):
+    weights, x = jax.tree.map(jnp.array, host_arguments())
+    x = jnp.tile(x, (SIDE // 2, 1))
+    gradient = jax.grad(mlp_loss)
+    step, arena = fit(gradient, "70%", policy="offload"), host_arena_of(jax.devices()[0])
+    pool.trim()
+    compiled = step.lower(weights, x).compile()
+    assert not arena.stats().reserved
+    assert_same(compiled(weights, x), jax.jit(gradient)(weights, x), 1e-3)
+    assert arena.stats().reserved >= step.plan(weights, x).offloaded_bytes > 0
+
+
+def test_a_host_that_has_filled_up_since_the_plan_donates_nothing(streaming_step, pool):
+    state, x = jax.tree.map(jnp.array, adam_arguments())
+    streaming_step.lower(state, x)
+    install(host_limit=4 * WEIGHT)
+    with pytest.raises(BudgetError, match="host_limit"):
+        streaming_step(state, x)
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))

@@ -12,7 +12,7 @@ import jax
 from jax.sharding import Mesh
 
 from .. import _jax
-from .._ir import TRANSFER
+from .._ir import TRANSFER, size_of
 from ..pool._arena import Arena, ceiling, padded
 from ..pool._library import UNLIMITED, native
 from ..pool._pool import arena_of, host_arena_of, is_installed
@@ -50,6 +50,8 @@ class Devices:
         is_served = is_installed() and self.first.platform == jax.default_backend()
         self.arenas = Counter(map(arena_of, self.local if is_served else ()))
         """Of the pool, with the number of devices in each, since the CPU's share one."""
+        donated = (number for number in lowering.in_numpy if lowering.donated[number])
+        self._numpy_bytes = sum(size_of(lowering.jaxpr.in_avals[number]) for number in donated)
         self._page = max((arena.stats().page for arena in self.arenas), default=0)
 
     def limit(self) -> int:
@@ -108,14 +110,21 @@ class Devices:
             arena.trim()
 
     def host_limit(self) -> int:
-        """What each device may hold on the host, in all."""
-        arena, sharers = host_arena(self.first), 1 if self.is_gpu else len(self.local)
-        return arena.most_held() // sharers
+        """What each device may hold on the host, in all. Each GPU has a limit of its own, but they
+        share the system's memory."""
+        arena, count = host_arena(self.first), len(self.local)
+        if not self.is_gpu:
+            return arena.most_held() // count
+        stats = arena.stats()
+        # Donated NumPy arrays give their memory up. A `HostArray` passes for one, and has its own.
+        spare = arena.obtainable() - stats.reserved + max(0, self._numpy_bytes - count * stats.held)
+        return min(stats.limit, stats.reserved + spare // count)
 
     def host_bytes(self) -> int:
-        """What is left of that."""
+        """What is left of that, with the blocks that this step's state may have already."""
         stats, sharers = host_arena(self.first).stats(), 1 if self.is_gpu else len(self.local)
-        return max(0, self.host_limit() - stats.held // sharers - _SPARE_PAGES * stats.page)
+        others = max(0, stats.held // sharers - self._numpy_bytes // len(self.local))
+        return max(0, self.host_limit() - others - _SPARE_PAGES * stats.page)
 
     def reserve_on_host(self, size: int) -> None:
         """Takes the pages now, since a run that fails has already used up its donations."""

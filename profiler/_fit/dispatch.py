@@ -74,6 +74,10 @@ def _lower_within_budget(lowering: _jax.Lowering) -> Any:
         if request.purpose == "curve" or not request.terms:
             return lowering.lower(lowering.jaxpr, lowering.options)
         executable = _executable(request, lowering, is_named=bool(own_terms))
+    if request.purpose == "lower":
+        return executable.reserving_when_run()
+    if request.purpose != "plan":
+        executable.reserve_on_host()
     if request.purpose == "call":
         follows_limit = not any(terms.budget for terms in request.terms)
         request.headroom.note(executable, lowering, follows_limit=follows_limit)

@@ -1,7 +1,8 @@
 """The refusal of a budget: what the step holds at its peak, and what would mend that."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from .._sizes import format_size
 from .lines import describe, describe_argument, describe_value
 
 _MOST_ROWS = 6
+_MOST_UNDERESTIMATE = 1.5
 
 
 class BudgetError(ValueError):
@@ -29,6 +31,19 @@ class BudgetError(ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.minimum_bytes), self.__dict__
+
+
+class HostMemoryError(BudgetError, MemoryError):
+    """The host no longer has the memory that a plan counted on."""
+
+
+@contextmanager
+def refusing_for_host(jit_bytes: int) -> Iterator[None]:
+    """Around the taking of host memory. A budget that holds the whole step needs none."""
+    try:
+        yield
+    except MemoryError as error:
+        raise HostMemoryError(str(error), int(_MOST_UNDERESTIMATE * jit_bytes)) from error
 
 
 class Budget(NamedTuple):
@@ -85,7 +100,9 @@ class Refusal:
             return "Delete other arrays, raise the pool's limit, or lower the batch size."
         if self.unstreamed_state:
             state = format_size(self.unstreamed_state + graph.state_bytes_on_host)
-            return f"Raise the budget, or raise host_limit to the state's {state}."
+            return (
+                f"Raise the budget, or free {state} on the host for the state, within host_limit."
+            )
         if 4 * (saved := _saved_by_donation(graph)) > max(graph.argument_bytes, need // 4):
             return (
                 "Raise the budget, or donate the arguments that the results replace, which saves "

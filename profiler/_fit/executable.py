@@ -1,7 +1,7 @@
 """A step that has been compiled within its budget, with all that its calls need to know."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..pool._pool import one_step_at_a_time
 from ..record._recorder import planning
 from ..record._steps import StepFacts, note_fitted
 from .device import Devices
+from .errors import refusing_for_host
 from .measure import seconds_on_zeros
 from .offload import Streaming, Streams
 from .plan import Plan
@@ -51,8 +52,10 @@ class Executable:
     ) -> None:
         self.devices, self.summary, self.plan = devices, summary, summary.plan
         self._compiled, self._is_timed = computation, False
+        self._has_reserved = bool(streams) or not summary.host_bytes
         if streams:
-            computation = _jax.around_launches(computation, Streaming(streams, devices).run)
+            streaming = Streaming(streams, devices, summary.host_bytes, self.plan.jit_bytes)
+            computation = _jax.around_launches(computation, streaming.run)
         self.computation = computation
         """What JAX is given, in place of what it would have lowered."""
 
@@ -63,8 +66,24 @@ class Executable:
 
     def prepare(self) -> None:
         note_fitted(_jax.launcher_for(self._compiled), self.summary.facts)
-        if self.summary.host_bytes:
-            self.devices.reserve_on_host(self.summary.host_bytes)
+
+    def reserve_on_host(self) -> None:
+        """Before the first run. A plan that is only looked at takes none of the host's memory."""
+        if not self._has_reserved:
+            with refusing_for_host(self.plan.jit_bytes):
+                self.devices.reserve_on_host(self.summary.host_bytes)
+            self._has_reserved = True
+
+    def reserving_when_run(self) -> Any:
+        """Its computation, for those who compile it ahead of time."""
+
+        def run(launch: Callable[..., Any], *leaves: Any) -> Any:
+            self.reserve_on_host()
+            return launch(*leaves)
+
+        return (
+            self.computation if self._has_reserved else _jax.around_launches(self.computation, run)
+        )
 
     def pool_bytes(self, lowering: _jax.Lowering) -> int:
         """What that call adds to the pool on each device, with the pages that it fills in part."""

@@ -23,6 +23,7 @@ from .._ir import (
     evaluate_on_mesh,
     has_own_kernel,
     make_group,
+    work_of,
 )
 from .._passes import OTHER_PICKS, Kernel, Kernels, kernel_key, ops_to_compile
 from .device import Devices
@@ -36,6 +37,8 @@ _TUNER_OWN_BYTES = 1 << 20
 _WORKSPACES_IN_FREE_BYTES = 8
 _LAUNCHES, _REPEATS, _MOST_SPREAD, _LAUNCH_BOUND = 3, 3, 1.25, 0.7
 _STEADY_SECONDS = 3
+_LONG_SECONDS, _MOST_TIMED_FLOPS = 0.02, 4e14
+"""A launch is nothing beside a long kernel. One that takes seconds isn't worth the wait."""
 
 
 def unmeasured(
@@ -119,6 +122,7 @@ class Tuner:
             self._devices.free_bytes(), self._most_live_bytes - self._devices.live_bytes()
         )
         is_timed = self._devices.is_gpu and not self._devices.peers and can_be_tried([op])
+        is_timed = is_timed and work_of(graph, group)[0] < _MOST_TIMED_FLOPS
         return Kernel(workspace, _device_seconds(computation) if is_timed and has_memory else None)
 
 
@@ -136,6 +140,9 @@ def _device_seconds(computation: Any) -> float | None:
         return time.perf_counter() - start, launched
 
     timed(1)
+    if (once := timed(1)[0]) > _LONG_SECONDS:
+        quick, slow = sorted((once, timed(1)[0]))
+        return quick if slow < _MOST_SPREAD * quick else None
     few = [timed(_LAUNCHES)[0] for _ in range(_REPEATS)]
     many, launched = min(timed(3 * _LAUNCHES) for _ in range(_REPEATS))
     is_steady = max(few) < _MOST_SPREAD * min(few) and many > 2 * min(few)

@@ -14,11 +14,13 @@ import numpy as np
 from .. import _jax
 from .._ir import Graph, Value, size_of
 from ..pool._library import native
-from ..pool._pool import one_step_at_a_time
+from ..pool._pool import one_step_at_a_time, spill_folder
 from ..record._recorder import labelling
 from ..report._format import Label
 from .device import Devices, host_arena
+from .errors import refusing_for_host
 from .host_array import HostArray, HostBlock, shard_of
+from .numpy_pages import page_out
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
 
 
 class Streaming:
-    def __init__(self, streams: Streams, devices: Devices) -> None:
+    def __init__(self, streams: Streams, devices: Devices, host_bytes: int, jit_bytes: int) -> None:
+        """`host_bytes` are what a run offloads, beside the state."""
         self._streams, self._devices = streams, devices
+        self._host_bytes, self._jit_bytes, self._has_run = host_bytes, jit_bytes, False
         self._new = dict(own for own in streams.results.values() if own[0] not in streams.forms)
         self._state = {number for number, _ in streams.results.values()}.difference(self._new)
 
@@ -73,11 +77,13 @@ class Streaming:
         _check_alive_and_distinct(leaves, streams.donated)
         with one_step_at_a_time:
             # All the host memory is taken before anything is donated.
-            shards = {number: self._shards(number, leaves[number]) for number in streams.forms}
-            shards |= {number: self._blocks(form, "result") for number, form in self._new.items()}
-            for number in self._state:
-                self._take_over(number, leaves[number], shards[number])
-            if any(isinstance(leaves[number], jax.Array) for number in self._state):
+            with refusing_for_host(self._jit_bytes):
+                shards = self._on_host(leaves)
+            leaving = [number for number in self._state if isinstance(leaves[number], jax.Array)]
+            for number in leaving:
+                _fill(shards[number], leaves[number], streams.forms[number])
+                leaves[number].delete()
+            if leaving:
                 self._devices.trim()
             try:
                 for number, own in shards.items():
@@ -95,28 +101,44 @@ class Streaming:
             results[place] = HostArray(form, shards[number])
         return results
 
-    def _shards(self, number: Value, leaf: Any) -> dict[jax.Device, Any]:
-        """Blocks of the pool for state, which may be empty yet, and NumPy arrays for the rest."""
-        form, devices = self._streams.forms[number], self._devices.local
-        if isinstance(leaf, HostArray) and (blocks := leaf._blocks_as(form, devices)):
-            return dict(blocks)
-        if number not in self._state:
-            return {device: shard_of(leaf, form, device) for device in devices}
-        return self._blocks(form, "argument", self._streams.names[number])
+    def _on_host(self, leaves: Sequence[Any]) -> dict[Value, Mapping[jax.Device, Any]]:
+        """Blocks of the pool for state and for new results, and NumPy arrays for the rest."""
+        devices, shards = self._devices.local, dict[Value, Mapping[jax.Device, Any]]()
+        has_grown = not self._has_run or bool(self._new)
+        for number, form in self._streams.forms.items():
+            leaf = leaves[number]
+            if isinstance(leaf, HostArray) and (blocks := leaf._blocks_as(form, devices)):
+                shards[number] = blocks
+            elif number in self._state:
+                shards[number], has_grown = self._taken_over(number, leaf), True
+            else:
+                shards[number] = {device: shard_of(leaf, form, device) for device in devices}
+        shards |= {number: self._blocks(form, "result") for number, form in self._new.items()}
+        if has_grown and self._host_bytes:
+            self._devices.reserve_on_host(self._host_bytes)
+        self._has_run = True
+        return shards
 
     def _blocks(self, form: Any, what: str, name: str = "") -> dict[jax.Device, HostBlock]:
         label = Label(what, _jax.shape_text(form), role="state", fate="offloaded", name=name)
         with labelling(label):
             return {own: HostBlock(host_arena(own), size_of(form)) for own in self._devices.local}
 
-    def _take_over(self, number: Value, leaf: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
-        """Donated state that lies elsewhere is copied to its blocks, and leaves the device."""
+    def _taken_over(self, number: Value, leaf: Any) -> dict[jax.Device, HostBlock]:
+        """One at a time, so that the host never holds all the state twice. The blocks for an array
+        on the device stay empty for now."""
         form = self._streams.forms[number]
-        if not (isinstance(leaf, HostArray) and leaf._blocks_as(form, self._devices.local)):
-            for device, block in blocks.items():
-                block.write(shard_of(leaf, form, device))
-        if isinstance(leaf, jax.Array):
-            leaf.delete()
+        blocks = self._blocks(form, "argument", self._streams.names[number])
+        if not isinstance(leaf, jax.Array):
+            _fill(blocks, leaf, form)
+        if type(leaf) is np.ndarray and self._devices.is_gpu:
+            page_out(leaf, spill_folder())
+        return blocks
+
+
+def _fill(blocks: Mapping[jax.Device, HostBlock], leaf: Any, form: Any) -> None:
+    for device, block in blocks.items():
+        block.write(shard_of(leaf, form, device))
 
 
 def _bind(device: jax.Device, number: Value, shard: Any) -> None:

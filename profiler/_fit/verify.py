@@ -124,7 +124,8 @@ class Program:
         """They all go, since the step that follows needs the device."""
         graph, options, results = self._graph, self._options, self._new_results
         self._new_results = frozenset()
-        if graph.bytes_of(results) > min(self._devices.peers.gather(self._devices.host_bytes())):
+        host_bytes = min(self._devices.peers.gather(self._devices.host_bytes()))
+        if graph.bytes_of(results) + graph.state_bytes_on_host > host_bytes:
             self._unstreamed_state += graph.bytes_of(results)
             return
         self._graph = replace(graph, streamed=graph.streamed | results)

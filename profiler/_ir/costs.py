@@ -32,7 +32,7 @@ class Hardware:
     """The share of a copy's time that the computation beside it loses."""
     copy_margin: float = 1
     """Copies are planned as if they took so many times as long, since XLA fuses more than the
-    estimate of the kernels beside them knows."""
+    estimate of the kernels beside them knows. Streamed arrays have to move in any case."""
     least_tile_bytes: int
     """The work on a smaller tile takes far less time than its launch."""
     product_workspace_bytes: int = 0
@@ -43,7 +43,8 @@ class Hardware:
 
     def link_seconds(self, graph: Graph, value: Value) -> float:
         size = 0 if value in graph.local_slices else graph.sizes[value]
-        return self.copy_margin * size / self.link_bytes_per_second
+        margin = self.copy_margin if graph.is_passing(value) else 1
+        return margin * size / self.link_bytes_per_second
 
     def estimate(self, graph: Graph, group: Group) -> float:
         flops, moved = work_of(graph, group)

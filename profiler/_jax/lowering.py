@@ -50,6 +50,7 @@ class Lowering:
             if getattr(argument.format, "layout", None) is None
         )
         """The arguments that lie on no device, such as NumPy arrays and mere shapes."""
+        self.in_numpy = frozenset(n for n in self.absent if arguments[n].is_np_array)
 
     @property
     def is_for_elsewhere(self) -> bool:

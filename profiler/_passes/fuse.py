@@ -104,7 +104,8 @@ def _inside_one_kernel(groups: list[Group], fixed: set[Value]) -> set[Value]:
 
 
 def _shares(graph: Graph) -> set[Value]:
-    """What is added to a running total at once. XLA can do that in the kernel that makes it."""
+    """What is added to a running total at once. XLA can do that in the kernel that makes it. A
+    scalar waits for its turn instead, so that its tile needn't."""
     pairs = zip(graph.ops, graph.ops[1:], strict=False)
     return {
         op.outputs[0]
@@ -113,6 +114,7 @@ def _shares(graph: Graph) -> set[Value]:
         and not graph.totals.isdisjoint(adding.outputs)
         and adding.name in CHEAP
         and adding.inputs[-1:] == op.outputs
+        and graph.avals[op.outputs[0]].ndim
     }
 
 

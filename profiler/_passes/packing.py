@@ -15,6 +15,8 @@ from .segments import small_kernels
 _BUFFERS_IN_PEAK = 500
 """Smaller ones are taken to fit into the holes."""
 _MOST_GUESSED_SHARE, _FEW_OPS = 0.06, 50
+_SHARE_WITH_STREAMS = 0.08
+"""Early copies keep the memory full from start to end, so that no hole closes."""
 
 
 @dataclass
@@ -29,6 +31,8 @@ def guessed_holes(graph: Graph, free_bytes: int) -> int:
     A short graph is quick to plan again, so it needs no guess."""
     if len(graph.ops) < _FEW_OPS:
         return 0
+    if graph.streamed:
+        return int(_SHARE_WITH_STREAMS * free_bytes)
     return int(min(max(graph.new_bytes, default=0) / 2, _MOST_GUESSED_SHARE * free_bytes))
 
 

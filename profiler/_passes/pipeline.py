@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import islice, product
 from typing import Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
 from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of
 from .estimate import estimate, own_bytes
@@ -19,8 +20,8 @@ from .order import order_for_memory
 from .packing import guessed_holes, packed_need
 from .scans import choose_checkpoints, remat_scans, scan_pairs, unroll_short_scans
 from .search import fastest_schedule, heuristics_for
-from .state import streamed_sets
-from .tilings import Tiling, rounded_down, tiled, tilings_for
+from .state import kept_state
+from .tilings import Tiling, in_rows, rounded_down, tiled, tilings_for, tilings_like
 from .workspace import Kernels, with_algorithms
 
 Policy = Literal["auto", "recompute", "offload", "none"]
@@ -42,6 +43,7 @@ _LONG = 5000
 _MOST_SLOWER_AGAIN = 1.1
 _MOST_PACKINGS, _SHARE_OF_EXCESS, _LEAST_STEP = 8, 0.5, 0.015
 _LEANEST_WITHIN = 1.08
+_SLICES_IN_FREE_BYTES = 12
 
 
 def check_policy(policy: Policy) -> None:
@@ -82,6 +84,8 @@ class Planner:
             cache(_groups),
         )
         self._unrolled = cache(partial(unroll_short_scans, effort=effort))
+        self._tilings = WeakKeyDictionary[Candidate, Tiling | None]()
+        self._in_rows = cache(partial(in_rows, hardware=hardware))
         self._streaming, self._plan_body = cache(_streaming), cache(self._search)
 
     def learn(self, kernels: Kernels) -> None:
@@ -98,12 +102,25 @@ class Planner:
             to_beat = _MOST_SLOWER_AGAIN * like.seconds
             if found := self._schedule(like.graph, limits, to_beat, thorough=True):
                 return found
-        best = None
-        for streamed in streamed_sets(graph, limits.free_for(graph), self._always_streamed):
-            found = self._search(self._streaming(graph, streamed), limits, True, best)
-            if not (best := found or best):
-                break
-        return best
+        if not graph.streamed:
+            return self._search(graph, limits, True)
+        free_bytes = limits.free_for(graph)
+        best = self._plan_streamed(self._in_rows(graph, free_bytes // 2), graph, limits)
+        if not best and self._in_rows(graph, free_bytes // 2) is not graph:
+            best = self._plan_streamed(graph, graph, limits)
+        if not best or graph.streamed <= self._always_streamed:
+            return best
+        resident = self._streaming(graph, graph.streamed & self._always_streamed)
+        return self._search(resident, limits, True, best) or best
+
+    def _plan_streamed(self, graph: Graph, source: Graph, limits: Limits) -> Candidate | None:
+        """With all streamed that may be, and then with more and more of the state on the device."""
+        if not (best := self._search(graph, limits, True, refines=False)):
+            return None
+        for kept in kept_state(source, limits.free_for(source), self._always_streamed):
+            streaming = self._streaming(graph, graph.streamed - kept)
+            best = self._search(streaming, limits, True, best, refines=False) or best
+        return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
 
     def plan_with_holes(
         self, graph: Graph, budget_bytes: int, *, like: Candidate | None = None
@@ -153,7 +170,13 @@ class Planner:
         return replace(leanest, free_bytes=leanest.peak_bytes)
 
     def _search(
-        self, graph: Graph, limits: Limits, thorough: bool, rival: Candidate | None = None
+        self,
+        graph: Graph,
+        limits: Limits,
+        thorough: bool,
+        rival: Candidate | None = None,
+        *,
+        refines: bool = True,
     ) -> Candidate | None:
         """Without `thorough`, the first that fits. None if none fits, or none beats the rival."""
         unchanged, free_bytes = self.unchanged(graph), limits.free_for(graph)
@@ -173,8 +196,9 @@ class Planner:
             best = search(unrolled, None, True)
         if not best or best is rival:
             return None
-        improved = thorough and self._schedule(best.graph, limits, best.seconds, thorough=True)
-        return improved or best
+        if thorough and refines:
+            return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
+        return best
 
     def _best_rewrite(
         self,
@@ -191,9 +215,11 @@ class Planner:
         levels = tilings_for(
             free_bytes, self.hardware, in_slices=not limits.is_body, is_last_resort=is_last_resort
         )
-        # Where tiles gained nothing with more state streamed, they seldom gain now.
+        # What gained nothing with more state streamed seldom gains now.
         if best and all(saving.how != "tile" for saving in best.savings):
             levels = islice(levels, 1)
+        elif best and graph.streamed and (won := self._tilings.get(best)):
+            levels = tilings_like(won, levels)
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
@@ -204,12 +230,12 @@ class Planner:
                         tried.add(rewritten)
                         to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
                         if found := self._schedule(rewritten, limits, to_beat, thorough=False):
-                            best, last_gain = found, number
+                            best, last_gain, self._tilings[found] = found, number, tiling
                     if best and best.seconds <= good_enough:
                         return best
                     if number >= last_gain + _SCAN_PATIENCE:
                         break
-            if best and len(tried) > count > 0:
+            if best and len(tried) > count > 0 and not _has_slices_left(graph, level, free_bytes):
                 levels_in_vain = levels_in_vain + 1 if best is before else 0
                 if levels_in_vain > self._patience(graph, best, best.seconds / unchanged_seconds):
                     break
@@ -281,7 +307,15 @@ class Planner:
         algorithms = with_algorithms(graph, costs, self.kernels)
         start = Candidate(graph, groups, algorithms.costs, free_bytes, bodies)
         host_bytes = max(0, limits.host_bytes - start.offloaded_bytes - graph.state_bytes_on_host)
-        tries = heuristics_for(len(groups), self._recomputes, host_bytes, thorough=thorough)
+        streams = bool(graph.streamed - graph.local_slices)
+        tries = heuristics_for(
+            len(groups),
+            self._recomputes,
+            host_bytes,
+            thorough=thorough,
+            streams=streams,
+            has_rival=to_beat < math.inf,
+        )
         return fastest_schedule(start, algorithms, tries, to_beat)
 
     def _plan_bodies(
@@ -301,7 +335,7 @@ class Planner:
 
 
 def _may_beat(graph: Graph, tiling: Tiling, best: Candidate, unchanged_seconds: float) -> bool:
-    if tiling.kind == "slices":
+    if tiling.kind in ("slices", "loops and slices"):
         return bool(graph.streamed)
     if best.seconds >= _SLOW * unchanged_seconds:
         return True
@@ -309,6 +343,13 @@ def _may_beat(graph: Graph, tiling: Tiling, best: Candidate, unchanged_seconds: 
     if tiling.kind in ("wide", "sunk") and all(saving.how != "tile" for saving in best.savings):
         return False
     return tiling.finer == 1
+
+
+def _has_slices_left(graph: Graph, level: list[Tiling | None], free_bytes: int) -> bool:
+    """The step waits for each streamed array that is large for the budget, and it packs badly."""
+    largest = max((graph.sizes[value] for value in graph.streamed), default=0)
+    size = level[0].most_bytes if level[0] else largest
+    return min(largest, size) > free_bytes / _SLICES_IN_FREE_BYTES
 
 
 def _body_limits(body: Graph, free_bytes: float, host_bytes: int) -> Limits:

@@ -12,6 +12,9 @@ from .workspace import Algorithms
 _WEIGHTS = ((0.5, 1, 4), (0.5, 1, 1), (1, 1, 4), (0.25, 1, 2), (0.5, 3, 2), (1, 1, 1), (0.5, 1, 16))
 """The heuristic's `distance_power`, `dependents_weight` and `offload_weight`."""
 _SHARE_FOR_COPIES = 0.05
+_FOR_STREAMS = ((4, 0.15), (16, 0.15), (4, 0.3), (64, 0.05), (16, 0.3), (1, 0.15))
+"""The `offload_weight`, and the share for copies. Streamed arrays may leave the link no time for
+other copies, and it idles unless they can be fetched well ahead."""
 _GROUPS_PER_EFFORT = 200
 """For each so many groups, the heuristic ranks its values less often."""
 _MOST_GROUPS_SIMULATED = 12_000
@@ -21,10 +24,15 @@ Try = tuple[Heuristic, float]
 """With the share of the free bytes that it leaves to copies in flight."""
 
 
-def heuristics_for(groups: int, recompute: bool, host_bytes: int, *, thorough: bool) -> list[Try]:
+def heuristics_for(
+    groups: int, recompute: bool, host_bytes: int, *, thorough: bool, streams: bool, has_rival: bool
+) -> list[Try]:
     """The first is the likeliest to fit."""
     count = max(1, _MOST_GROUPS_SIMULATED // max(1, groups)) if thorough else 1
+    count = min(count, 2) if streams else count
     share = _SHARE_FOR_COPIES if thorough and host_bytes else 0
+    if streams and has_rival and not thorough:
+        share = _FOR_STREAMS[0][1]
     per_ranking = 1 + groups // _GROUPS_PER_EFFORT
     tries: list[Try] = []
     for distance, dependents, offload in _WEIGHTS[:count]:
@@ -32,6 +40,8 @@ def heuristics_for(groups: int, recompute: bool, host_bytes: int, *, thorough: b
             recompute, host_bytes, distance, dependents, offload, per_ranking, gives_up=bool(tries)
         )
         tries.append((heuristic, share))
+    for offload, share in _FOR_STREAMS if thorough and streams else ():
+        tries.append((replace(tries[0][0], offload_weight=offload, gives_up=True), share))
     if host_bytes and recompute:
         tries.append((replace(tries[0][0], host_bytes=0, gives_up=True), 0))
     return tries

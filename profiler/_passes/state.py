@@ -5,12 +5,12 @@ from collections.abc import Iterator, Set
 
 from .._ir import Graph, Value
 
-_KEPT_SHARES = (0, 0.3, 0.55, 0.75, 0.9)
+_KEPT_SHARES = (0.15, 0.3, 0.55, 0.75, 0.9)
 """Of the free bytes."""
 
 
-def streamed_sets(graph: Graph, free_bytes: int, fixed: Set[Value]) -> Iterator[frozenset[Value]]:
-    """Ever smaller ones, down to the `fixed` arguments, which are streamed in any case."""
+def kept_state(graph: Graph, free_bytes: int, fixed: Set[Value]) -> Iterator[frozenset[Value]]:
+    """Ever more of it, but never all. The `fixed` arrays are streamed in any case."""
     readers = Counter(value for op in graph.ops for value in op.inputs)
     # What is read most often would be fetched most often.
     state = sorted(set(graph.state_on_host.values()) - fixed, key=lambda v: (-readers[v], v))
@@ -21,5 +21,6 @@ def streamed_sets(graph: Graph, free_bytes: int, fixed: Set[Value]) -> Iterator[
             if graph.sizes[value] <= left:
                 kept.add(value)
                 left -= graph.sizes[value]
-        found.append(graph.streamed - kept)
-    yield from dict.fromkeys([*found, graph.streamed & fixed])
+        if kept and graph.streamed - kept != graph.streamed & fixed:
+            found.append(frozenset(kept))
+    yield from dict.fromkeys(found)

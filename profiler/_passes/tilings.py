@@ -1,13 +1,21 @@
 """The ways to tile a graph that the planner tries, from none to the finest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Final, Literal, NamedTuple
 
 from .._ir import LOOPS, Graph, Hardware, Op
-from .scans import unroll_over_large_values
+from .scans import unroll_over_large_values, unroll_over_streamed_stacks
 from .simplify import inline_branches
 from .sink import sink_into_bodies
-from .tile import LoopOptions, ops_in_loops, slice_arguments, tile_in_loops, unroll_tiles
+from .tile import (
+    LoopOptions,
+    ops_in_loops,
+    slice_arguments,
+    slice_into_rows,
+    tile_in_loops,
+    unroll_tiles,
+)
 
 _MOST_TILES_IN_FREE_BYTES = 32
 _FINER = 2
@@ -19,7 +27,7 @@ _MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000
 
 
 class Tiling(NamedTuple):
-    kind: Literal["loops", "wide", "sunk", "unrolled", "slices"]
+    kind: Literal["loops", "wide", "sunk", "unrolled", "slices", "loops and slices"]
     """A wide loop takes in all that lies between its large values, with the program's own loops.
     Or large values sink into those, to be tiled in their bodies."""
     most_bytes: int
@@ -43,8 +51,19 @@ def tilings_for(
         for finer in (_FINER, 1):
             if size >= finer * hardware.least_tile_bytes:
                 level.append(Tiling("unrolled", size, 0, finer, is_last_resort))
-        yield [*level, *([Tiling("slices", size)] if in_slices else [])]
+        if in_slices:
+            level += Tiling("loops and slices", size, loop_bytes), Tiling("slices", size)
+        yield [*level]
         size //= 2
+
+
+def tilings_like(
+    won: Tiling, levels: Iterable[list[Tiling | None]]
+) -> Iterator[list[Tiling | None]]:
+    """Those of its kind, in its own size and the next finer one."""
+    own = (tiling for level in levels for tiling in level if tiling and tiling.kind == won.kind)
+    alike = (t for t in own if t.finer == won.finer and t.most_bytes <= won.most_bytes)
+    return ([tiling] for tiling in islice(alike, 2))
 
 
 def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float) -> Graph:
@@ -52,6 +71,12 @@ def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float
     if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
         return graph
     most_bytes = tiling.most_bytes
+    if tiling.kind == "loops and slices":
+        looped = tiled(graph, tiling._replace(kind="loops"), hardware, effort)
+        if looped is graph or all(graph.sizes[v] <= most_bytes for v in graph.streamed):
+            return graph
+        sliced = slice_arguments(looped, most_bytes, int(effort * _MOST_TILES_FOR_SLICES))
+        return graph if sliced is looped else sliced
     options = LoopOptions(most_bytes, False, hardware.fuses_reductions)
     wide = options._replace(is_wide=True)
 
@@ -81,6 +106,12 @@ def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float
         inlined = unroll_over_large_values(inlined, most_bytes)
         in_tiles = slice_arguments(inlined, most_bytes, int(effort * _MOST_TILES_FOR_SLICES))
     return graph if in_tiles is inlined else in_tiles
+
+
+def in_rows(graph: Graph, least_bytes: int, hardware: Hardware) -> Graph:
+    """With the scans over streamed stacks unrolled, if those take more than so many bytes."""
+    unrolled, stacks = unroll_over_streamed_stacks(graph, least_bytes)
+    return slice_into_rows(unrolled, stacks, 2 * hardware.least_tile_bytes) if stacks else graph
 
 
 def rounded_down(size: int) -> int:

@@ -183,3 +183,7 @@ def arenas() -> list[Arena]:
 
 def host_arena_of(device: jax.Device) -> Arena:
     return install()._host_arena(device)
+
+
+def spill_folder() -> Path:
+    return _pool._spill_dir if _pool else Path(tempfile.gettempdir())

@@ -2,7 +2,12 @@
 
 from .checkpoints import Checkpoints, ScanPair, choose_checkpoints, scan_pairs
 from .rewrite import remat_scans
-from .unroll import unroll, unroll_over_large_values, unroll_short_scans
+from .unroll import (
+    unroll,
+    unroll_over_large_values,
+    unroll_over_streamed_stacks,
+    unroll_short_scans,
+)
 
 __all__ = [
     "Checkpoints",
@@ -12,5 +17,6 @@ __all__ = [
     "scan_pairs",
     "unroll",
     "unroll_over_large_values",
+    "unroll_over_streamed_stacks",
     "unroll_short_scans",
 ]

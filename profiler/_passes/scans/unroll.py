@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._ir import Builder, Graph, Op, Operand, Value, bodies_of, operations_run
+from ..._ir import CHEAP, Builder, Graph, Op, Operand, Scan, Value, bodies_of, operations_run
 
 _MOST_ITERATIONS, _MOST_OPS = 128, 30_000
 
@@ -19,6 +19,25 @@ def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
     large = {v for v, size in enumerate(graph.sizes) if size > most_bytes} - graph.given
     scans = {op for op in _short_scans(graph, _MOST_OPS) if not large.isdisjoint(op.inputs)}
     return unroll(graph, scans) if scans else graph
+
+
+def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, set[Value]]:
+    """Unrolls the scans over streamed arrays, if those are larger together. Returns them too, with
+    all else that the scans run over or stack."""
+    from_host, scans, stacks = set(graph.streamed), set(), set()
+    for op in graph.ops:
+        if op.name in CHEAP and not from_host.isdisjoint(op.inputs):
+            from_host.update(op.outputs)
+        elif op.name == "scan" and not from_host.isdisjoint((scan := Scan(op)).xs.values()):
+            scans.add(op)
+            stacks.update(scan.xs.values(), scan.ys)
+    if graph.bytes_of(stacks & from_host) <= least_bytes:
+        return graph, set()
+    return (
+        (unroll(graph, scans), stacks)
+        if scans <= _short_scans(graph, _MOST_OPS)
+        else (graph, set())
+    )
 
 
 def unroll_short_scans(graph: Graph, effort: float) -> Graph:

@@ -2,6 +2,7 @@
 
 from .accumulators import unrounded
 from .random import draw_at
+from .rows import slice_into_rows
 from .rule import Call, TilingRule, with_item
 from .rules import all_rules, call_of, has_rule
 from .tiler import LoopOptions, ops_in_loops, tile_in_loops
@@ -17,6 +18,7 @@ __all__ = [
     "has_rule",
     "ops_in_loops",
     "slice_arguments",
+    "slice_into_rows",
     "tile_in_loops",
     "unroll_tiles",
     "unrounded",

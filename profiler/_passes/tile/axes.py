@@ -64,14 +64,14 @@ class Cuts:
 
 
 @dataclass
-class _Run:
+class Run:
     axes: dict[Value, int] = field(default_factory=dict)
     rules: dict[Op, TilingRule] = field(default_factory=dict)
 
 
 def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
     """Aims at no value over that size, beside those that lie on the device anyway."""
-    return _Search(graph, tile_bytes, tile_bytes).cuts()
+    return CutSearch(graph, tile_bytes, tile_bytes).cuts()
 
 
 @once_per_graph
@@ -81,7 +81,7 @@ def cuts_between_edges(graph: Graph, most_bytes: int, finer: int, is_wide: bool)
     With `finer`, the large values get so many times the tiles, as do smaller ones between them.
     With `is_wide`, so is all that lies between them, and the program's own loops and branches.
     """
-    cuts = _Search(_resident(graph), most_bytes, most_bytes // finer, is_wide).cuts()
+    cuts = CutSearch(_resident(graph), most_bytes, most_bytes // finer, is_wide).cuts()
     return Cuts(cuts.ops, {}, frozenset(), cuts.whole.union(graph.results))
 
 
@@ -90,7 +90,7 @@ def _resident(graph: Graph) -> Graph:
     return replace(graph, aliases={}, streamed=frozenset())
 
 
-class _Search:
+class CutSearch:
     def __init__(
         self, graph: Graph, most_bytes: int, tile_bytes: int, is_wide: bool = False
     ) -> None:
@@ -122,8 +122,7 @@ class _Search:
         for seed in sorted(self._large, key=lambda value: (-graph.sizes[value], value)):
             if seed in self._axes:
                 continue
-            axes = [axis for axis, size in enumerate(graph.avals[seed].shape) if size > 1]
-            if run := min((self._follow(seed, a) for a in axes), key=self._cost, default=None):
+            if run := self._best_run(seed):
                 division = self._division(run)
                 self._axes |= run.axes
                 divisions |= dict.fromkeys(run.axes, division)
@@ -145,8 +144,12 @@ class _Search:
         whole = frozenset(value for value in made if self._is_needed_whole(value, assembled))
         return Cuts(self._cuts, arguments, assembled, whole)
 
-    def _follow(self, seed: Value, axis: int) -> _Run:
-        sizes, run = self._graph.sizes, _Run({seed: axis})
+    def _best_run(self, seed: Value) -> Run | None:
+        axes = [axis for axis, size in enumerate(self._graph.avals[seed].shape) if size > 1]
+        return min((self._follow(seed, axis) for axis in axes), key=self._cost, default=None)
+
+    def _follow(self, seed: Value, axis: int) -> Run:
+        sizes, run = self._graph.sizes, Run({seed: axis})
         queue = [(-sizes[seed], seed)]
 
         def reach(value: Value, axis: int | None) -> None:
@@ -183,19 +186,19 @@ class _Search:
     def _touching(self, value: Value) -> list[Op]:
         return ([self._makers[value]] if value in self._makers else []) + self._readers[value]
 
-    def _misfits(self, op: Op, rule: TilingRule, run: _Run) -> Iterator[Value]:
+    def _misfits(self, op: Op, rule: TilingRule, run: Run) -> Iterator[Value]:
         """The large values that this rule would need whole."""
         for value, axis in _places(op, rule):
             chosen = run.axes.get(value, self._axes.get(value, axis))
             if value in self._large and (axis is None or axis != chosen):
                 yield value
 
-    def _count(self, run: _Run) -> int:
+    def _count(self, run: Run) -> int:
         places = (place for op, rule in run.rules.items() for place in _places(op, rule))
         largest = max((self._graph.sizes[v] for v, axis in places if axis is not None), default=0)
         return min(_MOST_TILES, 1 << (-(-largest // self._tile_bytes) - 1).bit_length())
 
-    def _division(self, run: _Run) -> Division:
+    def _division(self, run: Run) -> Division:
         """A reshape would have to copy a tile that starts inside one of the axes it merges."""
         lengths = [
             self._graph.avals[value].shape[axis]
@@ -208,7 +211,7 @@ class _Search:
             return Division(count)
         return Division(min(_MOST_TILES, -(-groups // (groups // count))), groups)
 
-    def _cost(self, run: _Run) -> tuple[int, int, bool, int]:
+    def _cost(self, run: Run) -> tuple[int, int, bool, int]:
         graph, count, moved = self._graph, self._count(run), 0
         whole = {value for op, rule in run.rules.items() for value in self._misfits(op, rule, run)}
         whole.update(self._rolled(run))
@@ -233,7 +236,7 @@ class _Search:
         )
         return max(self._tile_bytes, *left.values(), 0), sum(left.values()), is_thin, moved
 
-    def _rolled(self, run: _Run) -> Iterator[Value]:
+    def _rolled(self, run: Run) -> Iterator[Value]:
         """The large values whose two ends one tile would read."""
         for op, rule in run.rules.items():
             if op.name == "concatenate" and rule.reach:
@@ -242,7 +245,7 @@ class _Search:
                 if len(sliced) > 1 and len(set(sliced)) == 1:
                     yield from self._large.intersection(sliced[0], self._makers)
 
-    def _is_in_memory(self, run: _Run) -> bool:
+    def _is_in_memory(self, run: Run) -> bool:
         """Cheap work between arguments and results is one kernel, and has no large value."""
         graph = self._graph
         return any(

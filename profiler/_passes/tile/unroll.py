@@ -47,7 +47,7 @@ def unroll_tiles(graph: Graph, most_bytes: int, most_tiles: int, finer: int = 1)
 
 @once_per_graph
 def _unrolled_between_edges(graph: Graph, most_bytes: int, finer: int) -> Graph:
-    return _unrolled(graph, cuts_between_edges(graph, most_bytes, finer, False))
+    return with_cuts(graph, cuts_between_edges(graph, most_bytes, finer, False))
 
 
 def slice_arguments(graph: Graph, most_bytes: int, most_tiles: int) -> Graph:
@@ -60,11 +60,11 @@ def slice_arguments(graph: Graph, most_bytes: int, most_tiles: int) -> Graph:
         most_tiles -= cuts.tiles
         if most_tiles < 0 or not cuts.ops or not (graph.slices or cuts.arguments or cuts.assembled):
             break
-        graph = _unrolled(graph, cuts)
+        graph = with_cuts(graph, cuts)
     return graph
 
 
-def _unrolled(graph: Graph, cuts: Cuts) -> Graph:
+def with_cuts(graph: Graph, cuts: Cuts) -> Graph:
     savings = [
         Saving("tile", graph.bytes_of(op.outputs), op)
         for op in cuts.ops

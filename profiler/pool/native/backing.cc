@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstring>
 #include <fstream>
 #include <utility>
 
@@ -16,6 +17,7 @@ namespace {
 
 constexpr size_t kLeastChunk = size_t{2} << 20;  // a huge page
 constexpr size_t kMostChunksInRam = 16384;       // a quarter of the usual `vm.max_map_count`
+constexpr size_t kLeftUnpinned = size_t{4} << 30;  // for the compiler, and for other programs
 
 size_t SoftLimit(int resource) {
   rlimit limit;
@@ -26,13 +28,41 @@ size_t SoftLimit(int resource) {
 // Going past `ulimit -f` would raise a signal.
 size_t LongestFile() { return SoftLimit(RLIMIT_FSIZE); }
 
-// The figure after a name, in one of the kernel's files that count kilobytes. 0 if it has none.
-size_t KernelBytes(const char* file, const char* name) {
+// The figure after a name, in one of the kernel's files. 0 if it has none.
+size_t KernelFigure(const std::string& file, const char* name) {
   std::ifstream words(file);
-  size_t kilobytes = 0;
+  size_t figure = 0;
   for (std::string word; words >> word && word != name;) continue;
-  words >> kilobytes;
-  return kilobytes << 10;
+  words >> figure;
+  return figure;
+}
+
+size_t KernelBytes(const char* file, const char* name) { return KernelFigure(file, name) << 10; }
+
+// Containers and job schedulers limit memory by either version of these.
+struct ControlGroups {
+  const char *mark, *root, *limit, *usage, *caches[2];
+};
+constexpr ControlGroups kControlGroups[] = {
+    {"0::", "/sys/fs/cgroup", "/memory.max", "/memory.current", {"active_file", "inactive_file"}},
+    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes",
+     {"total_active_file", "total_inactive_file"}},
+};
+
+// By a group and by those above it.
+size_t LeftByGroups(const ControlGroups& version, std::string path) {
+  size_t left = SIZE_MAX;
+  for (path.insert(0, "/"); !path.empty(); path.erase(path.rfind('/'))) {
+    std::string folder = version.root + path;
+    size_t limit, usage;
+    if (!(std::ifstream(folder + version.limit) >> limit)) continue;
+    if (!(std::ifstream(folder + version.usage) >> usage)) continue;
+    for (const char* cache : version.caches) {
+      usage -= std::min(usage, KernelFigure(folder + "/memory.stat", cache));
+    }
+    left = std::min(left, limit - std::min(limit, usage));
+  }
+  return left;
 }
 
 void* MapInaccessible(Range range, int flags) {
@@ -51,7 +81,23 @@ int ReserveInFile(int descriptor, Range bytes) {
 
 size_t HostBytes() { return size_t(sysconf(_SC_PHYS_PAGES)) * getpagesize(); }
 
-size_t UnusedHostBytes() { return KernelBytes("/proc/meminfo", "MemAvailable:"); }
+size_t UnusedHostBytes() {
+  size_t unused = KernelBytes("/proc/meminfo", "MemAvailable:");
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    for (const ControlGroups& version : kControlGroups) {
+      size_t at = line.find(version.mark);
+      if (at == line.npos) continue;
+      unused = std::min(unused, LeftByGroups(version, line.substr(at + strlen(version.mark))));
+    }
+  }
+  return unused;
+}
+
+size_t PinnableBytes() {
+  size_t unused = UnusedHostBytes();
+  return unused - std::min(unused, std::min(HostBytes() / 16, kLeftUnpinned));
+}
 
 std::string AddressAdvice() {
   return SoftLimit(RLIMIT_AS) == RLIM_INFINITY

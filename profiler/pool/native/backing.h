@@ -55,6 +55,8 @@ inline size_t AddressesFor(size_t available, size_t page) {
 size_t HostBytes();
 // What the host could give without swapping, which includes its page cache, or 0 if it can't tell.
 size_t UnusedHostBytes();
+// Pinned pages can't be swapped out, so with more of them the kernel would kill a process.
+size_t PinnableBytes();
 // The last words of an error about addresses that couldn't be reserved.
 std::string AddressAdvice();
 // Takes room on the disk without raising a signal. Returns 0 or an errno value.

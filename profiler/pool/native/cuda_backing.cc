@@ -44,6 +44,7 @@ class MappedBacking : public CudaBacking {
 
   bool Commit(Range pages) override {
     InContext in(context_);
+    if (is_on_host_ && pages.size > PinnableBytes()) return false;
     // The driver's figure may count a page cache that it would drop, so only an allocation can say
     // no. Failing page by page would take long, and take the last bytes from other processes.
     if (pages.size > ReportedFree() && !CanCreate(pages.size)) return false;
@@ -63,9 +64,10 @@ class MappedBacking : public CudaBacking {
   }
 
   size_t Spare() const override {
+    if (is_on_host_) return PinnableBytes();
     InContext in(context_);
     size_t unused = Unused();
-    return unused - std::min(unused, is_on_host_ ? 0 : kLeftToLibraries);
+    return unused - std::min(unused, kLeftToLibraries);
   }
 
   size_t InUse() const override {
@@ -117,7 +119,7 @@ class RegisteredBacking : public CudaBacking {
 
   bool Commit(Range pages) override {
     InContext in(context_);
-    if (!host_.Commit(pages)) return false;
+    if (pages.size > PinnableBytes() || !host_.Commit(pages)) return false;
     for (size_t pinned = 0; pinned < pages.size; pinned += page) {
       if (driver().MemHostRegister(pages.start + pinned, page, 0)) {
         Unregister({pages.start, pinned});
@@ -134,7 +136,7 @@ class RegisteredBacking : public CudaBacking {
     host_.Decommit(pages);
   }
 
-  size_t Spare() const override { return host_.Spare(); }
+  size_t Spare() const override { return std::min(host_.Spare(), PinnableBytes()); }
   const char* Ulimit() const override { return host_.Ulimit(); }
 
   // The driver knows each page as an allocation of its own.

@@ -1,0 +1,32 @@
+"""Cuts the arrays that an unrolled scan ran over into their rows, with all the work on them.
+
+Stacked weights, their gradients and their optimiser's state are then streamed a layer at a time,
+as if the layers had been written in a Python loop.
+"""
+
+from collections.abc import Set
+
+from ..._ir import Graph, Value
+from .axes import CutSearch, Division, Run
+from .unroll import with_cuts
+
+
+def slice_into_rows(graph: Graph, stacks: Set[Value], least_bytes: int) -> Graph:
+    """A smaller array stays whole."""
+    return with_cuts(graph, _RowSearch(graph, stacks, least_bytes).cuts())
+
+
+class _RowSearch(CutSearch):
+    def __init__(self, graph: Graph, stacks: Set[Value], least_bytes: int) -> None:
+        super().__init__(graph, least_bytes, least_bytes)
+        self._stacks = stacks
+        lengths = {graph.avals[stack].shape[0] for stack in stacks}
+        self._large = {v for v in self._large if not lengths.isdisjoint(graph.avals[v].shape)}
+        self._followed = {v for v in self._followed if not lengths.isdisjoint(graph.avals[v].shape)}
+
+    def _best_run(self, seed: Value) -> Run | None:
+        return self._follow(seed, 0) if seed in self._stacks else None
+
+    def _division(self, run: Run) -> Division:
+        seed = next(iter(run.axes))
+        return Division(self._graph.avals[seed].shape[0])

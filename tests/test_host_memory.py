@@ -1,0 +1,94 @@
+"""The host never holds streamed state twice, and is never asked for more than it has."""
+
+import gc
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from shoehorn.profiler import BudgetError, fit
+from shoehorn.profiler._fit.numpy_pages import page_out
+from shoehorn.profiler.pool._pool import host_arena_of
+
+MIB = 1 << 20
+on_gpu = pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs pinned memory")
+
+
+def kernel_bytes(file, name):
+    return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path(file).read_text())[1])
+
+
+def anonymous_bytes():
+    return kernel_bytes("/proc/self/status", "RssAnon")
+
+
+def random_bytes(size):
+    return np.random.default_rng(0).integers(0, 256, size, np.uint8)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random_bytes(40 * MIB + 13),
+        lambda: random_bytes(41 * MIB)[3 : 40 * MIB].reshape(-1, 1),
+        lambda: np.frombuffer(random_bytes(40 * MIB).tobytes(), jax.numpy.bfloat16),
+        lambda: np.full(10 * MIB, 0.0, np.float32),
+        lambda: np.full(10 * MIB, -0.0, np.float32),
+    ],
+    ids=["own", "view", "bytes", "zeros", "negative zeros"],
+)
+def test_a_paged_out_array_keeps_its_values_and_takes_no_ram(make, tmp_path):
+    array, expected = make(), make().tobytes()
+    before = anonymous_bytes()
+    page_out(array, tmp_path)
+    assert array.tobytes() == expected
+    assert before - anonymous_bytes() > 35 * MIB
+    assert not list(tmp_path.iterdir())
+    del array
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+def test_its_buffer_can_be_written_and_outlasts_it(tmp_path):
+    expected = random_bytes(4 * MIB)
+    buffer = bytearray(expected)
+    array = np.frombuffer(buffer, np.uint8)
+    page_out(array, tmp_path)
+    array[MIB] = expected[MIB] = 7
+    del array
+    assert buffer == expected.tobytes()
+
+
+def test_a_mapped_file_and_a_missing_folder_leave_it_as_it_is(tmp_path):
+    mapped = np.memmap(tmp_path / "weights", np.uint8, "w+", shape=4 * MIB)
+    page_out(np.asarray(mapped), tmp_path)
+    mapped[MIB] = 7
+    mapped.flush()
+    assert (tmp_path / "weights").read_bytes()[MIB] == 7
+    page_out(array := random_bytes(4 * MIB), tmp_path / "missing")
+    np.testing.assert_array_equal(array, random_bytes(4 * MIB))
+
+
+@on_gpu
+def test_numpy_state_gives_its_memory_up_as_it_is_taken_over(pool):
+    step = fit(lambda xs: [x + 1 for x in xs], "200MiB", offload_state=True, donate_argnums=0)
+    state = [random_bytes(32 * MIB) for _ in range(32)]
+    step.plan(state)
+    gc.collect()
+    pool.trim()
+    before = anonymous_bytes()
+    new = step(state)
+    pinned = host_arena_of(jax.devices()[0]).stats().reserved
+    assert anonymous_bytes() - before + pinned < 0.15 * 1024 * MIB < pinned / 4
+    for own, old in zip(new, state, strict=True):
+        np.testing.assert_array_equal(own, old + 1)
+
+
+@on_gpu
+def test_state_beyond_the_hosts_free_memory_is_refused():
+    count = kernel_bytes("/proc/meminfo", "MemAvailable") // (256 * MIB) + 1
+    state = [jax.ShapeDtypeStruct((256 * MIB,), np.uint8)] * count
+    step = fit(lambda xs: [x + 1 for x in xs], "1GiB", offload_state=True, donate_argnums=0)
+    with pytest.raises(BudgetError, match="on the host"):
+        step.plan(state)
