@@ -39,7 +39,7 @@ def estimate(
     seconds, workspaces = {}, {}
     for group in groups:
         op = group.ops[-1]
-        workspaces[group] = _stored_in_passing(graph, group, hardware) - _overwritten(
+        workspaces[group] = stored_in_passing(graph, group, hardware) - _overwritten(
             graph, group, readers
         )
         if group.main.name == "dot_general":
@@ -71,7 +71,7 @@ def own_bytes(graph: Graph, group: Group, ignored: Container[Value] = ()) -> int
     return sum(graph.new_bytes[value] for value in held if value not in ignored)
 
 
-def _stored_in_passing(graph: Graph, group: Group, hardware: Hardware) -> int:
+def stored_in_passing(graph: Graph, group: Group, hardware: Hardware) -> int:
     """The operands that are made only for a kernel that can't fuse them, and its unread outputs."""
     op = group.ops[-1]
     if group.main is not op and group.main.name in LIBRARY_CALLS:

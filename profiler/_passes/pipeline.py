@@ -13,12 +13,12 @@ from itertools import islice, product
 from typing import Literal, NamedTuple, get_args
 from weakref import WeakKeyDictionary
 
-from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of
-from .estimate import estimate, own_bytes
+from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of, iterations_of
+from .estimate import estimate, own_bytes, stored_in_passing
 from .fuse import fusion_groups
 from .order import order_for_memory
 from .packing import guessed_holes, packed_need
-from .scans import choose_checkpoints, remat_scans, scan_pairs, unroll_short_scans
+from .scans import Way, choose_checkpoints, remat_scans, scan_pairs, unroll_short_scans
 from .search import fastest_schedule, heuristics_for
 from .state import kept_state
 from .tilings import Tiling, in_rows, rounded_down, tiled, tilings_for, tilings_like
@@ -31,7 +31,7 @@ _STACK_SHARES = (0.85, 0.7, 0.5, 0.35, 0.2, 0.1, 0.03, 0.01)
 """Of the free bytes, for all that scans stack for their gradients."""
 _SHARES_FOR_SLOTS = (0.93, 0.77, 0.6, 0.42)
 """More of them, for Revolve, where each slot saves steps."""
-_SCAN_PATIENCE = 6
+_SCAN_PATIENCE = 8
 """So many forms of the scans are tried that are leaner than the best plan's."""
 _BODY_SHARE = 0.95
 """Of what a loop's own operands and outputs leave. The rest is for values that outlive it."""
@@ -218,7 +218,7 @@ class Planner:
         # What gained nothing with more state streamed seldom gains now.
         if best and all(saving.how != "tile" for saving in best.savings):
             levels = islice(levels, 1)
-        elif best and graph.streamed and (won := self._tilings.get(best)):
+        elif best and (won := self._tilings.get(best)):
             levels = tilings_like(won, levels)
         for level in levels:
             before, count = best, len(tried)
@@ -264,9 +264,10 @@ class Planner:
             if not self._plan_body(body, _body_limits(body, free_bytes / share, host_bytes), False):
                 return
         total = sum(pair.residual_bytes for pair in pairs)
-        ways = dict.fromkeys([(True, 0), (False, host_bytes), (True, host_bytes)])
+        ways: list[Way] = ["nest"]
+        ways += ("offload", "offload more", "nest and offload") if host_bytes else ("keep",)
         shares = sorted(_STACK_SHARES + _SHARES_FOR_SLOTS, reverse=True) if pairs else []
-        for share, (nest, offloadable) in product(shares, ways):
+        for share, way in product(shares, ways):
             choices = []
             for pair in pairs:
                 own = pair.residual_bytes / total
@@ -276,8 +277,8 @@ class Planner:
                         int(own * share * free_bytes),
                         self.hardware,
                         recompute=self._recomputes,
-                        nest=nest,
-                        host_bytes=int(own * offloadable),
+                        way=way,
+                        host_bytes=int(own * host_bytes),
                     )
                 )
             if share in _STACK_SHARES or any(own and own.slots for own in choices):
@@ -299,6 +300,9 @@ class Planner:
         free_bytes = limits.free_for(graph)
         if any(own_bytes(graph, group) > free_bytes for group in groups):
             return None
+        has_loops = to_beat < math.inf and any(map(bodies_of, graph.ops))
+        if has_loops and self._least_seconds(graph, free_bytes) > _MOST_SLOWER_AGAIN * to_beat:
+            return None
         bodies = {}
         for group in groups:
             if bodies_of(group.ops[-1]):
@@ -318,11 +322,24 @@ class Planner:
         )
         return fastest_schedule(start, algorithms, tries, to_beat)
 
+    def _least_seconds(self, graph: Graph, free_bytes: int) -> float:
+        """Bodies can take long to plan, which makes them no faster. A scan in one runs once more
+        if its residuals can't fit."""
+        unchanged = self.unchanged(graph)
+        seconds = unchanged.seconds
+        for op, (body, *_) in unchanged.bodies.items():
+            pairs = self._pairs(body.graph) if op.name == "scan" and not graph.mesh else ()
+            again = [pair.forward.op for pair in pairs if pair.residual_bytes > 2 * free_bytes]
+            groups = (group for group in body.costs.seconds if group.ops[-1] in again)
+            seconds += iterations_of(op) * sum(body.costs.seconds[group] for group in groups)
+        return seconds
+
     def _plan_bodies(
         self, graph: Graph, group: Group, limits: Limits, thorough: bool
     ) -> list[Candidate]:
         """One that can't fit stays as it is."""
         op, left = group.ops[-1], limits.free_for(graph) - own_bytes(graph, group)
+        left -= stored_in_passing(graph, group, self.hardware)
         # Slots are numbered within a graph, so the scans of only one level may use them.
         has_slots = any(saving.how == "offload" and saving.size for saving in graph.savings)
         host_bytes = 0 if graph.mesh or has_slots else limits.host_bytes

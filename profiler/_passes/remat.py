@@ -10,7 +10,7 @@ import math
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from itertools import accumulate
 from operator import itemgetter
@@ -27,6 +27,7 @@ _MOST_REPEATS_PER_TILE = 2
 _PRUNED = 1.1
 _VISITS_PER_GROUP = 200
 _SHORTLIST_PER_EVICTION = 3
+_DEARER, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.9, 8 << 30
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,35 @@ def rematerialise(
 ) -> list[Action] | None:
     """The groups, with repeats and with a prefetch just where an offloaded value is needed.
     None if they don't fit, or would clearly take longer than that."""
-    try:
-        schedule = _Simulation(graph, groups, costs, free_bytes, heuristic).run(most_seconds)
-    except _DoesNotFitError:
-        return None
-    return keep_what_fits(graph, schedule, costs, free_bytes)
+    for own, most_offloaded in _with_dearer_copies(heuristic):
+        simulation = _Simulation(graph, groups, costs, free_bytes, own, most_offloaded)
+        try:
+            return keep_what_fits(graph, simulation.run(most_seconds), costs, free_bytes)
+        except _OffloadsTooMuchError:
+            continue
+        except _DoesNotFitError:
+            break
+    return None
+
+
+def _with_dearer_copies(heuristic: Heuristic) -> Iterator[tuple[Heuristic, float]]:
+    """Each with the most that it may offload. The first layers mustn't fill the host with values
+    that are cheap to compute again, since the later ones need it too. Nor are those worth pinning
+    most of a host's memory."""
+    host_bytes, weight = heuristic.host_bytes, heuristic.offload_weight
+    if heuristic.recompute and host_bytes:
+        modest = min(_NEARLY_FULL * host_bytes, max(host_bytes / 2, _MODEST_HOST_BYTES))
+        for most in (modest, modest, _NEARLY_FULL * host_bytes):
+            yield replace(heuristic, offload_weight=weight), most
+            weight *= _DEARER
+    yield replace(heuristic, offload_weight=weight), math.inf
 
 
 class _DoesNotFitError(Exception):
+    pass
+
+
+class _OffloadsTooMuchError(Exception):
     pass
 
 
@@ -74,9 +96,11 @@ class _Simulation:
         costs: Costs,
         free_bytes: int,
         heuristic: Heuristic,
+        most_offloaded: float,
     ) -> None:
         self.graph, self.groups, self.costs = graph, groups, costs
         self.free_bytes, self.heuristic = free_bytes, heuristic
+        self.most_offloaded = most_offloaded
         self.results = set(graph.results) - graph.stored
         self.maker = {value: group for group in groups for value in group.writes}
         # Small values count as always there: the schedule keeps one for as long as it is read.
@@ -206,6 +230,8 @@ class _Simulation:
         if offload and victim not in self.offloaded:
             self._offload(victim)
             self.offloaded_bytes += padded(self.graph.sizes[victim])
+            if self.offloaded_bytes > self.most_offloaded:
+                raise _OffloadsTooMuchError
         return victim
 
     def _next_on_shortlist(self) -> tuple[Value | None, bool]:

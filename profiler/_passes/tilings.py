@@ -60,10 +60,10 @@ def tilings_for(
 def tilings_like(
     won: Tiling, levels: Iterable[list[Tiling | None]]
 ) -> Iterator[list[Tiling | None]]:
-    """Those of its kind, in its own size and the next finer one."""
+    """Those of its kind, in its own size and the next finer one. Or none at all."""
     own = (tiling for level in levels for tiling in level if tiling and tiling.kind == won.kind)
     alike = (t for t in own if t.finer == won.finer and t.most_bytes <= won.most_bytes)
-    return ([tiling] for tiling in islice(alike, 2))
+    return ([tiling] for tiling in (*islice(alike, 2), None))
 
 
 def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float) -> Graph:

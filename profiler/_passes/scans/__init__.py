@@ -1,6 +1,6 @@
 """Rematerialisation and offload in scans, which stay loops."""
 
-from .checkpoints import Checkpoints, ScanPair, choose_checkpoints, scan_pairs
+from .checkpoints import Checkpoints, ScanPair, Way, choose_checkpoints, scan_pairs
 from .rewrite import remat_scans
 from .unroll import (
     unroll,
@@ -12,6 +12,7 @@ from .unroll import (
 __all__ = [
     "Checkpoints",
     "ScanPair",
+    "Way",
     "choose_checkpoints",
     "remat_scans",
     "scan_pairs",

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from ..._ir import (
     CHEAP,
@@ -23,6 +24,10 @@ from ..._ir import (
 )
 from .revolve import forward_steps
 
+Way = Literal["keep", "nest", "offload", "offload more", "nest and offload"]
+"""To nest is to cut the scans into chunks. "More" is what takes far longer to compute than to copy."""
+
+_COPIES_WORTH_A_VALUE = 4
 _LEAST_CHUNKS = 3
 _MOST_OVER_REVOLVE = 1.1
 """Longer chunks leave fewer slots, but spare a GPU the waits for each step's predicate."""
@@ -112,14 +117,14 @@ def choose_checkpoints(
     hardware: Hardware,
     *,
     recompute: bool,
-    nest: bool,
+    way: Way,
     host_bytes: int,
 ) -> Checkpoints | None:
     """Aims at stacks of that size. None leaves the pair as it is.
 
     Args:
-        nest: Whether the scans are cut into chunks, if their carries don't fit.
-        host_bytes: What may be offloaded. With any, that is preferred to recomputing.
+        way: What happens if even the carries don't fit.
+        host_bytes: What may be offloaded.
     """
     scan, body = pair.forward, pair.forward.body
     if pair.residual_bytes <= most_bytes:
@@ -131,11 +136,13 @@ def choose_checkpoints(
 
     wanted = (*scan.inner_finals, *pair.residuals.values())
     can_rerun = all(op.is_repeatable for op in scan.ops_between((), wanted, effects=False))
-    host_bytes *= pair.runs_backwards
-    if recompute and nest and can_rerun and scan.length >= _LEAST_CHUNKS:
+    host_bytes *= pair.runs_backwards and "offload" in way
+    if recompute and "nest" in way and can_rerun and scan.length >= _LEAST_CHUNKS:
         found = _on_host(pair, most_bytes, host_bytes, hardware) if host_bytes else None
         if found := found or _in_chunks(pair, most_bytes, hardware):
             return found
+    if way == "offload more":
+        least = _with_values_worth_a_copy(pair, least, host_bytes, hardware)
     offloaded = frozenset(v for v in least if body.can_offload(v) and not body.is_small(v))
     if 0 < pair.stack_bytes(offloaded) <= host_bytes:
         return Checkpoints(pair, least, offloaded)
@@ -167,6 +174,18 @@ def _with_dearest_values(
         more = pair.needed_of(saved.union(op.outputs))
         if gains[op] > 0 and pair.stack_bytes(more) <= most_bytes:
             saved = more
+    return saved
+
+
+def _with_values_worth_a_copy(
+    pair: ScanPair, saved: frozenset[Value], host_bytes: int, hardware: Hardware
+) -> frozenset[Value]:
+    """Such as the result of attention over a long sequence."""
+    for op in pair.recomputation(saved):
+        copy_seconds = pair.forward.body.bytes_of(op.outputs) / hardware.link_bytes_per_second
+        if op.equation and _seconds(op, hardware) > _COPIES_WORTH_A_VALUE * copy_seconds:
+            more = pair.needed_of(saved.union(op.outputs))
+            saved = more if pair.stack_bytes(more) <= host_bytes else saved
     return saved
 
 
