@@ -22,7 +22,13 @@ from shoehorn.profiler.report._text import refusal_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 
-EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+# These have their tests in test_finetune.py.
+FINETUNING = {"finetune", "language_models", "model_folders"}
+EXAMPLES = [
+    path
+    for path in sorted(Path(__file__).parents[1].glob("examples/*.py"))
+    if path.stem not in FINETUNING
+]
 # Beside a step's own bytes, these hold a batch that is loaded ahead or that JAX has cached.
 IN_ALL = BUDGET + 3 * BATCHES[0].nbytes
 
