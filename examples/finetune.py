@@ -27,14 +27,13 @@ class Trainer:
     """Owns the weights, so that nothing else keeps alive those that a step has replaced."""
 
     def __init__(self, model, weights, budget, rate, adapters=None):
-        self.model, self.optimizer = model, optax.adam(rate)
+        self.model, self.budget, self.optimizer = model, budget, optax.adam(rate)
         if adapters:
             self.trained, self.frozen = adapters, weights
         else:
             # Most updates are too small to change a 16-bit weight.
             self.trained = {name: np.asarray(weights.pop(name), np.float32) for name in [*weights]}
             self.frozen = {}
-        self.init = fit(self.optimizer.init, budget, offload_state=True)
         self.step = fit(self.train_step, budget, offload_state=True, donate_argnums=(0, 1))
 
     def train_step(self, trained, opt_state, frozen, tokens):
@@ -53,9 +52,7 @@ class Trainer:
 
     def train(self, batches):
         """Yields each step's loss."""
-        opt_state = jax.tree.map(
-            lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(self.optimizer.init, self.trained)
-        )
+        opt_state = fit(self.optimizer.init, self.budget, offload_state=True)(self.trained)
         for tokens in batches:
             self.trained, opt_state, loss = self.step(self.trained, opt_state, self.frozen, tokens)
             yield float(loss)
@@ -103,6 +100,7 @@ def sampler(model, tokenizer, prompt, count, budget):
         tokens, rng = np.int32([*prompt, *[0] * count]), np.random.default_rng(seed)
         for position in trange(len(prompt), len(tokens), desc="sample", leave=False, disable=None):
             logits = np.array(logits_at(weights, tokens, position - 1))
+            # A draw from the 40 likeliest tokens at temperature 0.8, by the Gumbel-max trick.
             likeliest = np.argsort(logits)[-40:]
             noise = rng.gumbel(size=len(logits))
             tokens[position] = likeliest[np.argmax((logits / 0.8 + noise)[likeliest])]
@@ -125,7 +123,7 @@ def finetune(source, out, options):
     text, target, budget = read_text(options.text), out / "model", options.budget
     folders.check_replaceable(target, source)
     try:
-        install(limit=budget)
+        pool = install(limit=budget)
     except ValueError as error:
         raise ValueError(str(error).replace("The limit", "The budget")) from None
 
@@ -164,6 +162,7 @@ def finetune(source, out, options):
                 if not np.isfinite(loss):
                     raise ValueError(f"The loss is {loss}, so nothing is saved. Lower the --rate.")
 
+        pool.trim()  # The weights' copies take the place of the optimiser's state.
         weights = trainer.finish()
         folders.save(target, config, weights, copied)
         after = sample(weights, options.seed)
@@ -177,14 +176,14 @@ def finetune(source, out, options):
 @click.argument("model")
 @click.option("--text", type=Path, metavar="FILE", required=True, help="What to learn, in UTF-8.")
 @click.option("--out", type=Path, metavar="RUN", required=True, help="The model goes to RUN/model.")
-@click.option("--budget", metavar="SIZE", help="Such as 400MiB.", show_default="the whole device")
+@click.option("--budget", metavar="SIZE", help="Such as 400MiB. Without it, the whole device.")
 @click.option("--steps", type=POSITIVE, default=100)
 @click.option("--lora", is_flag=True, help="Train low-rank adapters, and save them merged.")
 @click.option("--rank", type=POSITIVE, default=8, help="Of the adapters.")
 @click.option("--batch-size", type=POSITIVE, default=4)
 @click.option("--length", type=click.IntRange(min=2), default=128, help="A sequence's tokens.")
-@click.option("--rate", type=click.FloatRange(0, min_open=True), show_default="5e-5, or 1e-3")
-@click.option("--prompt", default="", help="Of the samples.", show_default="the text's start")
+@click.option("--rate", type=click.FloatRange(0, min_open=True), help="5e-5, or 1e-3 with --lora.")
+@click.option("--prompt", default="", help="Of the samples. Without it, the text's first words.")
 @click.option("--sample-tokens", type=click.IntRange(min=0), default=24)
 @click.option("--seed", type=click.IntRange(min=0), default=0)
 def main(model, out, **options):

@@ -92,9 +92,14 @@ def tune(folder, pool):
     return run
 
 
-def tune_in_a_process(model, *arguments):
+def in_a_process(model, *arguments):
+    """The budget is the pool's limit, and this process holds other tests' arrays."""
     command = [finetune.__file__, model, "--text", "text.txt", "--out", "run", *arguments]
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    return subprocess.run([sys.executable, *command], capture_output=True, text=True)
+
+
+def tune_in_a_process(model, *arguments):
+    done = in_a_process(model, *arguments)
     assert done.returncode == 0, done.stderr
     return summary_of(Path("run"))
 
@@ -177,7 +182,6 @@ def test_sequences_begin_with_the_start_token_and_reach_the_texts_end(folder):
     [
         ("--text absent.txt", "No such file or directory: 'absent.txt'"),
         ("--budget lots", "The budget 'lots' is not a size"),
-        ("--budget 20KiB", "The budget is too small"),
         ("--length 300", "The model takes 256 tokens"),
         ("--sample-tokens 300", "fewer --sample-tokens"),
         ("--out text.txt", "text.txt"),
@@ -250,6 +254,14 @@ def test_only_a_model_that_a_run_saved_is_replaced(tune, folder):
 
 
 @pytest.mark.slow
+def test_a_budget_that_is_too_small_is_refused_before_the_run(folder, quick_compiler):
+    done = in_a_process("llama", "--budget", "20KiB")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("Error: The budget is too small: this step")
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
 def test_a_run_that_diverges_keeps_its_losses_and_saves_no_model(tune, folder):
     result = tune("--rate", "inf")
     assert "nothing is saved. Lower the --rate" in result.stderr
@@ -257,7 +269,7 @@ def test_a_run_that_diverges_keeps_its_losses_and_saves_no_model(tune, folder):
     assert not Path("run/model").exists()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def distilgpt2():
     try:
         folders.hf_hub_download(DISTILGPT2, "model.safetensors")
