@@ -32,7 +32,7 @@ class Trainer:
             self.trained, self.frozen = adapters, weights
         else:
             # Most updates are too small to change a 16-bit weight.
-            self.trained = {name: np.asarray(weights.pop(name), np.float32) for name in [*weights]}
+            self.trained = {name: weights.pop(name).astype(np.float32) for name in list(weights)}
             self.frozen = {}
         self.step = fit(self.train_step, budget, offload_state=True, donate_argnums=(0, 1))
 
