@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load, save
 
 from shoehorn.profiler import BudgetError, fit
 from shoehorn.profiler._fit.numpy_pages import page_out
@@ -34,10 +35,11 @@ def random_bytes(size):
         lambda: random_bytes(40 * MIB + 13),
         lambda: random_bytes(41 * MIB)[3 : 40 * MIB].reshape(-1, 1),
         lambda: np.frombuffer(random_bytes(40 * MIB).tobytes(), jax.numpy.bfloat16),
+        lambda: load(save({"x": random_bytes(40 * MIB).reshape(8, -1)}))["x"],
         lambda: np.full(10 * MIB, 0.0, np.float32),
         lambda: np.full(10 * MIB, -0.0, np.float32),
     ],
-    ids=["own", "view", "bytes", "zeros", "negative zeros"],
+    ids=["own", "view", "bytes", "safetensors", "zeros", "negative zeros"],
 )
 def test_a_paged_out_array_keeps_its_values_and_takes_no_ram(make, tmp_path):
     array, expected = make(), make().tobytes()
@@ -55,6 +57,7 @@ def test_its_buffer_can_be_written_and_outlasts_it(tmp_path):
     buffer = bytearray(expected)
     array = np.frombuffer(buffer, np.uint8)
     page_out(array, tmp_path)
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
     array[MIB] = expected[MIB] = 7
     del array
     assert buffer == expected.tobytes()

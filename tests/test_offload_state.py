@@ -253,7 +253,7 @@ def test_a_plan_that_is_only_looked_at_takes_no_host_memory(pool):
     weights, x = jax.tree.map(jnp.array, host_arguments())
     x = jnp.tile(x, (SIDE // 2, 1))
     gradient = jax.grad(mlp_loss)
-    step, arena = fit(gradient, "70%", policy="offload"), host_arena_of(jax.devices()[0])
+    step, arena = fit(gradient, 50 * WEIGHT, policy="offload"), host_arena_of(jax.devices()[0])
     pool.trim()
     compiled = step.lower(weights, x).compile()
     assert not arena.stats().reserved

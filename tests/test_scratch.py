@@ -59,7 +59,7 @@ def points():
 
 @pytest.mark.parametrize("program", [spectra, in_a_loop])
 @pytest.mark.parametrize("is_limited", [False, True])
-def test_tiles_leave_room_for_it(program, is_limited, points, pool):
+def test_tiles_leave_room_for_it(program, is_limited, points, pool, capfd):
     scratch._measured.clear()
     expected, budget = np.array(jax.jit(program)(points)), need_of(jax.jit(program), points) // 2
     if is_limited:
@@ -68,7 +68,9 @@ def test_tiles_leave_room_for_it(program, is_limited, points, pool):
         install(limit=pool.stats().reserved_bytes + budget)
     fitted = fit(partial(program), budget, policy="recompute")
     assert_same(fitted(points), expected, 1e-3)
-    assert budget / 4 < peak_of(fitted, points) <= budget
+    # cuFFT takes four times its result. Tiles halve, so they may fall well short after that miss.
+    assert budget / (4 if ON_CPU else 16) < peak_of(fitted, points) <= budget
+    assert "cuFFT" not in capfd.readouterr().err
 
 
 def test_a_program_that_fits_by_xlas_figure_alone_is_planned(points):

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-LEAST_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 20
 _MAP_FIXED = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -27,11 +27,12 @@ _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 
 def page_out(array: NDArray[Any], folder: Path) -> None:
     """Leaves it alone if the disk is full, or if its memory isn't NumPy's or Python's own."""
-    owner = array
+    owner: Any = array
     while type(owner.base) is np.ndarray:
         owner = owner.base
-    is_plain = owner.flags.owndata or type(owner.base) in (bytes, bytearray)
-    if not (is_plain and array.flags.c_contiguous and array.nbytes >= LEAST_BYTES):
+    buffer = owner.base.obj if type(owner.base) is memoryview else owner.base
+    is_plain = owner.flags.owndata or type(buffer) in (bytes, bytearray)
+    if not (is_plain and array.flags.c_contiguous and array.nbytes >= _LEAST_BYTES):
         return
     skipped = -array.ctypes.data % mmap.PAGESIZE
     size = (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -45,7 +46,8 @@ def page_out(array: NDArray[Any], folder: Path) -> None:
             file.write(pages.data)
             file.flush()
             _map(pages.ctypes.data, size, file.fileno())
-        weakref.finalize(owner, _unmap_file, pages.ctypes.data, size, owner.base).atexit = False
+        finalizer: Any = weakref.finalize(owner, _unmap_file, pages.ctypes.data, size, buffer)
+        finalizer.atexit = False
 
 
 def _unmap_file(address: int, size: int, buffer: bytes | bytearray | None) -> None:

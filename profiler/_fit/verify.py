@@ -31,6 +31,8 @@ _MOST_ROUNDS = 5
 _MARGIN, _LATER_MARGIN, _LARGE_MISS, _WILD_MISS = 0.02, 0.01, 0.08, 0.25
 """Of the free bytes, for what the estimate misses. A wild miss shows that XLA has stored values
 that were expected to be fused into their reductions."""
+_MARGIN_WITH_STREAMS = 0.05
+"""Their holes are harder to foresee."""
 _MOST_OVERESTIMATE = 1.15
 """A step that is estimated to need more, for its budget, isn't compiled as it is."""
 _QUICK_EFFORT = 0.3
@@ -205,7 +207,8 @@ class Program:
         return None
 
     def _with_margin(self, size: int) -> int:
-        return size - int(_MARGIN * (size - self._graph.given_bytes))
+        margin = _MARGIN_WITH_STREAMS if self._graph.streamed else _MARGIN
+        return size - int(margin * (size - self._graph.given_bytes))
 
     def _plan(self, planner: Planner, most: int, like: Candidate | None) -> Candidate | None:
         """Plans again for as long as that brings kernels that matter, and were only guessed."""

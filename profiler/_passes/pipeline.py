@@ -43,7 +43,7 @@ _LONG = 5000
 _MOST_SLOWER_AGAIN = 1.1
 _MOST_PACKINGS, _SHARE_OF_EXCESS, _LEAST_STEP = 8, 0.5, 0.015
 _LEANEST_WITHIN = 1.08
-_SLICES_IN_FREE_BYTES = 12
+_SLICES_IN_FREE_BYTES, _STACKS_IN_FREE_BYTES = 12, 8
 
 
 def check_policy(policy: Policy) -> None:
@@ -57,6 +57,8 @@ class Limits(NamedTuple):
     host_bytes: int
     """For what is offloaded during a run."""
     is_body: bool = False
+    packed_bytes: float = math.inf
+    """With the holes. Among the heuristics, one whose schedule keeps to this is preferred."""
 
     def free_for(self, graph: Graph) -> int:
         return self.device_bytes - graph.given_bytes
@@ -94,10 +96,15 @@ class Planner:
         self._plan_body.cache_clear()
 
     def plan(
-        self, graph: Graph, budget_bytes: int, *, like: Candidate | None = None
+        self,
+        graph: Graph,
+        budget_bytes: int,
+        *,
+        like: Candidate | None = None,
+        packed_bytes: float = math.inf,
     ) -> Candidate | None:
         """`like` is a plan for nearly the same costs and budget, whose tiles are tried first."""
-        limits = Limits(budget_bytes, self._host_bytes)
+        limits = Limits(budget_bytes, self._host_bytes, packed_bytes=packed_bytes)
         if like and not like.is_unchanged:
             to_beat = _MOST_SLOWER_AGAIN * like.seconds
             if found := self._schedule(like.graph, limits, to_beat, thorough=True):
@@ -105,10 +112,14 @@ class Planner:
         if not graph.streamed:
             return self._search(graph, limits, True)
         free_bytes = limits.free_for(graph)
-        best = self._plan_streamed(self._in_rows(graph, free_bytes // 2), graph, limits)
-        if not best and self._in_rows(graph, free_bytes // 2) is not graph:
+        best = self._plan_streamed(
+            self._in_rows(graph, free_bytes // _STACKS_IN_FREE_BYTES), graph, limits
+        )
+        if not best and self._in_rows(graph, free_bytes // _STACKS_IN_FREE_BYTES) is not graph:
             best = self._plan_streamed(graph, graph, limits)
-        if not best or graph.streamed <= self._always_streamed:
+        if not best or not self._is_worth_keeping(
+            graph, graph.streamed - self._always_streamed, best
+        ):
             return best
         resident = self._streaming(graph, graph.streamed & self._always_streamed)
         return self._search(resident, limits, True, best) or best
@@ -118,9 +129,17 @@ class Planner:
         if not (best := self._search(graph, limits, True, refines=False)):
             return None
         for kept in kept_state(source, limits.free_for(source), self._always_streamed):
-            streaming = self._streaming(graph, graph.streamed - kept)
-            best = self._search(streaming, limits, True, best, refines=False) or best
-        return self._schedule(best.graph, limits, best.seconds, thorough=True) or best
+            if self._is_worth_keeping(source, kept, best):
+                streaming = self._streaming(graph, graph.streamed - kept)
+                best = self._search(streaming, limits, True, best, refines=False) or best
+        return (
+            self._schedule(best.graph, limits, _MOST_SLOWER_AGAIN * best.seconds, thorough=True)
+            or best
+        )
+
+    def _is_worth_keeping(self, graph: Graph, arrays: Set[Value], best: Candidate) -> bool:
+        seconds = 2 * graph.bytes_of(arrays) / self.hardware.link_bytes_per_second
+        return seconds > _LEAST_GAIN * best.seconds
 
     def plan_with_holes(
         self, graph: Graph, budget_bytes: int, *, like: Candidate | None = None
@@ -134,8 +153,9 @@ class Planner:
             aim = like.need_bytes - excess
         else:
             aim = like.graph.given_bytes + like.free_bytes
+        packed = budget_bytes if graph.streamed else math.inf
         for _ in range(_MOST_PACKINGS):
-            if not (tighter := self.plan(graph, aim, like=found or like)):
+            if not (tighter := self.plan(graph, aim, like=found or like, packed_bytes=packed)):
                 break
             found = tighter
             if (excess := packed_need(found) - budget_bytes) <= 0:
@@ -215,15 +235,21 @@ class Planner:
         levels = tilings_for(
             free_bytes, self.hardware, in_slices=not limits.is_body, is_last_resort=is_last_resort
         )
+        won = self._tilings.get(best) if best else None
         # What gained nothing with more state streamed seldom gains now.
         if best and all(saving.how != "tile" for saving in best.savings):
             levels = islice(levels, 1)
-        elif best and (won := self._tilings.get(best)):
+        elif won:
             levels = tilings_like(won, levels)
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
-                if best and tiling and not _may_beat(graph, tiling, best, unchanged_seconds):
+                if (
+                    best
+                    and tiling
+                    and not won
+                    and not _may_beat(graph, tiling, best, unchanged_seconds)
+                ):
                     continue
                 for number, rewritten in enumerate(self._rewritten(graph, limits, tiling)):
                     if rewritten not in tried:
@@ -320,7 +346,8 @@ class Planner:
             streams=streams,
             has_rival=to_beat < math.inf,
         )
-        return fastest_schedule(start, algorithms, tries, to_beat)
+        packed_bytes = limits.packed_bytes if thorough else math.inf
+        return fastest_schedule(start, algorithms, tries, to_beat, packed_bytes)
 
     def _least_seconds(self, graph: Graph, free_bytes: int) -> float:
         """Bodies can take long to plan, which makes them no faster. A scan in one runs once more

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from .._ir import Candidate, Group, edge_bytes
 from .overlap import finish_before_callbacks, overlap_copies
+from .packing import packed_need
 from .remat import Heuristic, rematerialise
 from .workspace import Algorithms
 
@@ -48,14 +49,20 @@ def heuristics_for(
 
 
 def fastest_schedule(
-    start: Candidate, algorithms: Algorithms, tries: Sequence[Try], to_beat: float
+    start: Candidate,
+    algorithms: Algorithms,
+    tries: Sequence[Try],
+    to_beat: float,
+    packed_bytes: float,
 ) -> Candidate | None:
-    """`start` runs each group once. None if nothing fits its free bytes in less than that time."""
+    """`start` runs each group once. None if nothing fits its free bytes in less than that time.
+    A schedule whose holes take it over `packed_bytes` is returned only if all do."""
     graph, costs, free_bytes = start.graph, start.costs, start.free_bytes
     orders = algorithms.starting_points([a for a in start.schedule if isinstance(a, Group)])
     if any(edge_bytes(graph, group) + costs.workspaces[group] > free_bytes for group in orders[-1]):
         return None
-    best = None
+    best: Candidate | None = None
+    with_holes: Candidate | None = None
     for heuristic, share in tries:
         aim = int(free_bytes * (1 - share))
         for groups in orders:
@@ -63,9 +70,13 @@ def fastest_schedule(
                 schedule = algorithms.fastest_that_fit(graph, schedule, aim)
                 schedule = overlap_copies(graph, schedule, costs, free_bytes)
                 found = replace(start, schedule=finish_before_callbacks(schedule))
-                if found.peak_bytes <= free_bytes and found.seconds < to_beat:
+                if found.peak_bytes > free_bytes or found.seconds >= to_beat:
+                    continue
+                if packed_bytes == math.inf or packed_need(found) <= packed_bytes:
                     best, to_beat = found, found.seconds
+                elif not with_holes or found.seconds < with_holes.seconds:
+                    with_holes = found
         # Where the first fails, the others would take long to fail too.
-        if to_beat == math.inf:
+        if to_beat == math.inf and not with_holes:
             break
-    return best
+    return best or with_holes

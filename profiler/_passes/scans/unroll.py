@@ -24,7 +24,7 @@ def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
 def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, set[Value]]:
     """Unrolls the scans over streamed arrays, if those are larger together. Returns them too, with
     all else that the scans run over or stack."""
-    from_host, scans, stacks = set(graph.streamed), set(), set()
+    from_host, scans, stacks = set(graph.streamed), set[Op](), set[Value]()
     for op in graph.ops:
         if op.name in CHEAP and not from_host.isdisjoint(op.inputs):
             from_host.update(op.outputs)

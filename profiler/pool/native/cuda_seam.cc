@@ -50,14 +50,16 @@ cuda::Result DestroyStream(cuda::Handle stream) {
   return driver().StreamDestroy(stream);
 }
 
-// For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While it
-// tries out algorithms refusals are expected, and any other one reaches Python as an exception.
-// It also prints each operation that it had no room to tune, which `fit` then compiles untuned.
+// For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While
+// algorithms and FFTs are tried, refusals are expected. Any other reaches Python as an exception.
+// XLA also prints each operation that it had no room to tune, which `fit` then compiles untuned.
 size_t Write(const void* text, size_t size, size_t count, FILE* file) {
   std::string_view message(static_cast<const char*>(text), size * count);
   auto has = [&](std::string_view part) { return message.find(part) != message.npos; };
+  bool is_of_refusal =
+      has(" gpu_cudamallocasync_allocator.cc:") || has(" cuda_fft.cc:") || has("/fft_thunk.cc:");
   bool is_expected = file == stderr && message.find('E') == 0 &&
-                     ((was_refused && has(" gpu_cudamallocasync_allocator.cc:")) ||
+                     ((was_refused && is_of_refusal) ||
                       (HasCeiling() && has("] Could not get config for HLO")));
   return is_expected ? count : fwrite(text, size, count, file);
 }
