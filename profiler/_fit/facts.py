@@ -44,7 +44,7 @@ def facts_of(
     for (_, value), fate in candidate.fates.items():
         fates[fate] += graph.new_bytes[value]
     for saving in graph.savings:
-        if saving.how != "tile":
+        if saving.how in ("recompute", "offload"):
             fates["recomputed" if saving.how == "recompute" else "offloaded"] += saving.size
 
     period = _wait_period(len(copies) // 2 + len(in_loops), plan.seconds, on_gpu)

@@ -3,9 +3,11 @@
 import ctypes
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
+from .. import _jax
 from .._ir import HARDWARE, Hardware
 from ..pool._arena import Allocation, Arena
 from ..pool._library import Place, check, native
@@ -32,6 +34,12 @@ def hardware_of(devices: Devices, *, offloads: bool) -> Hardware:
     if offloads and (link := _link_bytes_per_second(devices.first.local_hardware_id)):
         rates = rates | {"link_bytes_per_second": link}
     return replace(hardware, **devices.peers.gather(rates)[0])
+
+
+def attention_support(devices: Devices) -> Callable[[_jax.AttentionKernel], bool] | None:
+    """Tells which of cuDNN's kernels the device runs. None if it isn't one GPU."""
+    is_one_gpu = devices.is_gpu and not devices.mesh and not devices.peers
+    return partial(_jax.cudnn_runs, devices.first) if is_one_gpu else None
 
 
 @cache

@@ -15,9 +15,9 @@ _PACKED_BY_EQUINOX = re.compile(r"dynamic_(?:no)?donate\['(\w+)'")
 _OUTER_NAME = re.compile(r"\w+(\[[^\]]*\]|\.\w+)?")
 
 
-def describe(op: Op) -> str:
+def describe(op: Op, name: str | None = None) -> str:
     """Such as `model.py:41  dot_general, gradient`. A line in a library is passed over."""
-    name = _OWN_OPS.get(op.name, op.name)
+    name = name or _OWN_OPS.get(op.name, op.name)
     name += ", gradient" if any(map(_jax.is_gradient, op.origins)) else ""
     layer = ""
     for equation in op.origins:

@@ -11,7 +11,7 @@ from .._sizes import format_size, format_time
 from .lines import describe, describe_argument
 
 _MOST_ROWS = 12
-_PARTICIPLES = {"recompute": "recomputed", "offload": "offloaded", "tile": "tiled"}
+_PARTICIPLES = {"recompute": "recomputed", "offload": "offloaded", "tile": "tiled", "fuse": "fused"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,8 @@ class Plan:
         graph, savings = candidate.graph, Counter[tuple[str, str]]()
         for saving in candidate.savings:
             if saving.size:
-                savings[_PARTICIPLES[saving.how], describe(saving.op)] += saving.size
+                name = "attention" if saving.how == "fuse" else None
+                savings[_PARTICIPLES[saving.how], describe(saving.op, name)] += saving.size
         streamed = [value for value in graph.arguments if value in graph.streamed]
         for value in streamed:
             savings["streamed", describe_argument(names[value])] += graph.sizes[value]

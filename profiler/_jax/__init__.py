@@ -10,6 +10,7 @@ if jax.__version_info__ < (0, 10, 2):
     raise ImportError(f"JAX {jax.__version__} is too old.\n{SUPPORTED}")
 try:
     from . import hooks
+    from .attention import AttentionKernel, cudnn_runs
     from .custom_kernels import (
         note_vmapped_calls,
         vmapped_grid_axes,
@@ -132,6 +133,7 @@ __all__ = [
     "ACROSS_VMAP",
     "SUPPORTED",
     "Array",
+    "AttentionKernel",
     "Jaxpr",
     "Launcher",
     "Lowering",
@@ -173,6 +175,7 @@ __all__ = [
     "copy_in",
     "cpu_library",
     "cuda_plugins",
+    "cudnn_runs",
     "default_device",
     "definition_of",
     "dispatch_setting",

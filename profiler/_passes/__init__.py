@@ -1,5 +1,6 @@
 """The compiler's passes. Each is a pure function, and none touches a device."""
 
+from .attention import fuse_attention
 from .emit import emit
 from .fuse import fusion_groups
 from .packing import packed_need
@@ -18,6 +19,7 @@ __all__ = [
     "Policy",
     "check_policy",
     "emit",
+    "fuse_attention",
     "fusion_groups",
     "kernel_key",
     "ops_to_compile",

@@ -33,8 +33,11 @@ def sink_into_bodies(graph: Graph, most_bytes: int, left_out: frozenset[Op]) -> 
     """Those above that size. The graph itself, if there are none."""
     loops = [op for op in graph.ops if op.name in LOOPS and op not in left_out]
     chains = {op: chain for op in loops if (chain := _chain_for(graph, op, most_bytes))}
-    if not chains or graph.mesh:
-        return graph
+    return sink_chains(graph, chains) if chains and not graph.mesh else graph
+
+
+def sink_chains(graph: Graph, chains: Mapping[Op, Sequence[Op]]) -> Graph:
+    """For each loop, the operations that make some of its constants. It keeps its outputs."""
     builder, savings = Builder(graph), list(graph.savings)
     for op in graph.ops:
         if op in chains:
