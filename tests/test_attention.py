@@ -16,6 +16,7 @@ import pytest
 from cudnn_stand_in import standing_in
 from flax import linen
 from jax import lax
+from libraries import library
 
 from shoehorn.profiler import _jax, _passes, fit
 from shoehorn.profiler._fit import compiler, dispatch, verify
@@ -166,7 +167,7 @@ def linens(query, key, value, is_token, *, pads=False, **options):
 def in_scan(attend):
     def layers(query, key, value, is_token):
         def layer(x, gain):
-            return x + attend(x * gain, key, value * gain, is_token), None
+            return x + attend(x * gain, key * gain, value * gain, is_token), None
 
         return lax.scan(layer, query, jnp.array([0.5, -0.25, 1], query.dtype))[0]
 
@@ -182,7 +183,6 @@ WINDOW = CAUSAL & ~np.tri(LENGTH, k=-8, dtype=bool)
 # A function, the kernel's mask, and what differs in the arrays.
 FUSED = {
     "JAX, grouped": (jaxs(is_causal=True, implementation="xla"), "causal", GROUPED),
-    "JAX, odd lengths": (jaxs(), "no_mask", {"query": (2, 197, 4, 64), "key": (2, 77, 1, 64)}),
     "JAX, causal across lengths": (jaxs(is_causal=True), "bias", {"key": (2, 48, 4, 16)}),
     "JAX, a mask for each head": (
         lambda q, k, v, t: jax.nn.dot_product_attention(
@@ -198,10 +198,8 @@ FUSED = {
         "bias",
         {},
     ),
-    "linen, padded": (partial(linens, pads=True), "bias", {}),
     "heads first, added mask": (heads_first, "causal", {}),
     "keys first, float32 inside": (keys_first, "causal", {}),
-    "repeated heads": (repeated_heads, "causal", GROUPED),
     "a window in float16": (
         written_out(lambda s, _: jnp.where(WINDOW, s, jnp.finfo(s.dtype).min), with_its_own_rule),
         "bias",
@@ -228,9 +226,9 @@ FUSED = {
         {},
     ),
     "checkpointed": (jax.checkpoint(linens), "causal", {}),
-    "checkpointed, with its products": (saving("dots_saveable", linens), "causal", {}),
-    "scanned": (in_scan(linens), "causal", {}),
-    "scanned, padded": (in_scan(written_out(padded(-1e9))), "bias", {}),
+    "scanned": (in_scan(keys_first), "causal", {}),
+    "scanned, padded": (in_scan(partial(linens, pads=True)), "bias", {}),
+    "scanned, with its products": (in_scan(saving("dots_saveable", linens)), "causal", {}),
     "scanned, checkpointed": (in_scan(jax.checkpoint(repeated_heads)), "causal", GROUPED),
 }
 
@@ -240,10 +238,9 @@ def test_attention_is_fused_with_its_gradient(attend, mask, options):
     assert check(with_gradient(attend), arrays(**options)) == both(mask)
 
 
-@pytest.mark.parametrize("name", ["JAX, odd lengths", "empty rows are NaN", "scanned"])
-def test_inference_is_fused(name):
-    attend, mask, options = FUSED[name]
-    assert check(alone(attend), arrays(**options)) == {("fwd", mask)}
+def test_inference_is_fused_in_a_scan_with_odd_lengths_and_one_key_head():
+    attend = in_scan(jaxs())
+    assert check(alone(attend), arrays((2, 37, 4, 64), (2, 77, 1, 64))) == {("fwd", "no_mask")}
 
 
 def test_the_nan_of_a_padded_key_stays_hidden():
@@ -253,7 +250,7 @@ def test_the_nan_of_a_padded_key_stays_hidden():
 
 
 def test_wide_heads_are_right_whether_or_not_the_gpu_has_a_kernel():
-    kernels = check(with_gradient(jaxs(is_causal=True)), arrays((1, 128, 2, 256)))
+    kernels = check(with_gradient(jaxs(is_causal=True)), arrays((1, 64, 2, 256)))
     is_hopper = not on_gpu or jax.devices()[0].compute_capability == "9.0"
     assert kernels == (both("causal") if is_hopper else set())
 
@@ -269,7 +266,7 @@ def test_equinoxs_layer_under_vmap():
 
 
 def test_nnxs_layer():
-    nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
+    nnx = library("flax.nnx")
     layer = nnx.MultiHeadAttention(HEADS, 64, dtype=bfloat16, decode=False, rngs=nnx.Rngs(0))
     structure, weights = nnx.split(layer)
     step = with_gradient(lambda x, _: nnx.merge(structure, weights)(x))

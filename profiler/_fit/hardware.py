@@ -38,7 +38,7 @@ def hardware_of(devices: Devices, *, offloads: bool) -> Hardware:
 
 def attention_support(devices: Devices) -> Callable[[_jax.AttentionKernel], bool] | None:
     """Tells which of cuDNN's kernels the device runs. None if it isn't one GPU."""
-    is_one_gpu = devices.is_gpu and not devices.mesh and not devices.peers
+    is_one_gpu = devices.is_gpu and len(devices.local) == 1 and not devices.peers
     return partial(_jax.cudnn_runs, devices.first) if is_one_gpu else None
 
 

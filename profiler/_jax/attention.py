@@ -4,6 +4,7 @@ Queries, keys and values have the axes batch, position, head and feature. A bias
 query and key, of which the first two may be 1.
 """
 
+import inspect
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,11 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
+from .devices import sharding_on
+
 _LAYOUT = cudnn.AttentionLayout.BTNH.value
 _LEAST_CUDNN, _LEAST_CUDNN_FOR_WIDE_HEADS = 9_01_00, 9_10_00
 _LEAST_LENGTH, _MOST_FEATURES, _WIDE_HEAD = 16, 128, 256
 _MOST_BLOCKS = 65_535
 """Along the second and third axis of a CUDA grid. More compile, and fail when they are launched."""
+_HAS_SCORE_MOD = "score_mod" in inspect.signature(cudnn.dot_product_attention).parameters
+"""From JAX 0.12."""
 
 
 class AttentionKernel(NamedTuple):
@@ -65,6 +70,7 @@ class AttentionKernel(NamedTuple):
             "mask_type": cudnn.MaskType.CAUSAL if self.is_causal else cudnn.MaskType.NO_MASK,
             "layout": _LAYOUT,
             "sliding_window_length": None,
+            **({"score_mod": None} if _HAS_SCORE_MOD else {}),
         }
 
 
@@ -115,12 +121,12 @@ def _compiles(device: jax.Device, kernel: AttentionKernel) -> bool:
             return kernel.backward(query, key, value, bias, made, made[0])
         return made
 
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = sharding_on(device)
     shapes = kernel.query_shape, kernel.key_shape, kernel.key_shape, kernel.bias_shape
     forms = [own and jax.ShapeDtypeStruct(own, kernel.dtype, sharding=place) for own in shapes]
     try:
         # The autotuner would take memory to try out kernels that are never run.
         jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0}).lower(*forms).compile()
-    except jax.errors.JaxRuntimeError:
+    except (jax.errors.JaxRuntimeError, TypeError):  # A later JAX may want other parameters.
         return False
     return True

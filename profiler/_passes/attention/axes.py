@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from ..._ir import Graph, Op, Value
 
-_COPIES = frozenset({"copy", "name", "stop_gradient"})
-"""The step is differentiated already, so `stop_gradient` only hands its operand on."""
+_COPIES = frozenset({"copy", "name", "sharding_constraint", "stop_gradient"})
+"""The step runs on one device and is differentiated already, so these only hand a value on."""
 
 
 class Axis(NamedTuple):

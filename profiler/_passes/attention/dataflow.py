@@ -12,6 +12,8 @@ from .axes import is_copy, only_reshapes, parameter
 
 _MOST_CONSTANT_OPS = 200
 """Behind one constant, with each use counted. It bounds the recursion that evaluates it."""
+_TYPES = frozenset(map(np.dtype, (*"?bBhHiIlLefd", jax.numpy.bfloat16)))
+"""Those that NumPy computes with as XLA does."""
 _MOVES = frozenset({"broadcast_in_dim", "slice", "transpose"})
 
 
@@ -30,6 +32,7 @@ _IN_NUMPY: dict[str, Any] = {
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
+    "log": np.log,
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
@@ -75,9 +78,9 @@ class Dataflow:
         return not isinstance(operand, Value) or operand in self._constant_ops
 
     def number(self, operand: Operand) -> float | None:
-        """Of a real constant whose elements are plainly all the same."""
+        """Of a constant whose elements are plainly all the same."""
         number = self._scalar(operand)
-        return None if number is None or np.iscomplexobj(number) else float(number)
+        return None if number is None else float(number)
 
     def elements(self, operand: Operand, indices: Sequence[Any]) -> Any:
         """Of a constant. The indices, one array for each dimension, broadcast against each other,
@@ -120,7 +123,7 @@ class Dataflow:
             if isinstance(own, Value):
                 operands.append(self.first(own))
             else:
-                operands.append((own.aval, repr(own.val), np.asarray(own.val).tobytes()))
+                operands.append((own.aval, np.asarray(own.val).tobytes()))
         if op.inputs and is_copy(self.graph, op):
             self._firsts[op.outputs[0]] = self.first(op.inputs[0])
         elif op.equation:
@@ -149,7 +152,7 @@ class Dataflow:
         aval = self.graph.aval_of(operand)
         if not isinstance(aval, jax.core.ShapedArray) or not aval.size:
             return False
-        return aval.dtype == np.bool or jax.dtypes.issubdtype(aval.dtype, np.number)
+        return aval.dtype in _TYPES
 
     def _apply(self, op: Op, operands: Sequence[Any]) -> Any:
         with np.errstate(all="ignore"):
@@ -159,11 +162,13 @@ class Dataflow:
     def _scalar(self, operand: Operand) -> Any:
         if isinstance(operand, Value):
             return self._numbers.get(operand)
+        if not self._is_numeric(operand):
+            return None
         with np.errstate(all="ignore"):
             return np.asarray(operand.val).astype(self.graph.aval_of(operand).dtype)
 
     def _array(self, value: Value) -> Any:
         if value not in self._arrays:
-            array = np.asarray(self.graph.constants[value])
+            array = np.asarray(jax.device_get(self.graph.constants[value]))
             self._arrays[value] = array.astype(self.graph.avals[value].dtype, copy=False)
         return self._arrays[value]

@@ -13,7 +13,9 @@ import numpy as np
 
 from ... import _jax
 from ..._ir import (
+    CHEAP,
     VIEWS,
+    Builder,
     Graph,
     Op,
     Ports,
@@ -75,11 +77,9 @@ def _fused_in_pair(graph: Graph, old: ScanPair, is_supported: IsSupported) -> Gr
     if not (pair := _pair_from(new, _successor(new, old.forward.op))):
         return None
     (body,) = _bodies_with_constants(new, pair.forward.op)
-    inside, residuals = _inside_attention(body, is_supported), set(pair.residuals.values())
-    if inside.isdisjoint(residuals):
+    if (saved := _saved_without_weights(body, pair, is_supported)) is None:
         return None
-    unrepeatable = {value for op in body.ops if not op.is_repeatable for value in op.outputs}
-    new = remat_scans(new, [Checkpoints(pair, pair.needed_of((residuals - inside) | unrepeatable))])
+    new = remat_scans(new, [Checkpoints(pair, saved)])
     new, forward = _with_fused_bodies(new, old.forward.op, is_supported)
     new, backward = _with_fused_bodies(new, old.backward.op, is_supported)
     if not (forward and backward):
@@ -88,15 +88,42 @@ def _fused_in_pair(graph: Graph, old: ScanPair, is_supported: IsSupported) -> Gr
     return replace(new, savings=(*graph.savings, *stacked))
 
 
-def _inside_attention(body: Graph, is_supported: IsSupported) -> set[Value]:
-    """The scores, and all that is made of them before they meet the values."""
+def _saved_without_weights(
+    body: Graph, pair: ScanPair, is_supported: IsSupported
+) -> frozenset[Value] | None:
+    """The residuals, without those of attention. None if it has none."""
     attentions = [own for own in attentions_in(body) if supported_call(body, own, is_supported)]
     inside = {own.scores.outputs[0] for own in attentions}
     results = {op for own in attentions for op in own.results}
     for op in body.ops:
         if op not in results and not inside.isdisjoint(op.inputs):
             inside.update(op.outputs)
-    return inside
+    residuals = set(pair.residuals.values())
+    if inside.isdisjoint(residuals):
+        return None
+    # From JAX 0.12, a mask is stacked even if it is the same in each iteration.
+    invariant = {*pair.forward.consts, *body.constants}
+    for op in body.ops:
+        if op.name in CHEAP and invariant.issuperset(op.inputs):
+            invariant.update(op.outputs)
+    saved = residuals - inside - invariant
+    saved.update(value for op in body.ops if not op.is_repeatable for value in op.outputs)
+    # The second body has to see that a float32 operand was cast from 16 bits.
+    for own in attentions:
+        factors = [value for op in (own.scores, *own.results) for value in op.inputs]
+        for operand, _ in own.arrays.values():
+            made = _made_cheaply(body, operand, factors)
+            saved = (saved - made) | {operand} if saved & made else saved
+    return pair.needed_of(saved)
+
+
+def _made_cheaply(body: Graph, source: Value, wanted: Sequence[Value]) -> set[Value]:
+    """The values on the way from the one to the others."""
+    made = {source}
+    for op in needed_ops([op for op in body.ops if op.name in CHEAP], wanted):
+        if not made.isdisjoint(op.inputs):
+            made.update(op.outputs)
+    return made
 
 
 def _with_masks_inside(graph: Graph, loops: Sequence[Op]) -> Graph:
@@ -142,8 +169,10 @@ def _with_fused_bodies(
             savings += fused.savings
     if not savings:
         return graph, []
-    ops = [with_jaxprs(op, jaxprs) if op is loop else op for op in graph.ops]
-    return replace(graph, ops=tuple(without_dead_code(ops, graph.results))), savings
+    builder = Builder(graph)
+    builder.ops = [with_jaxprs(op, jaxprs) if op is loop else op for op in graph.ops]
+    builder.ops = without_dead_code(builder.ops, graph.results)
+    return builder.finish(graph), savings
 
 
 def _run(body: Graph, *arguments: Any) -> list[Any]:

@@ -9,9 +9,10 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from ..._ir import Graph, Op, Operand, Value, once_per_graph
+from ..._ir import CHEAP, Graph, Op, Operand, Value, once_per_graph
 from . import terms
 from .axes import Axes, Named, flat, narrowed, only_reshapes, parameter, reshaped
 from .dataflow import Dataflow
@@ -24,6 +25,7 @@ _ELEMENTWISE = frozenset(
     {"add", "add_any", "convert_element_type", "div", "exp", "integer_pow", "max", "mul", "neg"}
     | {"select_n", "sub"}
 )
+_LANDMARKS = "dot_general", "exp", "reduce_sum", "dot_general"
 
 
 class _Known(NamedTuple):
@@ -31,10 +33,25 @@ class _Known(NamedTuple):
     term: Term
 
 
+@once_per_graph
 def may_attend(graph: Graph) -> bool:
-    """A quick look."""
-    has_narrow = any(getattr(aval, "dtype", None) in NARROW_TYPES for aval in graph.avals)
-    return has_narrow and {"dot_general", "exp"} <= {op.name for op in graph.ops}
+    """A quick look for a product, an exponential, a sum and a product, each from the last."""
+    arrays = [aval for aval in graph.avals if isinstance(aval, jax.core.ShapedArray)]
+    # The kernel's results would lack a sharding in their types.
+    has_typed_sharding = any(any(aval.sharding.spec) for aval in arrays)
+    if has_typed_sharding or all(aval.dtype not in NARROW_TYPES for aval in arrays):
+        return False
+    reached: dict[Value, int] = {}
+    for op in graph.ops:
+        count = max((reached.get(value, 0) for value in op.inputs), default=0)
+        count += op.name == _LANDMARKS[count]
+        if count == len(_LANDMARKS):
+            return True
+        if op.name == "dot_general":
+            reached[op.outputs[0]] = 1
+        elif count and (op.name in CHEAP or op.name.startswith("reduce_")):
+            reached |= dict.fromkeys(op.outputs, count)
+    return False
 
 
 @once_per_graph
