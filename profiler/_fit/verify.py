@@ -14,14 +14,14 @@ import jax
 
 from .. import _jax
 from .._ir import Candidate, Graph, Op, Value, can_be_tried, flatten
-from .._passes import Kernel, Planner, Policy, packed_need
+from .._passes import Kernel, Planner, Policy, fuse_attention, packed_need
 from .._sizes import Share, format_size
 from .compiler import Compiled, Compiler
 from .device import Devices
 from .errors import Budget, BudgetError, Refusal
 from .executable import Executable, Summary
 from .facts import facts_of
-from .hardware import hardware_of
+from .hardware import attention_support, hardware_of
 from .measure import Tuner, unmeasured
 from .offload import new_results, streamable, streams_of
 from .options import compiler_options
@@ -109,12 +109,13 @@ class Program:
         whole = Plan.of(self._unchanged, self._names, jit.need, jit.need, jit.need)
         if jit.computation:
             whole = self._executable(jit, self._budget(jit.need)).timed_plan()
-        least, plans = self._minimum_bytes(), []
+        least, plans, graphs = self._minimum_bytes(), [], self._graphs()
         for step in _CURVE_STEPS if least < jit.need else ():
             budget = int(least + step * (jit.need - least))
             most = self._with_margin(budget - self._devices.spare(budget))
             self._report(f"planning for {format_size(budget)}")
-            found = self._quick_planner.plan_with_holes(self._graph, most) if step else None
+            tries = (self._quick_planner.plan_with_holes(own, most) for own in graphs if step)
+            found = next(filter(None, tries), None)
             peak = packed_need(found) if found else self._compiled_leanest.need
             plan = Plan.of(found or self._leanest, self._names, budget, jit.need, peak)
             plans.append(
@@ -152,8 +153,9 @@ class Program:
         may_fit = self._jit or self._unchanged.need_bytes <= _MOST_OVERESTIMATE * budget.most
         if may_fit and self._fits_as_jit(budget):
             return self._as_jit()
-        if compiled := self._search(budget):
-            return compiled
+        for own in self._graphs():
+            if compiled := self._search(own, budget):
+                return compiled
 
         leanest, need = self._leanest, self._leanest.need_bytes
         if need <= budget.most:
@@ -166,15 +168,23 @@ class Program:
         message = self._refusal(budget).for_peak(leanest, self._devices.with_spare(need))
         raise BudgetError(message, self._minimum_bytes)
 
-    def _search(self, budget: Budget) -> Compiled | None:
+    def _graphs(self) -> list[Graph]:
+        """With fused attention first. Written out, it has finer tiles, and so may need less."""
+        # The kernel computes the weights again for their gradient.
+        recomputes = self._options.policy in ("auto", "recompute")
+        if not recomputes or not (is_supported := attention_support(self._devices)):
+            return [self._graph]
+        return list(dict.fromkeys([fuse_attention(self._graph, is_supported), self._graph]))
+
+    def _search(self, graph: Graph, budget: Budget) -> Compiled | None:
         most = min(budget.for_plan, budget.in_pool)
-        given = self._graph.given_bytes
+        given = graph.given_bytes
         free_bytes = most - given
         with_cublas = free_bytes >= _LEAST_FREE_BYTES_FOR_CUBLAS
         planner = self._planner(with_cublas=with_cublas)
         most, candidate, scratch = self._with_margin(most), None, 0
         for _ in range(_MOST_ROUNDS):
-            if not (candidate := self._plan(planner, most, candidate)):
+            if not (candidate := self._plan(planner, graph, most, candidate)):
                 return None
             compiled = self._compiler.planned(candidate)
             excess = max(compiled.need - budget.for_plan, compiled.need_in_pool - budget.in_pool)
@@ -193,7 +203,7 @@ class Program:
                     self._planner(with_cublas=with_cublas, fused=False),
                 )
                 planner.learn(kernels)
-                other = planner.plan_with_holes(self._graph, most)
+                other = planner.plan_with_holes(graph, most)
                 if other and other.digest != candidate.digest:
                     candidate = other
                     continue
@@ -210,12 +220,14 @@ class Program:
         margin = _MARGIN_WITH_STREAMS if self._graph.streamed else _MARGIN
         return size - int(margin * (size - self._graph.given_bytes))
 
-    def _plan(self, planner: Planner, most: int, like: Candidate | None) -> Candidate | None:
+    def _plan(
+        self, planner: Planner, graph: Graph, most: int, like: Candidate | None
+    ) -> Candidate | None:
         """Plans again for as long as that brings kernels that matter, and were only guessed."""
         while True:
             self._report(f"planning for {format_size(max(0, most))}")
             is_first = like is None
-            if not (like := planner.plan_with_holes(self._graph, most, like=like)):
+            if not (like := planner.plan_with_holes(graph, most, like=like)):
                 return None
             self._agree(like.digest if self._devices.peers else 0)
             least = like.free_bytes / _MEASURED_KERNELS_IN_FREE_BYTES

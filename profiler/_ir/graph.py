@@ -74,7 +74,7 @@ class Slice(NamedTuple):
 class Saving(NamedTuple):
     """Bytes that an operation makes, and that the device no longer holds until their last use."""
 
-    how: Literal["recompute", "offload", "tile"]
+    how: Literal["recompute", "offload", "tile", "fuse"]
     size: int
     op: Op
     recomputed_ops: int = 0

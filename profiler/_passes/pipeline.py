@@ -173,7 +173,8 @@ class Planner:
         bodies = {op: list(map(self.unchanged, own)) for op in graph.ops if (own := bodies_of(op))}
         costs = estimate(graph, groups, self.hardware, bodies)
         costs = with_algorithms(graph, costs, self.kernels).costs
-        return Candidate(graph, groups, costs, 0, bodies, is_unchanged=True)
+        # With fused attention, it is no longer the program as it was written.
+        return Candidate(graph, groups, costs, 0, bodies, is_unchanged=not graph.savings)
 
     def leanest(self, graph: Graph) -> Candidate:
         """It depends on no budget, so a budget that it fits always works."""
