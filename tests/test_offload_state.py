@@ -268,3 +268,37 @@ def test_a_host_that_has_filled_up_since_the_plan_donates_nothing(streaming_step
     with pytest.raises(BudgetError, match="host_limit"):
         streaming_step(state, x)
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_stacked_layers_stream_by_rows(reverse, pool):
+    """With a stack that is cast before the scan, and a small one that stays whole."""
+
+    def loss(stacks, x):
+        def layer(x, own):
+            return x + jnp.tanh(x @ own[0] + own[2]) @ own[1].astype(x.dtype), x.sum()
+
+        weights, others, biases = stacks
+        rows = weights, others.astype(jnp.float16), biases
+        x, sums = jax.lax.scan(layer, x, rows, reverse=reverse)
+        return jnp.mean(x**2) + jnp.sin(sums / SIDE) @ jnp.arange(DEPTH) / DEPTH
+
+    def step(state, x):
+        updates, moments = SOLVER.update(jax.grad(loss)(state[0], x), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    weights, x = host_arguments()
+    stacks = np.stack(weights), np.stack(weights[::-1]) / 2, np.zeros((DEPTH, SIDE), np.float32)
+    state = on_host((stacks, SOLVER.init(stacks)))
+    fitted = fit(step, 20 * WEIGHT, offload_state=True, donate_argnums=0)
+    plan, expected = fitted.plan(state, x), jax.jit(step)(state, x)
+    assert_same(fitted(state, x), expected, 2e-2)
+    assert 48 * WEIGHT <= plan.bytes_to_host <= plan.bytes_to_device < 2 * 72 * WEIGHT
+
+
+def test_a_plan_gives_the_host_memory_of_weights_that_are_only_read():
+    weights, x = host_arguments()
+    plan = fit(mlp_loss, 6 * WEIGHT, offload_state=True).plan(weights, jnp.array(x))
+    assert (plan.offloaded_bytes, plan.bytes_to_host) == (0, 0)
+    assert plan.host_bytes == plan.bytes_to_device == DEPTH * WEIGHT
+    assert "Host memory" in str(plan)

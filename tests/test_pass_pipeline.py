@@ -1,6 +1,7 @@
 """The pure passes at real sizes, with a GPU's constants and no GPU."""
 
 import subprocess
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pytest
 from graphs import replay
 from jax import lax
 
-from shoehorn.profiler._ir import HARDWARE, flatten
+from shoehorn.profiler._fit.offload import streamable
+from shoehorn.profiler._ir import HARDWARE, Move, flatten
 from shoehorn.profiler._passes import Planner
 
 GIB = 1 << 30
@@ -80,3 +82,53 @@ def test_our_declarations_of_the_ffi_agree_with_jaxlibs():
     command = ["c++", "-std=c++17", "-fsyntax-only", "-fpermissive", "-w", *includes, source]
     compiled = subprocess.run(command, capture_output=True, text=True)
     assert compiled.returncode == 0, compiled.stderr
+
+
+def tuning_all_weights(*, scanned, clips, depth=6):
+    """Layers of width 2,048 under Adam, with the state streamed."""
+    optimizer = optax.chain(*[optax.clip_by_global_norm(1.0)] * clips, optax.adam(1e-3))
+
+    def layer(x, weights):
+        widen, narrow = (own.astype(jnp.bfloat16) for own in weights)
+        return x + jax.nn.silu(x @ widen) @ narrow, None
+
+    def loss(weights, x):
+        for own in () if scanned else weights:
+            x, _ = layer(x, own)
+        return (lax.scan(layer, x, weights)[0] if scanned else x).astype(jnp.float32).var()
+
+    def step(state, x):
+        updates, moments = optimizer.update(jax.grad(loss)(state[0], x), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    stacked, sizes = (depth,) * scanned, ((2048, 8192), (8192, 2048))
+    weights = [jax.ShapeDtypeStruct((*stacked, *size), jnp.float32) for size in sizes]
+    state = weights if scanned else [weights] * depth
+    state = state, jax.eval_shape(optimizer.init, state)
+    jaxpr = jax.jit(step).trace(state, jax.ShapeDtypeStruct((8192, 2048), jnp.bfloat16)).jaxpr
+    graph = flatten(jaxpr, [True] * len(jax.tree.leaves(state)))
+    return replace(graph, streamed=streamable(graph, set(), 1000 * GIB)[0])
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_stacked_state_streams_nearly_as_fast_as_that_of_a_python_loop(clips):
+    seconds = []
+    for scanned in (False, True):
+        graph = tuning_all_weights(scanned=scanned, clips=clips)
+        candidate = planner().plan(graph, 3 * GIB // 2)
+        replay(candidate)
+        assert candidate.need_bytes <= 3 * GIB // 2
+        # The weights come up twice and the moments once, and all goes down once.
+        state = graph.bytes_of(graph.streamed)
+        assert candidate.transferred_bytes(Move.PREFETCH) < 1.7 * state
+        assert candidate.transferred_bytes(Move.OFFLOAD) < 1.35 * state
+        seconds.append(candidate.seconds)
+    assert seconds[1] < 1.2 * seconds[0]
+
+
+def test_the_first_layers_leave_the_host_to_the_later_ones():
+    graph = language_model(32, 65_536, scanned=False)
+    budget = graph.given_bytes + 10 * GIB
+    ample, scarce = (planner("auto", host * GIB).plan(graph, budget) for host in (1000, 20))
+    assert scarce.offloaded_bytes <= 20 * GIB < ample.offloaded_bytes
+    assert scarce.seconds < 1.25 * ample.seconds

@@ -16,7 +16,7 @@ from .._ir import TRANSFER, size_of
 from ..pool._arena import Arena, ceiling, padded
 from ..pool._library import UNLIMITED, native
 from ..pool._pool import arena_of, host_arena_of, is_installed
-from .host_array import HostBlock
+from .host_array import host_is_full
 from .peers import Peers
 
 # The pool's limit counts whole pages, and a step's blocks end inside some.
@@ -129,7 +129,8 @@ class Devices:
     def reserve_on_host(self, size: int) -> None:
         """Takes the pages now, since a run that fails has already used up its donations."""
         for arena, sharers in Counter(map(host_arena, self.local)).items():
-            HostBlock(arena, sharers * size).free()
+            if not native.shoehorn_reserve(arena.handle, sharers * size):
+                raise host_is_full(sharers * size)
 
 
 def working_bytes(memory: Any) -> int:

@@ -20,15 +20,19 @@ from ..pool._library import check, native
 from ..pool._pool import one_step_at_a_time
 
 
+def host_is_full(size: int) -> MemoryError:
+    return MemoryError(
+        f"The host has no memory for {format_size(size)} that this step offloads.\n"
+        "Raise host_limit, free some space, or raise the budget."
+    )
+
+
 class HostBlock(Allocation):
     def __init__(self, arena: Arena, size: int) -> None:
         try:
             super().__init__(arena, size, 0)
         except MemoryError as refusal:
-            raise MemoryError(
-                f"The host has no memory for {format_size(size)} that this step offloads.\n"
-                "Raise host_limit, free some space, or raise the budget."
-            ) from refusal
+            raise host_is_full(size) from refusal
 
     def read(self, into: NDArray[Any]) -> None:
         self._move(False, into)

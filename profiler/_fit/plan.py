@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .._ir import Candidate
+from .._ir import Candidate, Move
 from .._sizes import format_size, format_time
 from .lines import describe, describe_argument
 
@@ -28,6 +28,11 @@ class Plan:
     offloaded_bytes: int
     """With the state that stays on the host."""
     recomputed_ops: int
+    host_bytes: int = 0
+    """All that it needs on the host: that, and the streamed arguments that it only reads."""
+    bytes_to_device: int = 0
+    bytes_to_host: int = 0
+    """What crosses the link in each direction."""
     _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
     """How, and at which line, so many bytes are saved. The most come first."""
 
@@ -48,12 +53,17 @@ class Plan:
         streamed = [value for value in graph.arguments if value in graph.streamed]
         for value in streamed:
             savings["streamed", describe_argument(names[value])] += graph.sizes[value]
+        offloaded = candidate.offloaded_bytes + graph.state_bytes_on_host
         return cls(
             budget_bytes=budget_bytes,
             jit_bytes=jit_bytes,
             peak_bytes=peak_bytes,
             seconds=candidate.seconds,
-            offloaded_bytes=candidate.offloaded_bytes + graph.state_bytes_on_host,
+            offloaded_bytes=offloaded,
+            host_bytes=offloaded
+            + graph.bytes_of(set(streamed).difference(graph.state_on_host.values())),
+            bytes_to_device=candidate.transferred_bytes(Move.PREFETCH),
+            bytes_to_host=candidate.transferred_bytes(Move.OFFLOAD),
             recomputed_ops=sum(saving.recomputed_ops for saving in candidate.savings),
             _savings=savings.most_common(),
         )
@@ -67,6 +77,10 @@ class Plan:
             "Recomputed": f"{self.recomputed_ops:,} ops",
             "Predicted time": format_time(self.seconds),
         }
+        if self.host_bytes:
+            totals["Host memory"] = format_size(self.host_bytes)
+            totals["To the device"] = format_size(self.bytes_to_device)
+            totals["To the host"] = format_size(self.bytes_to_host)
         lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
         least = sum(size for _, size in self._savings) / 100
         shown = [row for row in self._savings[:_MOST_ROWS] if row[1] >= least]

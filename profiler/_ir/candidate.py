@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from .costs import Costs, duration, memory_profile
 from .graph import Graph, Op, Saving, Value
+from .loops import iterations_of
 from .primitives import CONVOLUTION
-from .schedule import Action, Copy, Group, Schedule, tensors_of
+from .schedule import Action, Copy, Group, Move, Schedule, tensors_of
+from .stateful import TRANSFER
 
 Fate = Literal["kept", "dropped", "recomputed", "offloaded", "prefetched"]
 
@@ -74,6 +76,21 @@ class Candidate:
     def offloaded_bytes(self) -> int:
         """Without streamed arguments."""
         return sum(saving.size for saving in self.savings if saving.how == "offload")
+
+    def transferred_bytes(self, move: Move) -> int:
+        """Over the link in one direction, in all the iterations of its loops."""
+        graph, size = self.graph, 0.0
+        for action in self.schedule:
+            if isinstance(action, Copy):
+                crosses = action.move is move and action.value not in graph.local_slices
+                size += graph.sizes[action.value] * crosses
+            elif (op := action.ops[-1]) in self.bodies:
+                size += iterations_of(op) * max(
+                    own.transferred_bytes(move) for own in self.bodies[op]
+                )
+            elif op.equation and op.name == TRANSFER and op.equation.params["move"] is move:
+                size += graph.sizes[op.outputs[1]]
+        return int(size)
 
     @cached_property
     def fates(self) -> dict[tuple[int, Value], Fate]:

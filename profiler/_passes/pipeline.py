@@ -38,6 +38,7 @@ _BODY_SHARE = 0.95
 _LEAST_GAIN = 0.01
 _SLOW = 1.3
 """Only a plan that takes longer, for the unchanged step's time, is worth many small tiles."""
+_FAST = 1.25
 _LONG = 5000
 """Operations, past which still more tiles take long to plan, and are tried only if need be."""
 _MOST_SLOWER_AGAIN = 1.1
@@ -270,6 +271,8 @@ class Planner:
 
     def _patience(self, graph: Graph, best: Candidate, slowdown: float) -> int:
         """How many sizes of tiles in a row may gain nothing. Below zero, no more are tried."""
+        if _is_long_and_fast(best, slowdown):
+            return -1
         if best.graph.is_tiled and len(best.graph.ops) > _LONG:
             return 0 if slowdown > _SLOW**2 else -1
         # The first tiles are often too few to help, and a scan's stack fits only whole.
@@ -382,12 +385,19 @@ class Planner:
 def _may_beat(graph: Graph, tiling: Tiling, best: Candidate, unchanged_seconds: float) -> bool:
     if tiling.kind in ("slices", "loops and slices"):
         return bool(graph.streamed)
+    if _is_long_and_fast(best, best.seconds / unchanged_seconds):
+        return tiling.kind == "loops"
     if best.seconds >= _SLOW * unchanged_seconds:
         return True
     # These look into every loop's body, which takes long.
     if tiling.kind in ("wide", "sunk") and all(saving.how != "tile" for saving in best.savings):
         return False
     return tiling.finer == 1
+
+
+def _is_long_and_fast(best: Candidate, slowdown: float) -> bool:
+    """Each further tiling would take many seconds to write, for a few percent at most."""
+    return len(best.graph.ops) > 2 * _LONG and slowdown < _FAST
 
 
 def _has_slices_left(graph: Graph, level: list[Tiling | None], free_bytes: int) -> bool:

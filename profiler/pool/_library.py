@@ -62,6 +62,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_ceiling": (None, c_size_t, c_size_t, c_void_p),
     "trim": (None, c_void_p),
     "capacity": (c_size_t, c_void_p),
+    "reserve": (c_bool, c_void_p, c_size_t),
     "obtainable": (c_size_t, c_void_p),
     "open_watch": (c_size_t, c_void_p),
     "read_watch": (c_size_t, c_void_p, c_size_t, c_bool),

@@ -25,7 +25,7 @@ from ..._ir import (
 from .revolve import forward_steps
 
 Way = Literal["keep", "nest", "offload", "offload more", "nest and offload"]
-"""To nest is to cut the scans into chunks. "More" is what takes far longer to compute than to copy."""
+"""To nest is to cut the scans into chunks. "More" takes far longer to compute than to copy."""
 
 _COPIES_WORTH_A_VALUE = 4
 _LEAST_CHUNKS = 3

@@ -43,6 +43,18 @@ size_t Arena::Allocate(size_t size, Stream stream, size_t ceiling) {
   return address;
 }
 
+bool Arena::Reserve(size_t size) {
+  std::lock_guard lock(mutex_);
+  size_t address = size <= pages_.limit() && !is_parents_ ? Place(Padded(size)) : 0;
+  if (address) Vacate({address, Padded(size)});
+  return address;
+}
+
+void Arena::Vacate(Range block) {
+  Range hole = (block.start < first_large_ ? small_holes_ : large_holes_).Add(block);
+  pages_.Release(Intersection(pages_.Within(hole), pages_.TouchedBy(block)));
+}
+
 size_t Arena::Place(size_t size) {
   bool is_small = size < kLeastLargeBlock;
   auto hole = is_small ? small_holes_.TakeFirstFit(size) : std::nullopt;
@@ -85,8 +97,7 @@ bool Arena::Free(size_t address) {
     if (!other) break;
     if (!is_parents_) backing_->Release(block, other.mapped());
   }
-  Range hole = (address < first_large_ ? small_holes_ : large_holes_).Add(block);
-  pages_.Release(Intersection(pages_.Within(hole), pages_.TouchedBy(block)));
+  Vacate(block);
   stats_.live -= found->size;
   Note(Kind::kFree, {address, found->size});
   return true;

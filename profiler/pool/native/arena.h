@@ -35,6 +35,8 @@ class Arena {
   // Returns 0 if there is no room, or if the live bytes would rise above `ceiling`. It never waits
   // for a free.
   size_t Allocate(size_t size, Stream stream = nullptr, size_t ceiling = kUnlimited);
+  // Commits the pages that such a block would take, and leaves them idle.
+  bool Reserve(size_t size);
   // These three fail for an address at which no block starts.
   bool Free(size_t address);
   bool UseOn(size_t address, Stream stream);
@@ -73,6 +75,7 @@ class Arena {
 
  private:
   size_t Place(size_t size);
+  void Vacate(Range block);
   size_t Hold(RangeIndex& holes, Range hole, Range block);
   size_t TakeFromHeldPage(size_t size);
   void Note(Kind kind, Range block);

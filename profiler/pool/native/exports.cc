@@ -21,6 +21,7 @@ EXPORT void shoehorn_set_ceiling(size_t own, size_t workers, ThreadTest is_users
 }
 EXPORT void shoehorn_details(Tier* tier, Stats* out) { *out = tier->GetStats(); }
 EXPORT size_t shoehorn_capacity(Tier* tier) { return tier->available(); }
+EXPORT bool shoehorn_reserve(Tier* tier, size_t size) { return tier->Reserve(size); }
 EXPORT size_t shoehorn_obtainable(Tier* tier) { return tier->Obtainable(); }
 
 EXPORT size_t shoehorn_open_watch(Tier* tier) { return tier->OpenWatch(); }
