@@ -39,6 +39,7 @@ _LEAST_GAIN = 0.01
 _SLOW = 1.3
 """Only a plan that takes longer, for the unchanged step's time, is worth many small tiles."""
 _FAST = 1.25
+_SLOWDOWN_PER_HOLE = 0.4
 _LONG = 5000
 """Operations, past which still more tiles take long to plan, and are tried only if need be."""
 _MOST_SLOWER_AGAIN = 1.1
@@ -241,8 +242,8 @@ class Planner:
         # What gained nothing with more state streamed seldom gains now.
         if best and all(saving.how != "tile" for saving in best.savings):
             levels = islice(levels, 1)
-        elif won:
-            levels = tilings_like(won, levels)
+        elif best and won:
+            levels = tilings_like(won, levels, 1 if len(best.graph.ops) > _LONG else 2)
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
@@ -256,7 +257,12 @@ class Planner:
                 for number, rewritten in enumerate(self._rewritten(graph, limits, tiling)):
                     if rewritten not in tried:
                         tried.add(rewritten)
-                        to_beat = best.seconds * (1 - _LEAST_GAIN) if best else math.inf
+                        to_beat = math.inf
+                        if best:
+                            to_beat = best.seconds * (1 - _LEAST_GAIN)
+                            to_beat *= self._drag(best.graph, limits) / self._drag(
+                                rewritten, limits
+                            )
                         if found := self._schedule(rewritten, limits, to_beat, thorough=False):
                             best, last_gain, self._tilings[found] = found, number, tiling
                     if best and best.seconds <= good_enough:
@@ -268,6 +274,14 @@ class Planner:
                 if levels_in_vain > self._patience(graph, best, best.seconds / unchanged_seconds):
                     break
         return best
+
+    def _drag(self, graph: Graph, limits: Limits) -> float:
+        """Large buffers leave holes, which will cost a plan with streams a part of its memory."""
+        if not graph.streamed:
+            return 1
+        graph, groups = self._groups(graph)
+        largest = max((graph.new_bytes[v] for group in groups for v in group.writes), default=0)
+        return 1 + _SLOWDOWN_PER_HOLE * largest / limits.device_bytes
 
     def _patience(self, graph: Graph, best: Candidate, slowdown: float) -> int:
         """How many sizes of tiles in a row may gain nothing. Below zero, no more are tried."""
@@ -341,14 +355,8 @@ class Planner:
         algorithms = with_algorithms(graph, costs, self.kernels)
         start = Candidate(graph, groups, algorithms.costs, free_bytes, bodies)
         host_bytes = max(0, limits.host_bytes - start.offloaded_bytes - graph.state_bytes_on_host)
-        streams = bool(graph.streamed - graph.local_slices)
         tries = heuristics_for(
-            len(groups),
-            self._recomputes,
-            host_bytes,
-            thorough=thorough,
-            streams=streams,
-            has_rival=to_beat < math.inf,
+            start, self._recomputes, host_bytes, thorough=thorough, has_rival=to_beat < math.inf
         )
         packed_bytes = limits.packed_bytes if thorough else math.inf
         return fastest_schedule(start, algorithms, tries, to_beat, packed_bytes)
@@ -383,7 +391,7 @@ class Planner:
 
 
 def _may_beat(graph: Graph, tiling: Tiling, best: Candidate, unchanged_seconds: float) -> bool:
-    if tiling.kind in ("slices", "loops and slices"):
+    if tiling.kind == "slices":
         return bool(graph.streamed)
     if _is_long_and_fast(best, best.seconds / unchanged_seconds):
         return tiling.kind == "loops"

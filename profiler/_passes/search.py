@@ -13,9 +13,11 @@ from .workspace import Algorithms
 _WEIGHTS = ((0.5, 1, 4), (0.5, 1, 1), (1, 1, 4), (0.25, 1, 2), (0.5, 3, 2), (1, 1, 1), (0.5, 1, 16))
 """The heuristic's `distance_power`, `dependents_weight` and `offload_weight`."""
 _SHARE_FOR_COPIES = 0.05
-_FOR_STREAMS = ((4, 0.15), (16, 0.15), (4, 0.3), (64, 0.05), (16, 0.3), (1, 0.15))
-"""The `offload_weight`, and the share for copies. Streamed arrays may leave the link no time for
-other copies, and it idles unless they can be fetched well ahead."""
+_FOR_STREAMS = ((4, 0.15), (16, 0.15), (4, 0.3), (16, 0.3), (1, 0.15))
+_FOR_BUSY_LINK = ((16, 0.15), (16, 0.3), (4, 0.15), (64, 0.15), (16, 0.05), (4, 0.3))
+"""The `offload_weight`, and the share for copies. The link idles unless streamed arrays can be
+fetched well ahead, and they may leave it no time for other copies."""
+_BUSY = 0.6
 _GROUPS_PER_EFFORT = 200
 """For each so many groups, the heuristic ranks its values less often."""
 _MOST_GROUPS_SIMULATED = 12_000
@@ -26,14 +28,12 @@ Try = tuple[Heuristic, float]
 
 
 def heuristics_for(
-    groups: int, recompute: bool, host_bytes: int, *, thorough: bool, streams: bool, has_rival: bool
+    start: Candidate, recompute: bool, host_bytes: int, *, thorough: bool, has_rival: bool
 ) -> list[Try]:
-    """The first is the likeliest to fit."""
+    """Without a rival, the first is the likeliest to fit."""
+    graph, groups = start.graph, len(start.schedule)
     count = max(1, _MOST_GROUPS_SIMULATED // max(1, groups)) if thorough else 1
-    count = min(count, 2) if streams else count
     share = _SHARE_FOR_COPIES if thorough and host_bytes else 0
-    if streams and has_rival and not thorough:
-        share = _FOR_STREAMS[0][1]
     per_ranking = 1 + groups // _GROUPS_PER_EFFORT
     tries: list[Try] = []
     for distance, dependents, offload in _WEIGHTS[:count]:
@@ -41,10 +41,16 @@ def heuristics_for(
             recompute, host_bytes, distance, dependents, offload, per_ranking, gives_up=bool(tries)
         )
         tries.append((heuristic, share))
-    for offload, share in _FOR_STREAMS if thorough and streams else ():
-        tries.append((replace(tries[0][0], offload_weight=offload, gives_up=True), share))
+    first = tries[0][0]
+    if has_rival and (streamed := graph.streamed - graph.local_slices):
+        # Not those that lie on the host only as the array of their slices.
+        size = graph.bytes_of(streamed & graph.read_values)
+        link_seconds = size / start.costs.hardware.link_bytes_per_second
+        rows = _FOR_BUSY_LINK if link_seconds > _BUSY * start.seconds else _FOR_STREAMS
+        own = [(replace(first, offload_weight=weight), share) for weight, share in rows]
+        tries = [*own, tries[0]] if thorough else own[:1]
     if host_bytes and recompute:
-        tries.append((replace(tries[0][0], host_bytes=0, gives_up=True), 0))
+        tries.append((replace(first, host_bytes=0, gives_up=True), 0))
     return tries
 
 

@@ -27,7 +27,7 @@ _MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000
 
 
 class Tiling(NamedTuple):
-    kind: Literal["loops", "wide", "sunk", "unrolled", "slices", "loops and slices"]
+    kind: Literal["loops", "wide", "sunk", "unrolled", "slices"]
     """A wide loop takes in all that lies between its large values, with the program's own loops.
     Or large values sink into those, to be tiled in their bodies."""
     most_bytes: int
@@ -51,19 +51,17 @@ def tilings_for(
         for finer in (_FINER, 1):
             if size >= finer * hardware.least_tile_bytes:
                 level.append(Tiling("unrolled", size, 0, finer, is_last_resort))
-        if in_slices:
-            level += Tiling("loops and slices", size, loop_bytes), Tiling("slices", size)
-        yield [*level]
+        yield [*level, *([Tiling("slices", size)] if in_slices else [])]
         size //= 2
 
 
 def tilings_like(
-    won: Tiling, levels: Iterable[list[Tiling | None]]
+    won: Tiling, levels: Iterable[list[Tiling | None]], count: int
 ) -> Iterator[list[Tiling | None]]:
-    """Those of its kind, in its own size and the next finer one. Or none at all."""
+    """So many of its kind, from its own size down, and then none at all."""
     own = (tiling for level in levels for tiling in level if tiling and tiling.kind == won.kind)
     alike = (t for t in own if t.finer == won.finer and t.most_bytes <= won.most_bytes)
-    return ([tiling] for tiling in (*islice(alike, 2), None))
+    return ([tiling] for tiling in (*islice(alike, count), None))
 
 
 def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float) -> Graph:
@@ -71,12 +69,6 @@ def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float
     if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
         return graph
     most_bytes = tiling.most_bytes
-    if tiling.kind == "loops and slices":
-        looped = tiled(graph, tiling._replace(kind="loops"), hardware, effort)
-        if looped is graph or all(graph.sizes[v] <= most_bytes for v in graph.streamed):
-            return graph
-        sliced = slice_arguments(looped, most_bytes, int(effort * _MOST_TILES_FOR_SLICES))
-        return graph if sliced is looped else sliced
     options = LoopOptions(most_bytes, False, hardware.fuses_reductions)
     wide = options._replace(is_wide=True)
 
