@@ -63,7 +63,7 @@ def fitted(work: Work, steps: int) -> Phases:
     most that the system had less of, from before those were made."""
     pool, tuning, options = install(limit=work.budget), work.tuning, {"offload_state": work.streams}
     step = fit(partial(tuning.step, False), work.budget, donate_argnums=0, **options)
-    state, frozen = jax.eval_shape(partial(_initial, tuning, jnp.asarray, tuning.optimizer.init))
+    state, frozen = _shapes(tuning)
     text, start = tuning.text(), time.perf_counter()
     plan = step.plan(state, frozen, text)
     planned = {"plan_seconds": time.perf_counter() - start, "planned_host": plan.host_bytes}
@@ -77,7 +77,7 @@ def fitted(work: Work, steps: int) -> Phases:
     if not work.runs:
         yield bounds
     with _watching_the_host() as available:
-        place = np.array if work.streams else jnp.asarray
+        place = np.asarray if work.streams else jnp.asarray
         timed = _timed(step, partial(_initial, tuning, place, init), text, steps)
     peaks = {"peak_bytes": pool.stats().peak_bytes, "host_bytes": available[0] - min(available)}
     yield bounds | timed | peaks
@@ -88,10 +88,14 @@ def by_hand(work: Work, steps: int) -> Phases:
     pool, tuning = install(), work.tuning
     initial, text = partial(_initial, tuning, jnp.asarray, tuning.optimizer.init), tuning.text()
     step = jax.jit(partial(tuning.step, True), donate_argnums=0)
-    step = step.lower(*jax.eval_shape(initial), text).compile()
+    step = step.lower(*_shapes(tuning), text).compile()
     pool.trim()
     yield {"peak_bytes": need_of(step)}
     yield _timed(step, initial, text, steps)
+
+
+def _shapes(tuning: Tuning) -> tuple[Tree, Tree]:
+    return jax.eval_shape(partial(_initial, tuning, None, tuning.optimizer.init))
 
 
 def _initial(tuning: Tuning, place: Place, init: Callable[[Tree], Tree]) -> tuple[Tree, Tree]:

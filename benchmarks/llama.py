@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 Tree = Any
-Place = Callable[[jax.Array], Any]
+Place = Callable[[np.ndarray], Any] | None
+"""What is done with each matrix as it is made. None is for tracing their shapes."""
 COMPUTE = jnp.bfloat16
 _ROPE_BASE, _DEVIATION = 500_000.0, 0.02
-_TOKENS_IN_CHUNK = 2048
+_PERIOD, _TOKENS_IN_CHUNK = 1_000_003, 2048
 
 
 class Llama(NamedTuple):
@@ -63,8 +65,7 @@ class Tuning(NamedTuple):
         attention = 7 * model.layers * model.width * self.tokens
         return self.sequences * self.tokens * ((4 if self.rank else 6) * weights + attention)
 
-    def weights(self, place: Place = jnp.asarray) -> Tree:
-        """`place` gets each matrix as it is made."""
+    def weights(self, place: Place = None) -> Tree:
         model, normal = self.model, _normals(self.dtype, place)
         ones = partial(jnp.ones, dtype=self.dtype)
 
@@ -130,18 +131,17 @@ class Tuning(NamedTuple):
         return lax.map(lambda own: jax.checkpoint(losses)(*own), chunks).mean()
 
 
-def _normals(dtype: str, place: Place) -> Callable[..., jax.Array]:
-    keys = iter(range(1 << 20))
+def _normals(dtype: str, place: Place) -> Callable[..., Any]:
+    """Each array repeats one long series from a start of its own, since drawing billions of
+    numbers would take minutes."""
+    rng = np.random.default_rng(0)
+    series = (_DEVIATION * rng.standard_normal(_PERIOD, np.float32)).astype(jnp.dtype(dtype))
 
-    def normal(*shape: int) -> jax.Array:
-        return place(_normal(next(keys), shape, dtype))
+    def normal(*shape: int) -> Any:
+        start = rng.integers(_PERIOD)
+        return place(np.resize(np.roll(series, start), shape)) if place else jnp.zeros(shape, dtype)
 
     return normal
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return _DEVIATION * jax.random.normal(jax.random.key(seed), shape, dtype)
 
 
 def _normalised(x: jax.Array, gain: jax.Array) -> jax.Array:

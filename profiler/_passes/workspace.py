@@ -99,6 +99,10 @@ def _guessed(graph: Graph, op: Op, costs: Costs) -> Kernel:
             : 1 + (graph.aval_of(op.operands[1]).ndim < graph.avals[op.outputs[0]].ndim)
         ]
         return Kernel(graph.aval_of(op.operands[2]).shape[-1] * graph.bytes_of(ragged))
+    if op.name.startswith("dot_product_attention_bwd"):
+        # It adds up the queries' gradient in float32, and gives each query head its own keys'.
+        query, key = (graph.sizes[value] for value in op.inputs[:2])
+        return Kernel(2 * query + 2 * query * (key < query))
     largest = max((graph.sizes[value] for value in op.inputs), default=0)
     return Kernel(
         int(min(largest, costs.hardware.usual_workspace_bytes)) * (op.name == CONVOLUTION)
