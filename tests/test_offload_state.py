@@ -258,7 +258,7 @@ def test_a_plan_that_is_only_looked_at_takes_no_host_memory(pool):
     compiled = step.lower(weights, x).compile()
     assert arena.stats().reserved < step.plan(weights, x).offloaded_bytes / 2
     assert_same(compiled(weights, x), jax.jit(gradient)(weights, x), 1e-3)
-    assert arena.stats().reserved >= step.plan(weights, x).offloaded_bytes
+    assert arena.stats().reserved >= step.plan(weights, x).host_bytes
 
 
 def test_a_host_that_has_filled_up_since_the_plan_donates_nothing(streaming_step, pool):

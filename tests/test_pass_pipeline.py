@@ -72,7 +72,7 @@ def test_the_host_limit_holds():
     graph = language_model(32, 65_536, scanned=True)
     assert planner("offload").plan(graph, graph.given_bytes + 100 * GIB).offloaded_bytes > 50 * GIB
     assert not planner("offload", GIB).plan(graph, graph.given_bytes + GIB)
-    assert planner("auto", GIB).plan(graph, graph.given_bytes + 12 * GIB).offloaded_bytes <= GIB
+    assert planner("auto", GIB).plan(graph, graph.given_bytes + 12 * GIB).host_bytes <= GIB
 
 
 def test_our_declarations_of_the_ffi_agree_with_jaxlibs():
@@ -130,5 +130,5 @@ def test_the_first_layers_leave_the_host_to_the_later_ones():
     graph = language_model(32, 65_536, scanned=False)
     budget = graph.given_bytes + 10 * GIB
     ample, scarce = (planner("auto", host * GIB).plan(graph, budget) for host in (1000, 20))
-    assert scarce.offloaded_bytes <= 20 * GIB < ample.offloaded_bytes
+    assert scarce.host_bytes <= 20 * GIB < ample.host_bytes
     assert scarce.seconds < 1.25 * ample.seconds

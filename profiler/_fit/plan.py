@@ -29,7 +29,7 @@ class Plan:
     """With the state that stays on the host."""
     recomputed_ops: int
     host_bytes: int = 0
-    """All that it needs on the host: that, and the streamed arguments that it only reads."""
+    """The most that it holds on the host at once, with all the streamed arguments."""
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     """What crosses the link in each direction."""
@@ -53,15 +53,14 @@ class Plan:
         streamed = [value for value in graph.arguments if value in graph.streamed]
         for value in streamed:
             savings["streamed", describe_argument(names[value])] += graph.sizes[value]
-        offloaded = candidate.offloaded_bytes + graph.state_bytes_on_host
+        on_host = {*streamed, *graph.state_on_host.values()}
         return cls(
             budget_bytes=budget_bytes,
             jit_bytes=jit_bytes,
             peak_bytes=peak_bytes,
             seconds=candidate.seconds,
-            offloaded_bytes=offloaded,
-            host_bytes=offloaded
-            + graph.bytes_of(set(streamed).difference(graph.state_on_host.values())),
+            offloaded_bytes=candidate.offloaded_bytes + graph.state_bytes_on_host,
+            host_bytes=candidate.host_bytes + graph.bytes_of(on_host),
             bytes_to_device=candidate.transferred_bytes(Move.PREFETCH),
             bytes_to_host=candidate.transferred_bytes(Move.OFFLOAD),
             recomputed_ops=sum(saving.recomputed_ops for saving in candidate.savings),

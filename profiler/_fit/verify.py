@@ -326,7 +326,7 @@ class Program:
             temporary_bytes=chosen.computation.compile().memory_analysis().temp_size_in_bytes,
             argument_sizes=graph.sizes[: len(graph.arguments)],
             streamed=frozenset((*streams.forms, *graph.state_on_host.values()) if streams else ()),
-            host_bytes=candidate.offloaded_bytes,
+            host_bytes=candidate.host_bytes,
             can_be_tried=self._graph.holds_only_arrays and can_be_tried(self._graph.ops),
             is_for_less=budget.in_pool < (1 - _MARGIN) * budget.for_plan,
         )

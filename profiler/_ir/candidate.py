@@ -77,6 +77,22 @@ class Candidate:
         """Without streamed arguments."""
         return sum(saving.size for saving in self.savings if saving.how == "offload")
 
+    @cached_property
+    def host_bytes(self) -> int:
+        """The most of those that are on the host at once."""
+        graph, schedule = self.graph, self.schedule
+        copies = {at: own for at, own in enumerate(schedule) if isinstance(own, Copy)}
+        last = {copy.value: at for at, copy in copies.items()}
+        held = peak = 0
+        for at, copy in copies.items():
+            if graph.is_passing(copy.value):
+                held += graph.sizes[copy.value] * (copy.move is Move.OFFLOAD)
+                peak = max(peak, held)
+                held -= graph.sizes[copy.value] * (at == last[copy.value])
+        in_scans = sum(saving.size for saving in graph.savings if saving.how == "offload")
+        in_bodies = sum(body.host_bytes for bodies in self.bodies.values() for body in bodies)
+        return peak + in_scans + in_bodies
+
     def transferred_bytes(self, move: Move) -> int:
         """Over the link in one direction, in all the iterations of its loops."""
         graph, size = self.graph, 0.0

@@ -17,6 +17,7 @@ from operator import itemgetter
 
 from .._ir import Action, Copy, Costs, Graph, Group, Move, Value
 from ..pool._arena import padded
+from .host_blocks import HostBlocks
 from .prune import keep_what_fits, last_chances_to_recompute
 
 # A schedule that runs more groups than this, for each of the step's own, is of no use.
@@ -27,7 +28,7 @@ _MOST_REPEATS_PER_TILE = 2
 _PRUNED = 1.1
 _VISITS_PER_GROUP = 200
 _SHORTLIST_PER_EVICTION = 3
-_DEARER, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.9, 8 << 30
+_DEARER, _WATCHED_SHARE, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.3, 0.9, 8 << 30
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,21 @@ def rematerialise(
 ) -> list[Action] | None:
     """The groups, with repeats and with a prefetch just where an offloaded value is needed.
     None if they don't fit, or would clearly take longer than that."""
-    for own, most_offloaded in _with_dearer_copies(heuristic):
+
+    def simulate(own: Heuristic, most_offloaded: float) -> list[Action] | None:
         simulation = _Simulation(graph, groups, costs, free_bytes, own, most_offloaded)
         try:
             return keep_what_fits(graph, simulation.run(most_seconds), costs, free_bytes)
-        except _OffloadsTooMuchError:
-            continue
         except _DoesNotFitError:
-            break
+            return None
+
+    earlier = None
+    for own, most_offloaded in _with_dearer_copies(heuristic):
+        try:
+            # With copies too dear, the chains to compute again may not fit.
+            return simulate(own, most_offloaded) or (earlier and simulate(earlier, math.inf))
+        except _OffloadsTooMuchError:
+            earlier = own
     return None
 
 
@@ -74,7 +82,7 @@ def _with_dearer_copies(heuristic: Heuristic) -> Iterator[tuple[Heuristic, float
     host_bytes, weight = heuristic.host_bytes, heuristic.offload_weight
     if heuristic.recompute and host_bytes:
         modest = min(_NEARLY_FULL * host_bytes, max(host_bytes / 2, _MODEST_HOST_BYTES))
-        for most in (modest, modest, _NEARLY_FULL * host_bytes):
+        for most in (modest, modest, *[_NEARLY_FULL * host_bytes] * 3):
             yield replace(heuristic, offload_weight=weight), most
             weight *= _DEARER
     yield replace(heuristic, offload_weight=weight), math.inf
@@ -133,7 +141,8 @@ class _Simulation:
         self.until_ranking = self.visits = 0
         self.made: set[Value] = set()
         self.offloaded = set(graph.streamed)
-        self.offloaded_bytes = 0
+        self.host = HostBlocks()
+        self.fetched: set[Value] = set()
         self.locks: Counter[Value] = Counter()
 
     def run(self, most_seconds: float) -> list[Action]:
@@ -174,6 +183,7 @@ class _Simulation:
                     self.locks.update(made)
             elif value in self.offloaded:
                 self._perform(Copy(Move.PREFETCH, value), again=True)
+                self.fetched.add(value)
             else:
                 stack.append((self.maker[value], []))
 
@@ -222,6 +232,7 @@ class _Simulation:
         self.until_ranking -= 1
         victim, offload = self._next_on_shortlist() if self.until_ranking > 0 else (None, False)
         if victim is None:
+            self._free_on_host()
             self.until_ranking = count = self.heuristic.evictions_per_ranking
             (_, victim, offload), *rest = self._ranking(_SHORTLIST_PER_EVICTION * (count - 1) + 1)
             self.shortlist = [(score, value) for score, value, _ in rest if value is not None]
@@ -229,10 +240,19 @@ class _Simulation:
             raise _DoesNotFitError
         if offload and victim not in self.offloaded:
             self._offload(victim)
-            self.offloaded_bytes += padded(self.graph.sizes[victim])
-            if self.offloaded_bytes > self.most_offloaded:
+            self.host.take(victim, padded(self.graph.sizes[victim]))
+            if self.host.held_since(self.arrivals[victim]) > self.most_offloaded:
                 raise _OffloadsTooMuchError
         return victim
+
+    def _free_on_host(self) -> None:
+        """Only once the host might come to be short, since it takes time."""
+        if self.host.taken_bytes > _WATCHED_SHARE * self.heuristic.host_bytes:
+            fetched = (value for value in self.host.sizes if value in self.fetched)
+            unneeded = [value for value in fetched if self._demand(value, 0)[0] is None]
+            self.host.free(
+                {value: self.arrivals[value] for value in unneeded if not self.locks[value]}
+            )
 
     def _next_on_shortlist(self) -> tuple[Value | None, bool]:
         """Scores mostly rise, so a value that still beats the others' old scores is the best."""
@@ -337,7 +357,8 @@ class _Simulation:
         hardware, seconds = self.costs.hardware, self._copy_seconds(value)
         if value in self.offloaded:
             return seconds
-        if self.offloaded_bytes + padded(self.graph.sizes[value]) > self.heuristic.host_bytes:
+        held = self.host.held_since(self.arrivals[value])
+        if held + padded(self.graph.sizes[value]) > self.heuristic.host_bytes:
             return math.inf
         if not self.graph.can_offload(value):
             return math.inf

@@ -78,6 +78,8 @@ def fastest_schedule(
                 found = replace(start, schedule=finish_before_callbacks(schedule))
                 if found.peak_bytes > free_bytes or found.seconds >= to_beat:
                     continue
+                if found.host_bytes - start.host_bytes > heuristic.host_bytes:
+                    continue
                 if packed_bytes == math.inf or packed_need(found) <= packed_bytes:
                     best, to_beat = found, found.seconds
                 elif not with_holes or found.seconds < with_holes.seconds:

@@ -1,0 +1,60 @@
+"""Which further tilings are worth the time that it takes to write and to schedule them."""
+
+from .._ir import Candidate, Graph
+from .tilings import Tiling
+
+_FAST, _SLOW = 1.25, 1.3
+"""Only a plan that takes longer, for the unchanged step's time, is worth many small tiles."""
+_LONG = 5000
+"""Operations, past which still more tiles take long to plan, and are tried only if need be."""
+_SLICES_IN_FREE_BYTES = 12
+
+
+def may_beat(graph: Graph, tiling: Tiling, best: Candidate, slowdown: float) -> bool:
+    if tiling.kind == "slices":
+        return bool(graph.streamed)
+    if _is_long_and_fast(best, slowdown):
+        return tiling.kind == "loops"
+    if slowdown >= _SLOW:
+        return True
+    # These look into every loop's body, which takes long.
+    if tiling.kind in ("wide", "sunk") and not has_tiles(best):
+        return False
+    return tiling.finer == 1
+
+
+def waits_for_last_resort(graph: Graph, tiling: Tiling | None, in_loops: Graph) -> bool:
+    """Where loops over tiles of one size didn't fit, unrolled ones seldom do, and in a very long
+    graph they are slow to fail."""
+    is_unrolled = tiling is not None and tiling.kind == "unrolled" and not tiling.is_last_resort
+    return is_unrolled and in_loops is not graph and len(graph.ops) > 2 * _LONG
+
+
+def patience(best: Candidate, slowdown: float, *, has_scans: bool) -> int:
+    """How many sizes of tiles in a row may gain nothing. Below zero, no more are tried."""
+    if _is_long_and_fast(best, slowdown):
+        return -1
+    if best.graph.is_tiled and len(best.graph.ops) > _LONG:
+        return 0 if slowdown > _SLOW**2 else -1
+    # The first tiles are often too few to help, and a scan's stack fits only whole.
+    return int(has_scans or (slowdown > _SLOW and not best.graph.is_tiled))
+
+
+def sizes_to_try_again(best: Candidate) -> int:
+    """Of the tiling that won, when more state stays on the device."""
+    return 1 if len(best.graph.ops) > _LONG else 2
+
+
+def has_slices_left(graph: Graph, level: list[Tiling | None], free_bytes: int) -> bool:
+    """The step waits for each streamed array that is large for the budget, and it packs badly."""
+    largest = max((graph.sizes[value] for value in graph.streamed), default=0)
+    size = level[0].most_bytes if level[0] else largest
+    return min(largest, size) > free_bytes / _SLICES_IN_FREE_BYTES
+
+
+def has_tiles(candidate: Candidate) -> bool:
+    return any(saving.how == "tile" for saving in candidate.savings)
+
+
+def _is_long_and_fast(best: Candidate, slowdown: float) -> bool:
+    return len(best.graph.ops) > 2 * _LONG and slowdown < _FAST

@@ -1,0 +1,30 @@
+"""The host memory that a simulated step holds. A block goes after its value's last prefetch."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from itertools import accumulate
+
+from .._ir import Value
+
+
+class HostBlocks:
+    def __init__(self) -> None:
+        self.sizes: dict[Value, int] = {}
+        """Of the blocks that aren't known to be free."""
+        self.taken_bytes = 0
+        self._freed: list[tuple[int, int]] = []  # positions in the schedule, with sizes
+        self._freed_bytes = [0]  # running totals of those
+
+    def take(self, value: Value, size: int) -> None:
+        self.sizes[value] = size
+        self.taken_bytes += size
+
+    def free(self, positions: Mapping[Value, int]) -> None:
+        if positions:
+            self._freed += [(at, self.sizes.pop(value)) for value, at in positions.items()]
+            self._freed.sort()
+            self._freed_bytes = [0, *accumulate(size for _, size in self._freed)]
+
+    def held_since(self, position: int) -> int:
+        """A copy starts as soon as its value is made, so it can't reuse a block freed later."""
+        return self.taken_bytes - self._freed_bytes[bisect_left(self._freed, (position, 0))]
