@@ -1,6 +1,6 @@
 """Which further tilings are worth the time that it takes to write and to schedule them."""
 
-from .._ir import Candidate, Graph
+from .._ir import Candidate, Graph, Group
 from .tilings import Tiling
 
 _FAST, _SLOW = 1.25, 1.3
@@ -8,6 +8,14 @@ _FAST, _SLOW = 1.25, 1.3
 _LONG = 5000
 """Operations, past which still more tiles take long to plan, and are tried only if need be."""
 _SLICES_IN_FREE_BYTES = 12
+
+
+def slowdown_of(best: Candidate, unchanged_seconds: float) -> float:
+    """Without the waits for streamed arrays, which no tiling spares."""
+    if not best.graph.streamed - best.graph.local_slices:
+        return best.seconds / unchanged_seconds
+    groups = (action for action in best.schedule if isinstance(action, Group))
+    return sum(best.costs.seconds[group] for group in groups) / unchanged_seconds
 
 
 def may_beat(graph: Graph, tiling: Tiling, best: Candidate, slowdown: float) -> bool:
@@ -47,7 +55,7 @@ def sizes_to_try_again(best: Candidate) -> int:
 
 def has_slices_left(graph: Graph, level: list[Tiling | None], free_bytes: int) -> bool:
     """The step waits for each streamed array that is large for the budget, and it packs badly."""
-    largest = max((graph.sizes[value] for value in graph.streamed), default=0)
+    largest = max((graph.sizes[value] for value in graph.streamed & graph.read_values), default=0)
     size = level[0].most_bytes if level[0] else largest
     return min(largest, size) > free_bytes / _SLICES_IN_FREE_BYTES
 

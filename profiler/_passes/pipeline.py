@@ -20,6 +20,7 @@ from .effort import (
     may_beat,
     patience,
     sizes_to_try_again,
+    slowdown_of,
     waits_for_last_resort,
 )
 from .packing import guessed_holes, packed_need
@@ -44,6 +45,9 @@ _MOST_PACKINGS, _SHARE_OF_EXCESS, _LEAST_STEP = 8, 0.5, 0.015
 _LEANEST_WITHIN = 1.08
 _STACKS_IN_FREE_BYTES = 8
 """A scan over streamed stacks that take a larger share is unrolled."""
+_SECONDS_WORTH_UNROLLING = 5
+"""So is one in a longer step, if not even one iteration's residuals fit. Its faster steps soon
+repay the longer compilation."""
 
 
 def check_policy(policy: Policy) -> None:
@@ -98,15 +102,25 @@ class Planner:
             to_beat = _MOST_SLOWER_AGAIN * like.seconds
             if found := self._scheduler.schedule(like.graph, limits, to_beat, thorough=True):
                 return found
+        forms = dict.fromkeys([self._unrolled_if_faster(graph, limits.free_for(graph)), graph])
         if not graph.streamed:
-            return self._search(graph, limits, True)
-        rows = self._in_rows(graph, limits.free_for(graph) // _STACKS_IN_FREE_BYTES)
-        tries = (self._plan_streamed(own, graph, limits) for own in dict.fromkeys([rows, graph]))
+            return next(filter(None, (self._search(own, limits, True) for own in forms)), None)
+        tries = (self._plan_streamed(own, graph, limits) for own in forms)
         best, fixed = next(filter(None, tries), None), self._always_streamed
         if not best or not self._is_worth_keeping(graph, graph.streamed - fixed, best):
             return best
         resident = self._scheduler.streaming(graph, graph.streamed & fixed)
         return self._search(resident, limits, True, best) or best
+
+    def _unrolled_if_faster(self, graph: Graph, free_bytes: int) -> Graph:
+        """A scan holds whole the stacks that it runs over, and its carries all through its body."""
+        rows = (
+            self._in_rows(graph, free_bytes // _STACKS_IN_FREE_BYTES) if graph.streamed else graph
+        )
+        pairs = self._scheduler.pairs(rows)
+        is_tight = any(pair.residual_bytes > pair.forward.length * free_bytes for pair in pairs)
+        is_long = is_tight and self.unchanged(rows).seconds > _SECONDS_WORTH_UNROLLING
+        return self._unrolled(rows) if is_long else rows
 
     def _plan_streamed(self, graph: Graph, source: Graph, limits: Limits) -> Candidate | None:
         """With all streamed that may be, and then with more and more of the state on the device."""
@@ -226,7 +240,7 @@ class Planner:
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
-                slowdown = best.seconds / unchanged_seconds if best else math.inf
+                slowdown = slowdown_of(best, unchanged_seconds) if best else math.inf
                 if best and tiling and not won and not may_beat(graph, tiling, best, slowdown):
                     continue
                 if not best and waits_for_last_resort(graph, tiling, self._tiled(graph, level[0])):
@@ -242,10 +256,8 @@ class Planner:
                         break
             if best and len(tried) > count > 0 and not has_slices_left(graph, level, free_bytes):
                 levels_in_vain = levels_in_vain + 1 if best is before else 0
-                slowdown, has_scans = (
-                    best.seconds / unchanged_seconds,
-                    bool(self._scheduler.pairs(graph)),
-                )
+                slowdown = slowdown_of(best, unchanged_seconds)
+                has_scans = bool(self._scheduler.pairs(graph))
                 if levels_in_vain > patience(best, slowdown, has_scans=has_scans):
                     break
         return best
