@@ -1,7 +1,11 @@
 """The host never holds streamed state twice, and is never asked for more than it has."""
 
 import gc
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -95,3 +99,42 @@ def test_state_beyond_the_hosts_free_memory_is_refused():
     step = fit(lambda xs: [x + 1 for x in xs], "1GiB", offload_state=True, donate_argnums=0)
     with pytest.raises(BudgetError, match="on the host"):
         step.plan(state)
+
+
+GROUPS = {
+    "0::": ("", "memory.max", "memory.current", "active_file", "inactive_file"),
+    ":memory:": (
+        *("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+        *("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+@pytest.mark.parametrize("mark", GROUPS)
+def test_pinning_stops_short_of_a_containers_limit(mark, fake_driver, tmp_path):
+    """The limit is that of a group above the process's own, and its page cache counts as free."""
+    root, limit, usage, *caches = GROUPS[mark]
+    reserve = min(kernel_bytes("/proc/meminfo", "MemTotal") // 16, 4096 * MIB)
+    (job := tmp_path / "groups" / root / "job").joinpath("task").mkdir(parents=True)
+    (job / limit).write_text(f"{reserve + 600 * MIB}\n")
+    (job / usage).write_text(f"{560 * MIB}\n")
+    (job / "memory.stat").write_text("".join(f"{name} {30 * MIB}\n" for name in caches))
+    (job / "task" / limit).write_text("max\n")
+    (tmp_path / "cgroup").write_text(f"{'4' * bool(root)}{mark}/job/task\n")
+    program = """
+from shoehorn.profiler.pool import Tier
+Tier.pinned().allocate("90MiB").free()
+Tier.pinned().trim()
+try:
+    Tier.pinned().allocate("110MiB")
+except MemoryError:
+    print("refused")
+"""
+    mounts = "mount --bind groups /sys/fs/cgroup && mount --bind cgroup /proc/$$/cgroup"
+    apart = "unshare", "--map-root-user", "--mount", "sh", "-c"
+    options = {"cwd": tmp_path, "capture_output": True, "text": True}
+    if not shutil.which("unshare") or subprocess.run([*apart, mounts], **options).returncode:
+        pytest.skip("needs a mount namespace")
+    command = *apart, f'{mounts} && exec "$@"', "sh", sys.executable, "-c", program
+    done = subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": fake_driver}, **options)
+    assert done.stdout == "refused\n", done.stderr

@@ -18,11 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_BYTES = 1 << 20
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MREMAP_TO_ADDRESS = 0x10, 3
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+_libc.mremap.argtypes = *[ctypes.c_size_t] * 3, ctypes.c_int, ctypes.c_size_t
 
 
 def page_out(array: NDArray[Any], folder: Path) -> None:
@@ -45,20 +46,29 @@ def page_out(array: NDArray[Any], folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(pages.data)
             file.flush()
+            finalizer: Any = weakref.finalize(owner, _unmap_file, pages.ctypes.data, size, buffer)
+            finalizer.atexit = False
             _map(pages.ctypes.data, size, file.fileno())
-        finalizer: Any = weakref.finalize(owner, _unmap_file, pages.ctypes.data, size, buffer)
-        finalizer.atexit = False
 
 
-def _unmap_file(address: int, size: int, buffer: bytes | bytearray | None) -> None:
-    """Before the allocator gets the pages back, since it may count on fresh ones being zero."""
-    values = None if buffer is None else ctypes.string_at(address, size)
-    _map(address, size)
-    if values:
-        ctypes.memmove(address, values, size)
+def _unmap_file(address: int, size: int, buffer: object) -> None:
+    """Before the allocator gets the pages back, since it may count on fresh ones being zero. A
+    buffer may outlast its array, so its values are swapped in with the pages."""
+    fresh = _map(0, size)
+    if buffer is not None:
+        ctypes.memmove(fresh, address, size)
+    _checked(_libc.mremap(fresh, size, size, _MREMAP_TO_ADDRESS, address))
 
 
-def _map(address: int, size: int, descriptor: int = -1) -> None:
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
-    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == -1:
+def _map(address: int, size: int, descriptor: int = -1) -> int:
+    """Anywhere, for an address of zero. Without a descriptor, the pages are zeros."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED * bool(address) | mmap.MAP_ANONYMOUS * (descriptor < 0)
+    return _checked(
+        _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    )
+
+
+def _checked(address: int) -> int:
+    if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address

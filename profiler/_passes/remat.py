@@ -69,7 +69,8 @@ def rematerialise(
     for own, most_offloaded in _with_dearer_copies(heuristic):
         try:
             # With copies too dear, the chains to compute again may not fit.
-            return simulate(own, most_offloaded) or (earlier and simulate(earlier, math.inf))
+            found = simulate(own, most_offloaded)
+            return simulate(earlier, math.inf) if found is None and earlier else found
         except _OffloadsTooMuchError:
             earlier = own
     return None

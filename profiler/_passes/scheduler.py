@@ -47,7 +47,8 @@ class Scheduler:
     ) -> None:
         self.kernels: Kernels = {}
         self._hardware, self._recomputes, self._plan_body = hardware, recomputes, plan_body
-        self.pairs, self.streaming, self._groups = map(cache, (scan_pairs, _streaming, _groups))
+        self.pairs, self.streaming = cache(scan_pairs), cache(_streaming)
+        self._groups = cache(_groups)
 
     def unchanged(self, graph: Graph) -> Candidate:
         """With nothing streamed."""
