@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ import pytest
 from safetensors.numpy import load, save
 
 from shoehorn.profiler import BudgetError, fit
-from shoehorn.profiler._fit.numpy_pages import page_out
+from shoehorn.profiler._fit.numpy_pages import page_out, release_unused
 from shoehorn.profiler.pool._pool import host_arena_of
 
 MIB = 1 << 20
@@ -27,6 +28,10 @@ def kernel_bytes(file, name):
 
 def anonymous_bytes():
     return kernel_bytes("/proc/self/status", "RssAnon")
+
+
+def is_mapped(folder):
+    return str(folder) in Path("/proc/self/maps").read_text()
 
 
 def random_bytes(size):
@@ -53,7 +58,31 @@ def test_a_paged_out_array_keeps_its_values_and_takes_no_ram(make, tmp_path):
     assert before - anonymous_bytes() > 35 * MIB
     assert not list(tmp_path.iterdir())
     del array
-    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    release_unused()
+    assert not is_mapped(tmp_path)
+
+
+def test_an_array_is_freed_only_after_its_pages_are_ordinary_again(tmp_path):
+    array, mapped_at_the_end = random_bytes(4 * MIB), []
+    weakref.finalize(array, lambda: mapped_at_the_end.append(is_mapped(tmp_path)))
+    page_out(array[: 2 * MIB], tmp_path)
+    page_out(view := array[2 * MIB :], tmp_path)
+    del array
+    gc.collect()
+    np.testing.assert_array_equal(view, random_bytes(4 * MIB)[2 * MIB :])
+    del view
+    gc.collect()
+    assert mapped_at_the_end == [False]
+
+
+def test_memory_that_a_resized_buffer_has_left_is_not_touched(tmp_path):
+    buffer = bytearray(random_bytes(4 * MIB))
+    page_out(np.frombuffer(buffer, np.uint8), tmp_path)
+    buffer.clear()
+    others = [np.full(4 * MIB, 7, np.uint8) for _ in range(8)]
+    del buffer
+    release_unused()
+    assert all((other == 7).all() for other in others)
 
 
 def test_its_buffer_can_be_written_and_outlasts_it(tmp_path):
@@ -61,9 +90,10 @@ def test_its_buffer_can_be_written_and_outlasts_it(tmp_path):
     buffer = bytearray(expected)
     array = np.frombuffer(buffer, np.uint8)
     page_out(array, tmp_path)
-    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    assert is_mapped(tmp_path)
     array[MIB] = expected[MIB] = 7
     del array
+    release_unused()
     assert buffer == expected.tobytes()
 
 

@@ -81,6 +81,6 @@ def _link_bytes_per_second(gpu: int) -> float | None:
     latency = min(there_and_back(_SHORT_COPY_BYTES) for _ in range(_LINK_TRIALS))
     for block in blocks:
         block.free()
-    arenas[0].trim()
+        block.arena.trim()
     rate = 2 * _LONG_COPY_BYTES / (long - min(latency, long / 2))
     return 2 ** (round(2 * math.log2(rate)) / 2)

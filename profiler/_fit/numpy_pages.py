@@ -3,37 +3,60 @@
 Its owner still holds the array during the call that it is donated to, and may read it afterwards.
 So its pages are swapped for a private mapping of a nameless file with the same bytes, which the
 system keeps in RAM only while it has some to spare.
+
+The allocator must get ordinary pages back, since it may count on fresh ones being zero. A finalizer
+can't see to that: NumPy 2.6 frees an array's memory before it runs one. So whatever owns the memory
+is kept alive here, until nothing else refers to it.
 """
 
 import ctypes
+import gc
 import mmap
 import os
+import sys
 import tempfile
-import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 _LEAST_BYTES = 1 << 20
-_MAP_FIXED, _MREMAP_TO_ADDRESS = 0x10, 3
+_MAP_FIXED = 0x10
+_OLDEST_GENERATION = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
+_libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
-_libc.mremap.argtypes = *[ctypes.c_size_t] * 3, ctypes.c_int, ctypes.c_size_t
+
+
+class _Owner(NamedTuple):
+    memory: Any
+    spans: list[tuple[int, int]]
+    """The address and the size of each mapping. Several arrays may lie in one buffer."""
+
+    @property
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+    def unmap_files(self) -> None:
+        """Not those that it has left behind by being resized."""
+        memory = self.memory
+        whole = memory if isinstance(memory, np.ndarray) else np.frombuffer(memory, np.uint8)
+        for address, size in self.spans:
+            if 0 <= address - whole.ctypes.data <= whole.nbytes - size:
+                _map(address, size)
+
+
+_UNUSED = _Owner(object(), []).references
+_owners: dict[int, _Owner] = {}
 
 
 def page_out(array: NDArray[Any], folder: Path) -> None:
     """Leaves it alone if the disk is full, or if its memory isn't NumPy's or Python's own."""
-    owner: Any = array
-    while type(owner.base) is np.ndarray:
-        owner = owner.base
-    buffer = owner.base.obj if type(owner.base) is memoryview else owner.base
-    is_plain = owner.flags.owndata or type(buffer) in (bytes, bytearray)
-    if not (is_plain and array.flags.c_contiguous and array.nbytes >= _LEAST_BYTES):
+    memory = _memory_of(array)
+    if memory is None or not array.flags.c_contiguous or array.nbytes < _LEAST_BYTES:
         return
     skipped = -array.ctypes.data % mmap.PAGESIZE
     size = (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -46,29 +69,39 @@ def page_out(array: NDArray[Any], folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(pages.data)
             file.flush()
-            finalizer: Any = weakref.finalize(owner, _unmap_file, pages.ctypes.data, size, buffer)
-            finalizer.atexit = False
+            if _on_collection not in gc.callbacks:
+                gc.callbacks.append(_on_collection)
+            owner = _owners.setdefault(id(memory), _Owner(memory, []))
+            owner.spans.append((pages.ctypes.data, size))
             _map(pages.ctypes.data, size, file.fileno())
 
 
-def _unmap_file(address: int, size: int, buffer: object) -> None:
-    """Before the allocator gets the pages back, since it may count on fresh ones being zero. A
-    buffer may outlast its array, so its values are swapped in with the pages."""
-    fresh = _map(0, size)
-    if buffer is not None:
-        ctypes.memmove(fresh, address, size)
-    _checked(_libc.mremap(fresh, size, size, _MREMAP_TO_ADDRESS, address))
+def release_unused() -> None:
+    """Frees what was paged out and has been dropped since, with its files."""
+    for key, owner in _owners.copy().items():
+        # The garbage collector may call this on any thread, and only one takes each owner.
+        if owner.references == _UNUSED and _owners.pop(key, None):
+            owner.unmap_files()
 
 
-def _map(address: int, size: int, descriptor: int = -1) -> int:
-    """Anywhere, for an address of zero. Without a descriptor, the pages are zeros."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED * bool(address) | mmap.MAP_ANONYMOUS * (descriptor < 0)
-    return _checked(
-        _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-    )
+def _on_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop" and info["generation"] == _OLDEST_GENERATION:
+        release_unused()
 
 
-def _checked(address: int) -> int:
-    if address == -1:
+def _memory_of(array: NDArray[Any]) -> object:
+    """What frees the array's memory in the end. None if that is another library's."""
+    while type(array.base) is np.ndarray:
+        array = array.base
+    if array.flags.owndata:
+        return array
+    base: Any = array.base
+    buffer = base.obj if type(base) is memoryview else base
+    return buffer if type(buffer) in (bytes, bytearray) else None
+
+
+def _map(address: int, size: int, descriptor: int = -1) -> None:
+    """Without a descriptor, the pages are zeros."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | mmap.MAP_ANONYMOUS * (descriptor < 0)
+    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return address

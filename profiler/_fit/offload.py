@@ -20,7 +20,7 @@ from ..report._format import Label
 from .device import Devices, host_arena
 from .errors import refusing_for_host
 from .host_array import HostArray, HostBlock, shard_of
-from .numpy_pages import page_out
+from .numpy_pages import page_out, release_unused
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,7 @@ class Streaming:
     def run(self, launch: Callable[..., Any], *leaves: Any) -> list[Any]:
         streams = self._streams
         _check_alive_and_distinct(leaves, streams.donated)
+        release_unused()
         with one_step_at_a_time:
             # All the host memory is taken before anything is donated.
             with refusing_for_host(self._jit_bytes):
