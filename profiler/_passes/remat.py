@@ -138,6 +138,8 @@ class _Simulation:
         # What no group of the step reads any more stays for the dropped values that come from it.
         self.past: set[Value] = set()
         self.needed_at: dict[int, list[Value]] = defaultdict(list)  # those that can't die earlier
+        # Found to have no demand, which only dropping a value that has some can change.
+        self.unneeded: set[Value] = set()
         self.shortlist: list[tuple[float, Value]] = []
         self.until_ranking = self.visits = 0
         self.made: set[Value] = set()
@@ -244,6 +246,8 @@ class _Simulation:
             self.host.take(victim, padded(self.graph.sizes[victim]))
             if self.host.held_since(self.arrivals[victim]) > self.most_offloaded:
                 raise _OffloadsTooMuchError
+        if victim not in self.offloaded:
+            self.unneeded.clear()
         return victim
 
     def _free_on_host(self) -> None:
@@ -321,7 +325,7 @@ class _Simulation:
         and when it is last needed. Making those counts as a need. It stops once they cost more
         than enough."""
         first, last, makers = len(self.groups), -1, set[Group]()
-        cost, seen, stack = 0.0, {value}, [value]
+        cost, seen, stack = 0.0, {value}, [] if value in self.unneeded else [value]
         while stack and cost <= enough:
             current = stack.pop()
             uses = self.uses[current]
@@ -331,10 +335,13 @@ class _Simulation:
                     makers.add(maker)
                     cost += self.costs.seconds[maker]
             for dependent in self.dependents[current]:
-                if dependent not in seen and self._was_dropped(dependent):
+                is_new = dependent not in seen and dependent not in self.unneeded
+                if is_new and self._was_dropped(dependent):
                     seen.add(dependent)
                     stack.append(dependent)
         self.visits += len(seen)
+        if last < 0:
+            self.unneeded |= seen
         return (None if last < 0 else first), cost, last
 
     def _was_dropped(self, value: Value) -> bool:
