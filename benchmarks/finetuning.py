@@ -31,7 +31,7 @@ GIB = 1 << 30
 _BUDGET_FOR_INIT = 2 * GIB
 _COLUMNS = (
     "Work|Budget, GiB|Peak, GiB|Host, GiB|Planned|Step, s|Tokens a second|Compute-bound, s"
-    "|Link-bound, s|By hand, GiB|s|Time|Planning, s|Last loss|By hand"
+    "|Link, GB/s|Link-bound, s|By hand, GiB|s|Time|Planning, s|Last loss|By hand"
 )
 
 
@@ -72,8 +72,8 @@ def fitted(work: Work, steps: int) -> Phases:
     pool.trim()
     yield planned | {"peak_bytes": plan.peak_bytes}
 
-    link = max(plan.bytes_to_device, plan.bytes_to_host) / _link_bytes_per_second()
-    bounds = {"compute_bound": tuning.flops / _flops_per_second(), "link_bound": link}
+    bounds = {"compute_bound": tuning.flops / _flops_per_second(), "link": _link_bytes_per_second()}
+    bounds["link_bound"] = max(plan.bytes_to_device, plan.bytes_to_host) / bounds["link"]
     if not work.runs:
         yield bounds
     with _watching_the_host() as available:
@@ -159,7 +159,9 @@ def _row(name: str, work: Work, own: Measurement, peer: Measurement) -> str:
         *(cell(own, key, GIB, ".2f") for key in ("peak_bytes", "host_bytes", "planned_host")),
         cell(own, "seconds", 1, ".3f"),
         cell(tokens, "count", own.get("seconds"), ",.0f"),
-        *(cell(own, key, 1, ".3f") for key in ("compute_bound", "link_bound")),
+        cell(own, "compute_bound", 1, ".3f"),
+        cell(own, "link", 1e9, ".0f"),
+        cell(own, "link_bound", 1, ".3f"),
         peer.get("failure", cell(peer, "peak_bytes", GIB, ".1f")),
         cell(peer, "seconds", 1, ".3f"),
         cell(own, "seconds", peer.get("seconds"), ".2f"),
