@@ -68,6 +68,24 @@ def test_time_rises_smoothly_as_the_budget_falls(scanned):
     assert times[-1] < 1.7 * times[0]
 
 
+def test_a_slow_plan_goes_on_to_the_size_at_which_loops_take_in_the_layers():
+    """The logits are tiled at every size, and the layers only several sizes down."""
+
+    def loss(x, layers, head, labels):
+        for gate, up, down in layers:
+            x += (jax.nn.silu(x @ gate) * (x @ up)) @ down
+        logits = (x @ head).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    sizes = (65_536, 4096), (4096, 128_000), (4096, 14_336), (4096, 14_336), (14_336, 4096)
+    x, head, *layer = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in sizes)
+    labels = jax.ShapeDtypeStruct((65_536,), jnp.int32)
+    graph = flatten(jax.jit(jax.grad(loss)).trace(x, [layer] * 16, head, labels).jaxpr)
+    own = planner("recompute")
+    times = [own.plan(graph, graph.given_bytes + free * GIB).seconds for free in (12, 10, 9, 8)]
+    assert max(times) < 1.25 * times[0]
+
+
 def test_the_host_limit_holds():
     graph = language_model(32, 65_536, scanned=True)
     assert planner("offload").plan(graph, graph.given_bytes + 100 * GIB).offloaded_bytes > 50 * GIB

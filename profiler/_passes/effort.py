@@ -18,12 +18,16 @@ def slowdown_of(best: Candidate, unchanged_seconds: float) -> float:
     return sum(best.costs.seconds[group] for group in groups) / unchanged_seconds
 
 
+def is_slow(slowdown: float) -> bool:
+    return slowdown >= _SLOW
+
+
 def may_beat(graph: Graph, tiling: Tiling, best: Candidate, slowdown: float) -> bool:
     if tiling.kind == "slices":
         return bool(graph.streamed)
     if _is_long_and_fast(best, slowdown):
         return tiling.kind == "loops"
-    if slowdown >= _SLOW:
+    if is_slow(slowdown):
         return True
     # These look into every loop's body, which takes long.
     if tiling.kind in ("wide", "sunk") and not has_tiles(best):

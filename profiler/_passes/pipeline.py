@@ -17,6 +17,7 @@ from .._ir import Candidate, Graph, Hardware, Value
 from .effort import (
     has_slices_left,
     has_tiles,
+    is_slow,
     may_beat,
     patience,
     sizes_to_try_again,
@@ -27,7 +28,7 @@ from .packing import guessed_holes, packed_need
 from .scans import Way, choose_checkpoints, remat_scans, unroll_short_scans
 from .scheduler import Limits, Scheduler, body_limits
 from .state import kept_state
-from .tilings import Tiling, in_rows, tiled, tilings_for, tilings_like
+from .tilings import Tiling, in_rows, loops_over_more, tiled, tilings_for, tilings_like
 from .workspace import Kernels
 
 Policy = Literal["auto", "recompute", "offload", "none"]
@@ -226,7 +227,8 @@ class Planner:
         best: Candidate | None,
         is_last_resort: bool,
     ) -> Candidate | None:
-        """Goes to finer and finer tiles, for as long as that gains."""
+        """Goes to finer and finer tiles, for as long as that gains. If the plan is still slow then,
+        it skips to the size at which loops take in more of the step."""
         free_bytes, levels_in_vain, last_gain = limits.free_for(graph), 0, math.inf
         levels = tilings_for(
             free_bytes, self.hardware, in_slices=not limits.is_body, is_last_resort=is_last_resort
@@ -237,9 +239,12 @@ class Planner:
             levels = islice(levels, 1)
         elif best and won:
             levels = tilings_like(won, levels, sizes_to_try_again(best))
+        has_patience = True
         for level in levels:
             before, count = best, len(tried)
             for tiling in level:
+                if not (has_patience or loops_over_more(graph, tiling, self.hardware)):
+                    continue
                 slowdown = slowdown_of(best, unchanged_seconds) if best else math.inf
                 if best and tiling and not won and not may_beat(graph, tiling, best, slowdown):
                     continue
@@ -259,7 +264,9 @@ class Planner:
                 slowdown = slowdown_of(best, unchanged_seconds)
                 has_scans = bool(self._scheduler.pairs(graph))
                 if levels_in_vain > patience(best, slowdown, has_scans=has_scans):
-                    break
+                    if not (has_patience and is_slow(slowdown)):
+                        break
+                    has_patience = False
         return best
 
     def _challenge(self, best: Candidate | None, graph: Graph, limits: Limits) -> Candidate | None:

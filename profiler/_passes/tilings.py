@@ -64,6 +64,15 @@ def tilings_like(
     return ([tiling] for tiling in (*islice(alike, count), None))
 
 
+def loops_over_more(graph: Graph, tiling: Tiling | None, hardware: Hardware) -> bool:
+    """Whether its loops take in operations that those for twice its size leave as they are."""
+    if not tiling or tiling.kind != "loops":
+        return False
+    own = LoopOptions(tiling.most_bytes, False, hardware.fuses_reductions)
+    coarser = own._replace(most_bytes=2 * tiling.most_bytes)
+    return len(ops_in_loops(graph, own)) > len(ops_in_loops(graph, coarser))
+
+
 def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float) -> Graph:
     """The graph itself, if that tiling would change nothing, or take more than that effort."""
     if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
