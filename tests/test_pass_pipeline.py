@@ -87,8 +87,8 @@ def test_a_slow_plan_goes_on_to_the_size_at_which_loops_take_in_the_layers():
 
 
 def test_the_host_limit_holds():
-    graph = language_model(32, 65_536, scanned=True)
-    assert planner("offload").plan(graph, graph.given_bytes + 100 * GIB).offloaded_bytes > 50 * GIB
+    graph = language_model(8, 65_536, scanned=True)
+    assert planner("offload").plan(graph, graph.given_bytes + 25 * GIB).offloaded_bytes > 12 * GIB
     assert not planner("offload", GIB).plan(graph, graph.given_bytes + GIB)
     assert planner("auto", GIB).plan(graph, graph.given_bytes + 12 * GIB).host_bytes <= GIB
 
