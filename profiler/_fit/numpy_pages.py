@@ -80,7 +80,7 @@ def release_unused() -> None:
     """Frees what was paged out and has been dropped since, with its files."""
     for key, owner in _owners.copy().items():
         # The garbage collector may call this on any thread, and only one takes each owner.
-        if owner.references == _UNUSED and _owners.pop(key, None):
+        if owner.references == _UNUSED and _owners.pop(key, None) is not None:
             owner.unmap_files()
 
 
