@@ -129,6 +129,7 @@ def test_a_run_that_is_killed_ends_as_the_unbroken_one(train, run):
         jax.tree.map(np.testing.assert_array_equal, ours.arrays, theirs.arrays)
 
 
+@pytest.mark.slow
 def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeypatch, pool):
     head = Chain(Dense(1024), *[Relu(), Dense(1024)] * 7)
     monkeypatch.setitem(BACKBONES, "zf", replace(BACKBONES["zf"], head=head))

@@ -93,6 +93,7 @@ LOGGING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["--debug=debug.log"], ["-n", "1"]])
 def test_a_test_in_its_own_process_leaves_the_runs_files_alone(
     run_pytest, tmp_path, monkeypatch, options

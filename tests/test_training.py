@@ -67,6 +67,7 @@ def assert_same_run(run, other, **tolerance):
         np.testing.assert_allclose(array, theirs.arrays[name], err_msg=name, **tolerance)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
     train, unbroken, tmp_path, monkeypatch, quick_compiler
 ):
@@ -103,6 +104,7 @@ def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
     assert sorted(os.listdir(run)) == sorted(os.listdir(unbroken))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["the first step", "the test"])
 def test_a_run_that_dies_at_either_end(train, unbroken, tmp_path, monkeypatch, victim):
     def die(*arguments):

@@ -74,6 +74,7 @@ def test_two_stages_train_as_one_device_does_in_the_predicted_memory(together, a
     assert (tmp_path / "run/process-1/report.html").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("killed", "stages"), [(0, 1), (1, 2)])
 def test_a_killed_process_ends_the_other_and_one_device_resumes(
     together, alone, tmp_path, killed, stages
