@@ -149,6 +149,16 @@ def test_it_can_be_lowered_and_compiled_first(streaming_step):
     assert_same(twice, jax.jit(adam_step)(jax.jit(adam_step)(state, x)[0], x))
 
 
+def may_be_finalising(frame):
+    """An exception there is only reported, and pytest's report keeps the callers' arrays alive."""
+    if frame.f_code.co_name == "<genexpr>":
+        return True
+    for caller in traceback.extract_stack(frame, 4):
+        if caller.filename.endswith("weakref.py") or caller.name == "_on_collection":
+            return True
+    return False
+
+
 def test_an_interrupt_at_any_call_leaves_no_block_behind(pool):
     step = fit(
         lambda state: [a / 2 for a in state], 4 * WEIGHT, offload_state=True, donate_argnums=0
@@ -165,9 +175,9 @@ def test_an_interrupt_at_any_call_leaves_no_block_behind(pool):
         def interrupt(frame, event, _):
             nonlocal calls
             if event == "call" and frame.f_globals["__name__"].startswith("shoehorn"):
-                # An exception in a finaliser is only printed.
-                callers = traceback.extract_stack(frame, 3)
-                calls += not any(own.filename.endswith("weakref.py") for own in callers)
+                if may_be_finalising(frame):
+                    return
+                calls += 1
                 if calls == turn:
                     raise KeyboardInterrupt
 
@@ -178,7 +188,7 @@ def test_an_interrupt_at_any_call_leaves_no_block_behind(pool):
             sys.setprofile(None)
         return calls
 
-    for turn in range(1, run_until(-1) - 8, 3):
+    for turn in range(1, run_until(-1) - 8):
         with contextlib.suppress(KeyboardInterrupt):
             run_until(turn)
         settle()
