@@ -1,6 +1,7 @@
 """JAX's back ends, arrays and processes."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
@@ -51,7 +52,8 @@ def put_at_once(array: Any, device: jax.Device) -> jax.Array:
 
 
 def cpu_library() -> Path:
-    return Path(jaxlib.__file__).with_name("libjax_common.so")
+    name = "jax_common.dll" if sys.platform == "win32" else "libjax_common.so"
+    return Path(jaxlib.__file__).with_name(name)
 
 
 def cuda_plugins() -> list[Path]:
