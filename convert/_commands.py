@@ -4,6 +4,7 @@ Each imports its own module, since NumPy and Pillow take as long to load as CIFA
 """
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -227,8 +228,9 @@ def _list(out: Path, shards: Sequence[Shard]) -> None:
 
 
 def _echo(text: str) -> None:
-    """A file's name may hold bytes that aren't text."""
-    click.echo(click.format_filename(text))
+    """A name may hold bytes that aren't text, or letters that the output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    click.echo(click.format_filename(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 @contextmanager

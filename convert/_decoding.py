@@ -15,7 +15,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -23,6 +22,7 @@ from typing import NamedTuple, TypeVar
 from ._damage import DamagedPictureError, DataError, tolerate_damage
 from ._output import Shape, Shard, write_headers, write_rows
 from ._pictures import read_picture
+from ._system import FEWER_CORES, interrupts_held, usable_cores
 from ._terminal import note, progress
 
 _LARGEST_BATCH, _BATCH_BYTES = 64, 4 << 20
@@ -92,7 +92,7 @@ def _write(folder: Path, shards: Sequence[Shard], pictures: Sequence[Labelled]) 
             f"The output needs {needed:,} bytes, and its disk has {free:,} free.\n"
             "Make room, name a place on another disk, or ask for smaller images."
         )
-    cores = len(os.sched_getaffinity(0)) if _worth_workers(pictures) else 1
+    cores = usable_cores() if _worth_workers(pictures) else 1
     size = min(_LARGEST_BATCH, _BATCH_BYTES // math.prod(shape), len(pictures) // (8 * cores))
     batches = _batches(folder, shards, pictures, max(size, 1))
     write_headers(folder, shards)
@@ -145,7 +145,7 @@ def _convert_in_workers(
     ahead: deque[Future[tuple[int, _Damage]]] = deque()
     try:
         for batch in batches:
-            with _interrupts_held():
+            with interrupts_held():
                 ahead.append(pool.submit(_convert, batch))
             if len(ahead) > _BATCHES_AHEAD * cores:
                 collect(ahead.popleft().result())
@@ -154,7 +154,7 @@ def _convert_in_workers(
     except BrokenExecutor:
         raise DataError(
             "A process that decoded pictures was killed, probably for lack of memory.\n"
-            "Run on fewer cores, with `taskset -c 0` before the command."
+            + FEWER_CORES
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
@@ -168,18 +168,9 @@ def _worth_workers(pictures: Sequence[Labelled]) -> bool:
     )
 
 
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """A worker that starts here inherits the mask, so Ctrl-C is the parent's alone to report."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _follow_parent() -> None:
-    """The worker of a killed parent would wait for work for ever."""
+    """The worker of a killed parent would wait for work for ever. Ctrl-C is the parent's."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def wait() -> None:
         if parent := multiprocessing.parent_process():

@@ -12,6 +12,7 @@ from ._decoding import Labelled, Layout, shuffled, write_pictures
 from ._lists import read_list
 from ._output import Shape, Shard, cut
 from ._replacing import Replacement
+from ._system import NOT_IN_NAMES, NOT_IN_NAMES_TEXT
 
 
 def convert_jpeg(
@@ -52,10 +53,10 @@ def convert_jpeg(
 
 
 def _check_prefix(prefix: str) -> None:
-    if not re.fullmatch(r"[^./][^/]*", prefix) or len(os.fsencode(prefix)) > 200:
+    if prefix[:1] in "." or set(prefix) & set(NOT_IN_NAMES) or len(os.fsencode(prefix)) > 200:
         raise DataError(
             f"The prefix {prefix!r} can't start a file's name.\nGive one such as train, of up to "
-            "200 bytes, without a slash or a leading dot."
+            f"200 bytes, without {NOT_IN_NAMES_TEXT} or a leading dot."
         )
 
 

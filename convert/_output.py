@@ -1,7 +1,6 @@
 """Deals records out to pairs of images and labels files."""
 
 import math
-import os
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from ._container import HEADER, LABEL_BYTES, Header
 from ._damage import DataError
+from ._system import start_writing
 from ._terminal import progress
 
 # A chunk stays in the processor's cache between its reading and its writing.
@@ -97,12 +97,9 @@ def write_rows(folder: Path, shard: Shard, row: int, records: Records, *, flush:
 
 
 def _write_at(path: Path, offset: int, content: memoryview, flush: bool) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        start, written = HEADER.size + offset, 0
+    with path.open("r+b", buffering=0) as file:
+        start, written = file.seek(HEADER.size + offset), 0
         while written < len(content):
-            written += os.pwrite(descriptor, content[written:], start + written)
+            written += file.write(content[written:])
         if flush:
-            os.posix_fadvise(descriptor, start, written, os.POSIX_FADV_DONTNEED)
-    finally:
-        os.close(descriptor)
+            start_writing(file.fileno(), start, written)

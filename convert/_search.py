@@ -13,7 +13,8 @@ def is_litter(name: str) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+    # By name, since Windows' paths sort without regard to case.
+    return [folder / name for name in sorted(os.listdir(folder)) if not is_litter(name)]
 
 
 def levels(folder: Path, depth: int) -> Iterator[list[Path]]:

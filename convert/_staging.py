@@ -6,13 +6,14 @@ it. It keeps the earlier files, so the next command to write there can put them 
 """
 
 import errno
-import fcntl
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from . import _system
 from ._damage import DataError
+from ._system import locked, move
 
 _UNFINISHED = ".shoehorn-unfinished-"
 _REPLACING = ".shoehorn-replacing"
@@ -32,11 +33,11 @@ def staged(
     try:
         with _made(folder, sync), _workplace(folder) as work:
             yield work / "new"
-            with _locked(folder):
+            with locked(folder):
                 _put_back(folder)
                 stale = prepare(work / "new")
                 if sync:
-                    _sync(*(work / "new").iterdir())
+                    _system.sync(*(work / "new").iterdir())
                 _replace(folder, work, stale, sync)
     except OSError as error:
         if error.errno not in _NO_ROOM:
@@ -56,9 +57,10 @@ def write_file(path: Path, content: bytes) -> None:
 def resumed(path: Path, part_name: str) -> Iterator[Path]:
     """Gives a file to complete, which becomes `path` if the block ends well, and else is kept."""
     part = path.with_name(part_name)
-    with _made(path.parent, True), part.open("ab") as held:
+    with _made(path.parent, True), ExitStack() as held:
+        part.open("ab").close()
         try:
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(locked(part, wait=False))
         except BlockingIOError:
             raise DataError(f"Another command is fetching {path}.\nWait for it.") from None
         try:
@@ -67,9 +69,9 @@ def resumed(path: Path, part_name: str) -> Iterator[Path]:
             if not part.stat().st_size:
                 part.unlink()
             raise
-        _sync(part)
-        part.replace(path)
-        _sync(path.parent)
+        _system.sync(part)
+        move(part, path)
+        _system.sync(path.parent)
 
 
 def refuse_half_replaced(folder: Path) -> None:
@@ -92,7 +94,7 @@ def _made(folder: Path, sync: bool) -> Iterator[None]:
                 path.rmdir()
         raise
     if sync:
-        _sync(*(path.parent for path in missing))
+        _system.sync(*(path.parent for path in missing))
 
 
 @contextmanager
@@ -100,16 +102,16 @@ def _workplace(folder: Path) -> Iterator[Path]:
     """A running command holds its workplace's lock, so one without a holder is a killed run's."""
     work = _new_name(folder)
     with ExitStack() as held:
-        with _locked(folder):
+        with locked(folder):
             _put_back(folder)
             for left in folder.glob(f"{_UNFINISHED}*"):
-                with suppress(OSError), _locked(left, fcntl.LOCK_NB):
+                with suppress(OSError), locked(left, wait=False):
                     _remove(left)
             try:
                 work.mkdir()
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(folder)) from None
-            held.enter_context(_locked(work))
+            held.enter_context(locked(work))
         held.callback(_remove, work)
         (work / "new").mkdir()
         yield work
@@ -124,22 +126,22 @@ def _replace(folder: Path, work: Path, stale: Collection[str], sync: bool) -> No
 
     def settle(*paths: Path) -> None:
         if sync:
-            _sync(*paths)
+            _system.sync(*paths)
 
     if len(new) == len(new | old) == 1:
-        _move(new, work / "new", folder)
+        _move_all(new, work / "new", folder)
         settle(folder)
         return
     (work / "old").mkdir()
     (work / "names").write_bytes(b"/".join(map(os.fsencode, new)))
     settle(work / "names", work / "new", work)
-    replacing = work.rename(folder / _REPLACING)
+    replacing = move(work, folder / _REPLACING)
     try:
         settle(folder)
-        _move(old, folder, replacing / "old")
-        _move(new, replacing / "new", folder)
+        _move_all(old, folder, replacing / "old")
+        _move_all(new, replacing / "new", folder)
         settle(folder)
-        replacing.rename(work)
+        move(replacing, work)
     finally:
         _put_back(folder)
     settle(folder)
@@ -152,18 +154,18 @@ def _put_back(folder: Path) -> None:
         return
     names = set(os.fsdecode((replacing / "names").read_bytes()).split("/"))
     arrived = (names - set(os.listdir(replacing / "new"))) & set(os.listdir(folder))
-    _move(arrived, folder, replacing / "new")
+    _move_all(arrived, folder, replacing / "new")
     # A file that was deleted by hand since the kill must not pass for an arrival on the next try.
     for name in names - set(os.listdir(replacing / "new")):
         (replacing / "new" / name).touch()
-    _move(set(os.listdir(replacing / "old")), replacing / "old", folder)
-    _sync(folder)
-    _remove(replacing.rename(_new_name(folder)))
+    _move_all(set(os.listdir(replacing / "old")), replacing / "old", folder)
+    _system.sync(folder)
+    _remove(move(replacing, _new_name(folder)))
 
 
-def _move(names: set[str], source: Path, target: Path) -> None:
+def _move_all(names: set[str], source: Path, target: Path) -> None:
     for name in sorted(names):
-        (source / name).replace(target / name)
+        move(source / name, target / name)
 
 
 def _new_name(folder: Path) -> Path:
@@ -178,30 +180,3 @@ def _remove(work: Path) -> None:
         work.rmdir()
     else:
         work.unlink(missing_ok=True)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        with _opened(path) as descriptor:
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                # Some network file systems have no such call for a folder.
-                if error.errno != errno.EINVAL or not path.is_dir():
-                    raise

@@ -1,7 +1,6 @@
 """A run's checkpoint: one safetensors file, replaced whole. `docs/runs.md` has its layout."""
 
 import json
-import os
 import shutil
 import zlib
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from shoehorn.convert import DataError
+from shoehorn.convert._system import move, sync
 
 from ._layers import Tree
 from ._model import Model
@@ -135,9 +135,9 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
         save_file(arrays, scratch / FILE, metadata)
         # The library leaves a file that only its owner can read.
         (scratch / FILE).chmod(scratch.stat().st_mode & 0o666)
-        _sync(scratch / FILE)
-        (scratch / FILE).replace(run / FILE)
-        _sync(run)
+        sync(scratch / FILE)
+        move(scratch / FILE, run / FILE)
+        sync(run)
     except (SafetensorError, OSError) as error:
         raise DataError(
             f"{run / FILE} can't be written: {error}.\n"
@@ -208,11 +208,3 @@ def _checksum(about: str, arrays: Arrays) -> str:
     for name in sorted(arrays):
         value = zlib.crc32(arrays[name].data, zlib.crc32(name.encode(), value))
     return f"{value:08x}"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,12 +1,10 @@
 """A run of any network: trains it under a budget, saves it, tests it, and leaves a run folder."""
 
-import fcntl
 import json
-import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from shoehorn.convert import DataError
+from shoehorn.convert._system import locked
 from shoehorn.profiler import profile
 
 from . import _checkpoint
@@ -177,17 +176,15 @@ def _claiming(run: Path) -> Iterator[None]:
     """Keeps a second run out. A folder that was made for nothing is removed again."""
     is_new = not run.exists()
     run.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(run, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise DataError(f"A run is still training in {run}.\nName another --out.") from None
-    try:
-        shutil.rmtree(run / _checkpoint.UNFINISHED, ignore_errors=True)
-        yield
-    finally:
-        if is_new:
-            with suppress(OSError):
-                run.rmdir()
-        os.close(descriptor)
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(run, wait=False))
+        except BlockingIOError:
+            raise DataError(f"A run is still training in {run}.\nName another --out.") from None
+        try:
+            shutil.rmtree(run / _checkpoint.UNFINISHED, ignore_errors=True)
+            yield
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    run.rmdir()

@@ -28,6 +28,13 @@ _SHUTDOWN_TIMEOUT_SECONDS = 86_400
 _SECONDS_FOR_LAST_WORDS = 2
 _SIGNS_OF_LOSS = re.compile(r"gloo|nccl|coordination|unavailable|heartbeat", re.I)
 _MEND = "Start all of them again with --resume, to go on from the last checkpoint."
+# Prints its argument if its input ends without a byte. On Windows, Ctrl-C reaches it too.
+_WITNESS = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+if not os.read(0, 1):
+    print(sys.argv[1], file=sys.stderr)
+"""
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ class Team:
             f"Error: Process {self.process_id} was killed, or has lost another process.\n{_MEND}"
         )
         witness = subprocess.Popen(
-            ["sh", "-c", 'read -r _ || echo "$0" >&2', ended],
+            [sys.executable, "-I", "-S", "-c", _WITNESS, ended],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )

@@ -75,7 +75,9 @@ def _targets(paths: Sequence[Path], out: Path) -> Iterator[Path]:
     """Each differs from the others, and from every input under any of its names."""
     inputs, taken = {_identity(path) for path in paths}, set()
     for path in paths:
-        stem = os.fsdecode(os.fsencode(path.stem)[:_LONGEST_STEM_BYTES])
+        stem = path.stem
+        while len(os.fsencode(stem)) > _LONGEST_STEM_BYTES:
+            stem = stem[:-1]
         for number in count(1):
             target = out / (f"{stem}.boxes.jpg" if number == 1 else f"{stem}.boxes-{number}.jpg")
             is_input = target.exists() and _identity(target) in inputs

@@ -1,12 +1,12 @@
 """Images scaled and padded to few shapes, and decoded ahead of time on threads."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from shoehorn.convert import read_picture
+from shoehorn.convert._system import usable_cores
 
 from .._checkpoint import Settings
 from .._layers import Tree
@@ -15,7 +15,7 @@ from ._detector import Canvas, Picture
 from ._targets import DIFFICULT, Objects
 from ._voc import Example
 
-_THREADS = min(12, max(2, len(os.sched_getaffinity(0))))
+_THREADS = min(12, max(2, usable_cores()))
 
 
 class Feed:

@@ -36,10 +36,10 @@ class Folder:
         if not root.is_dir():
             raise DataError(f"{root} is not a folder.\nName one with Pascal VOC annotations.")
         self.root = root
+        # By their parts, since Windows' paths sort without regard to case.
+        found = sorted(_walk(root), key=lambda pair: pair[0].parts)
         # A link beside its own target gives each file twice.
-        distinct = {
-            (self._place(path), real, path.name): path for path, real in sorted(_walk(root))
-        }
+        distinct = {(self._place(path), real, path.name): path for path, real in found}
         files = list(distinct.values())
         self._annotations = [path for path in files if _ANNOTATION.search(path.name)]
         if not self._annotations:
