@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ import click
 
 from .._sizes import parse_process_budget, parse_size
 from ..record._new_run import NewRun
-from ..report._files import note
+from ..report._files import KILLED, note
 from . import script
 from .child import exit_as, run_child
 
@@ -68,7 +67,7 @@ def run(
             new.recording, limit=limit_bytes, fits=budget is not None, package=package
         )
         status = run_child([sys.executable, *command], environment)
-        new.finish({"status": status}, {}, was_killed=status == -signal.SIGKILL)
+        new.finish({"status": status}, {}, was_killed=status == KILLED)
     # The script's status stands, even if standard error is a file on a full disk.
     with suppress(OSError):
         _tell(new)

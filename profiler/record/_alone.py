@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 
 from _shoehorn_pytest import ALONE
@@ -98,14 +99,11 @@ def _options_of_open_files(config: pytest.Config) -> list[str]:
 
 def _open_for_writing(process: int) -> set[str]:
     """Not those that it also reads or appends to, which the test may need, and can share."""
-    paths = set()
-    for link in Path(f"/proc/{process}/fd").glob("*"):
-        with suppress(OSError):
-            words = Path(f"/proc/{process}/fdinfo/{link.name}").read_text().split()
-            flags = int(words[words.index("flags:") + 1], 8)
-            if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY:
-                paths.add(os.readlink(link))
-    return paths
+    files = []
+    with suppress(psutil.Error):
+        files = psutil.Process(process).open_files()
+    # Only Linux tells the mode.
+    return {os.path.realpath(file.path) for file in files if getattr(file, "mode", "w") == "w"}
 
 
 def _coverage_variables(config: pytest.Config) -> dict[str, str]:
@@ -162,5 +160,5 @@ class _Alone:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        with (self._scratch / _REPORTS).open("a") as file:
+        with (self._scratch / _REPORTS).open("a", encoding="utf-8") as file:
             print(json.dumps(data, default=repr), file=file)

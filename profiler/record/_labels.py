@@ -17,7 +17,7 @@ class LabelFile:
     def __init__(self, path: Path) -> None:
         self.error, self._descriptor = 0, -1
         with self._keeping_error():
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0))
 
     def write(self, lines: bytes) -> None:
         with self._keeping_error():

@@ -103,5 +103,6 @@ def _leave_to_parent() -> None:
         shared.undo.close()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
 _jax.hide_frames(str(Path(__file__).with_name("_calls.py")))

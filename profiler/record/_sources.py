@@ -41,7 +41,7 @@ def without_ours(places: Iterable[Place]) -> list[Place]:
 def wrapper_frame() -> Frame | None:
     """Of a library's own `jit` or the like, between the user's innermost line and this call."""
     for frame, line in traceback.walk_stack(None):
-        path = frame.f_code.co_filename
+        path = frame.f_code.co_filename.replace(os.sep, "/")
         if any(part in path for part in WRAPPER_FILES) and not is_own_file(path):
             return Frame(path, line, frame.f_code.co_qualname, "", False)
         if is_own_file(path):
@@ -55,9 +55,8 @@ def _frame(path: str, line: int, function: str) -> Frame | None:
     if is_own is None:
         return None
     text = linecache.getline(path, line).strip()[:_LONGEST_TEXT] if is_own else ""
-    return Frame(
-        path if path.startswith("<") else os.path.abspath(path), line, function, text, is_own
-    )
+    whole = path if path.startswith("<") else os.path.abspath(path).replace(os.sep, "/")
+    return Frame(whole, line, function, text, is_own)
 
 
 @lru_cache(4096)
@@ -69,4 +68,6 @@ def is_own_file(file: str) -> bool | None:
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):
             return None if package in _FRAMEWORKS else package.removesuffix(".py") in own_packages
-    return None if path.is_relative_to(_PYTHON) else path.parent != _SCRIPTS
+    # On Windows, a command is an archive with its script inside.
+    script = path.parent if path.parent.suffix == ".exe" else path
+    return None if path.is_relative_to(_PYTHON) else script.parent != _SCRIPTS

@@ -1,6 +1,8 @@
 """What to write to put a step under `fit`, which depends on what compiles it now."""
 
+import os
 import shlex
+import subprocess
 from itertools import pairwise
 from pathlib import PurePath
 from typing import Literal
@@ -19,6 +21,7 @@ WRAPPER_FILES: dict[str, Wrapper] = {
 """Parts of paths. The stack of a call that goes through such a file ends in a frame of it."""
 
 _CONTROL_FLOW = ("scan", "while", "cond")
+_command_line = subprocess.list2cmdline if os.name == "nt" else shlex.join
 
 
 def wrapper_of(site: Site) -> Wrapper:
@@ -67,7 +70,7 @@ def how_to_fit(analysis: Analysis, site: Site, option: str = "") -> str:
     if option or not (command := analysis.notes.get("command")):
         return text
     budget = filter(None, ["--budget", analysis.notes.get("limit")])
-    again = shlex.join(["shoehorn", "run", *budget, "--out", "fitted-run", *command])
+    again = _command_line(["shoehorn", "run", *budget, "--out", "fitted-run", *command])
     return f"{text}\n\nOr change nothing, and run:\n\n    {again}"
 
 

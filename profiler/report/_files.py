@@ -13,6 +13,8 @@ PENDING, CONCURRENT = "pending-run-", "concurrent-run-"
 """With a number, the folder of a run that hasn't taken the place that it named, or never will."""
 
 FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+KILLED = -9
+"""The status after SIGKILL, which Windows has no name for, though it reads such recordings."""
 
 
 def has_run(run: Path) -> bool:
@@ -46,8 +48,10 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
     except Exception:
         text = ""
     is_about_memory = "resource_exhausted" in text or "out of memory" in text
+    # Windows has no text for a quota's error.
+    full_disk_texts = {os.strerror(number).lower() for number in FULL_DISK} - {"unknown error"}
     return {
         "error": type(error).__name__,
         "out_of_memory": isinstance(error, MemoryError) or is_about_memory,
-        "full_disk": any(os.strerror(number).lower() in text for number in FULL_DISK),
+        "full_disk": any(own in text for own in full_disk_texts),
     }

@@ -38,6 +38,7 @@ ROLES: dict[Role, str] = {
 
 class Frame(NamedTuple):
     path: str
+    """With forward slashes, on every system."""
     line: int
     function: str
     text: str

@@ -44,7 +44,7 @@ def replace(path: Path, text: Iterable[str], is_ours: Callable[[Path], bool]) ->
     """Whole or not at all."""
     unfinished = path.with_name(f"{UNFINISHED}{os.urandom(8).hex()}")
     try:
-        with unfinished.open("x", encoding="utf-8", errors="replace") as file:
+        with unfinished.open("x", encoding="utf-8", errors="replace", newline="\n") as file:
             file.writelines(text)
             file.flush()
             # Some file systems find out only now that they are full.

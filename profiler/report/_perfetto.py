@@ -33,7 +33,7 @@ def write_trace(analysis: Analysis, path: Path) -> None:
     lines = (f",\n{json.dumps(event, separators=(',', ':'))}" for event in events)
     text = chain([_opening()], lines, ["\n]}\n"])
     if _is_empty(path):
-        with path.open("w", encoding="ascii") as file:
+        with path.open("w", encoding="ascii", newline="\n") as file:
             file.writelines(text)
     else:
         replace(path, text, _is_trace)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -38,7 +37,8 @@ _NOTES = {
     "out_of_memory": bool,
     "full_disk": bool,
     "stopped": str,
-    "status": range(1 - signal.NSIG, 256),
+    # From the last of Linux's signals to the last of Windows' statuses.
+    "status": range(-64, 2**32),
 }
 _FIELDS = {
     "frame": (_INDEX, str, range(-1, 2**31), str, str, bool),

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._sizes import format_size
 from ._analysis import Analysis, Holding, Moment
-from ._files import PAGE
+from ._files import KILLED, PAGE
 from ._format import ROLES, Kind, Site
 from ._plans import changed_programs
 from ._refusal import Refusal, last_refusal
@@ -48,12 +48,17 @@ def ending_text(analysis: Analysis) -> str:
 
 def _how_it_ended(notes: Mapping[str, Any]) -> str:
     status = notes.get("status", 0)
-    if status == -signal.SIGKILL:
+    if status == KILLED:
         return "The run was killed. The system does that too, when it runs out of RAM."
     if notes.get("error"):
         return f"The run ended with {printable(notes['error'])}."
     if status < 0:
-        return f"The run was ended by signal {-status}: {signal.strsignal(-status)}."
+        # The recording may be of a system with other signals.
+        name = signal.strsignal(-status) if -status < signal.NSIG else None
+        return f"The run was ended by signal {-status}{f': {name}' if name else ''}."
+    if status >= 2**31:
+        # Windows' statuses for crashes are known in this form.
+        return f"The run ended with status 0x{status:X}."
     if status:
         return f"The run ended with status {status}."
     is_finished = "status" in notes or "error" in notes

@@ -1,22 +1,18 @@
-"""Tells a run whether others are recording in the folder that it names."""
+"""Each run shares a lock while it lasts, so only the first or the last can have it alone."""
 
 import fcntl
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# A file, since NFS shares a folder's lock with no other machine.
-_LOCK = ".shoehorn-lock"
+assert sys.platform != "win32"
 
 
 @contextmanager
-def joining(run: Path, admit: Callable[[], None]) -> Iterator[bool]:
-    """Gives whether this run is the first there. If so, `admit` may raise before others go on.
-
-    Each run shares the lock while it lasts, so one that can have it alone is the first or the last.
-    """
-    path, process = run / _LOCK, os.getpid()
+def sharing(path: Path, admit: Callable[[], None]) -> Iterator[bool]:
+    process = os.getpid()
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:

@@ -1,4 +1,4 @@
-"""Runs a command so that whoever started us can't tell it from us, but outlives it."""
+"""Linux and macOS. Signals are passed on, unless they have reached the command too."""
 
 import ctypes
 import os
@@ -6,8 +6,11 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
+
+assert sys.platform != "win32"
 
 _PASSED_ON = {
     signal.Signals[f"SIG{name}"]
@@ -30,30 +33,39 @@ _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_REACH_ALL = 0.05
 
 # A terminal or a scheduler signals the whole group, and the command must not get that twice. The
-# witness is in the group too, and says whether a signal has reached it.
+# witness is in the group too, and says whether a signal has reached it. A zero dismisses it. If its
+# input ends before that, we were killed, and it kills the process that its argument names.
 _WITNESS = f"""
-import os, signal
-while asked := os.read(0, 1):
-    os.write(1, bytes([bool(signal.sigtimedwait(asked, {_SECONDS_TO_REACH_ALL}))]))
+import os, signal, sys, time
+while (asked := os.read(0, 1)) and asked[0]:
+    if asked[0] not in signal.sigpending():
+        time.sleep({_SECONDS_TO_REACH_ALL})
+    if has_come := asked[0] in signal.sigpending():
+        signal.sigwait(asked)
+    os.write(1, bytes([has_come]))
+if not asked and sys.argv[1:]:
+    os.kill(int(sys.argv[1]), signal.SIGKILL)
 """
+# With this, Linux itself kills the command when we die.
+_prctl = getattr(ctypes.CDLL(None), "prctl", None)
 
 
 def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns its exit status, or minus the signal that ended it."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
-    # If that is ignored, a child leaves no status.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # If that is ignored, a child leaves no status. And macOS drops it unless it has a handler.
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    prctl = ctypes.CDLL(None).prctl
 
     def prepare() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if _prctl:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     pipe = subprocess.PIPE
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
-        asking = [sys.executable, "-I", "-S", "-c", _WITNESS]
+        asking = [sys.executable, "-I", "-S", "-c", _WITNESS, *([] if _prctl else [str(child.pid)])]
         with subprocess.Popen(asking, 0, stdin=pipe, stdout=pipe) as witness:
             assert witness.stdin
             assert witness.stdout
@@ -64,12 +76,22 @@ def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
                     witness.stdin.write(bytes([number]))
                 if witness.stdout.read(1) != b"\1":
                     child.send_signal(number)
+            witness.communicate(b"\0")
         # What was sent to the group, and has ended the child, mustn't end us before the report.
-        while signal.sigtimedwait(awaited, _SECONDS_TO_REACH_ALL):
-            pass
+        _discard(awaited)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return child.returncode
+
+
+def _discard(blocked: set[signal.Signals]) -> None:
+    """Takes these signals until no more come. macOS has no `sigtimedwait`."""
+    while True:
+        for number in signal.sigpending() & blocked:
+            signal.sigwait([number])
+        time.sleep(_SECONDS_TO_REACH_ALL)
+        if not signal.sigpending() & blocked:
+            return
 
 
 def exit_as(status: int) -> NoReturn:
