@@ -36,7 +36,8 @@ class Replayer:
         self._folder = tempfile.TemporaryDirectory()
         self._program = Path(self._folder.name) / "replay"
         flags = subprocess.check_output([sys.executable, "-m", "shoehorn.profiler.pool"], text=True)
-        build = ["c++", "-std=c++17", "-O2", _HERE / "replay.cc", *shlex.split(flags), "-ldl"]
+        sources = _HERE / "replay.cc", _HERE.parent / "profiler" / "pool" / "native" / "os.cc"
+        build = ["c++", "-std=c++17", "-O2", *sources, *shlex.split(flags), "-ldl"]
         subprocess.run([*map(str, build), "-o", self._program], check=True)
 
     def __call__(

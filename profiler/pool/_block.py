@@ -8,18 +8,28 @@ import numpy as np
 
 from .._sizes import format_size
 from ._arena import Allocation, Arena
-from ._library import Place, check, native
+from ._library import IS_BUILT, Place, check, keeping_the_gil, native
 
 Kind = Literal["device", "pinned", "host", "file"]
 Stream = Any
 """A stream of CuPy's or PyTorch's, a handle as an integer, or `None` for the default one."""
 
-if TYPE_CHECKING:
+_LEGACY_STREAM = 1
+_PYTHON_FUNCTIONS = "PyType_FromSpec", "PyObject_CallMethod", "PyObject_GetBuffer", "Py_DecRef"
+
+
+def _buffer_type() -> type:
+    """A base class that turns `__buffer__` into the buffer protocol, also on Python 3.11."""
+    functions = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS))()
+    for number, name in enumerate(_PYTHON_FUNCTIONS):
+        functions[number] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p)
+    return keeping_the_gil("buffer_type", ctypes.py_object, ctypes.c_void_p)(functions)
+
+
+if TYPE_CHECKING or not IS_BUILT:
     _Buffer = object
 else:
-    _Buffer = ctypes.PYFUNCTYPE(ctypes.py_object)(("shoehorn_buffer_type", native))()
-
-_LEGACY_STREAM = 1
+    _Buffer = _buffer_type()
 
 
 def _handle(stream: Stream) -> int:

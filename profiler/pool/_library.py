@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import sys
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -13,7 +14,6 @@ from ctypes import (
     c_uint32,
     c_void_p,
 )
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -89,11 +89,24 @@ _EXCEPTIONS = {
 }
 
 
-def _find() -> Path:
-    spec = find_spec(f"{__package__}._libpool")
-    if not spec or not spec.origin:
-        raise ImportError("Shoehorn's native library isn't built. Install the package with pip.")
-    return Path(spec.origin)
+class NoNativeLibraryError(RuntimeError):
+    """For whatever needs the library, where Shoehorn was installed without a compiler."""
+
+    def __init__(self, needed_for: str = "The pool") -> None:
+        super().__init__(
+            f"{needed_for} needs Shoehorn's native library, and this installation has none: pip "
+            "found no C++ compiler.\n"
+            "Install one of Shoehorn's wheels, or install a compiler and then Shoehorn again, with "
+            "pip's --force-reinstall, --no-deps and --no-cache-dir."
+        )
+
+
+class _Missing:
+    def __getattr__(self, name: str) -> Any:
+        def refuse(*_: object) -> None:
+            raise NoNativeLibraryError
+
+        return refuse
 
 
 def _load() -> ctypes.CDLL:
@@ -104,14 +117,25 @@ def _load() -> ctypes.CDLL:
     return library
 
 
-PATH = _find()
-native = _load()
+def keeping_the_gil(name: str, result: Any, *arguments: Any) -> Any:
+    if not IS_BUILT:
+        return getattr(native, name)
+    return ctypes.PYFUNCTYPE(result, *arguments)((f"shoehorn_{name}", native))
 
-# These keep the GIL. They run around every call into XLA, and a thread that gave it up might
-# wait milliseconds to get it back.
-enter = ctypes.PYFUNCTYPE(c_uint32, c_uint32)(("shoehorn_enter", native))
-leave = ctypes.PYFUNCTYPE(c_bool, c_uint32, c_uint32)(("shoehorn_leave", native))
-details = ctypes.PYFUNCTYPE(None, c_void_p, POINTER(Stats))(("shoehorn_details", native))
+
+_NAMES = {"win32": "shoehorn.dll", "darwin": "libshoehorn.dylib"}
+PATH = Path(__file__).with_name(_NAMES.get(sys.platform, "libshoehorn.so"))
+IS_BUILT = PATH.exists()
+native: Any = _load() if IS_BUILT else _Missing()
+"""Without the library, each call raises `NoNativeLibraryError`."""
+HAS_HOOK = IS_BUILT and sys.platform in ("linux", "win32")
+"""Whether the pool can replace XLA's allocator here."""
+
+# These run around every call into XLA, and a thread that gave up the GIL might wait milliseconds
+# to get it back.
+enter = keeping_the_gil("enter", c_uint32, c_uint32)
+leave = keeping_the_gil("leave", c_bool, c_uint32, c_uint32)
+details = keeping_the_gil("details", None, c_void_p, POINTER(Stats))
 
 
 def failure() -> Exception:

@@ -2,7 +2,11 @@
 //
 // A stream does its work as late as CUDA allows: only when something waits for it. So a missing
 // wait gives wrong bytes, and a page that is unmapped too soon gives a crash.
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <cstdlib>
@@ -58,6 +62,22 @@ size_t Unused() { return kDeviceBytes - kPage * state.on_device.size(); }
 
 void* At(size_t address) { return reinterpret_cast<void*>(address); }
 
+#ifdef _WIN32
+size_t Reserve(size_t size) { return size_t(VirtualAlloc(0, size, MEM_RESERVE, PAGE_NOACCESS)); }
+void Commit(size_t start, size_t size) { VirtualAlloc(At(start), size, MEM_COMMIT, PAGE_READWRITE); }
+void Decommit(size_t start, size_t size) { VirtualFree(At(start), size, MEM_DECOMMIT); }
+#else
+size_t Reserve(size_t size) {
+  void* mapping = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return mapping == MAP_FAILED ? 0 : size_t(mapping);
+}
+void Commit(size_t start, size_t size) { mprotect(At(start), size, PROT_READ | PROT_WRITE); }
+void Decommit(size_t start, size_t size) {
+  madvise(At(start), size, MADV_DONTNEED);
+  mprotect(At(start), size, PROT_NONE);
+}
+#endif
+
 bool SpansRegistrations(size_t address, size_t size) {
   auto next = state.registered.upper_bound(address);
   return next != state.registered.end() && *next < address + size;
@@ -87,10 +107,10 @@ CALL(cuMemGetInfo_v2, (size_t* free, size_t*), *free = Unused() / (kIsIntegrated
 
 CALL(cuMemGetAllocationGranularity, (size_t* page, const void*, int), *page = kPage)
 CALL(cuMemAddressReserve, (size_t* start, size_t size, size_t, size_t, size_t),
-     void* mapping = mmap(nullptr, size + kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-     if (mapping == MAP_FAILED) return kOutOfMemory;
-     *start = (size_t(mapping) + kPage - 1) / kPage * kPage)
-CALL(cuMemAddressFree, (size_t start, size_t size), munmap(At(start), size))
+     size_t mapping = Reserve(size + kPage);
+     if (!mapping) return kOutOfMemory;
+     *start = (mapping + kPage - 1) / kPage * kPage)
+CALL(cuMemAddressFree, (size_t, size_t), )
 CALL(cuMemCreate, (size_t* is_on_device, size_t size, const int* properties, size_t),
      *is_on_device = properties[2] == 1;
      if (!*is_on_device && getenv("FAKE_CUDA_PINS_BY_REGISTERING")) return kUnsupported;
@@ -98,10 +118,8 @@ CALL(cuMemCreate, (size_t* is_on_device, size_t size, const int* properties, siz
 CALL(cuMemRelease, (size_t), )
 CALL(cuMemMap, (size_t start, size_t, size_t, size_t is_on_device, size_t),
      if (is_on_device && !state.on_device.insert(start).second) abort())
-CALL(cuMemSetAccess, (size_t start, size_t size, const void*, size_t),
-     mprotect(At(start), size, PROT_READ | PROT_WRITE))
-CALL(cuMemUnmap, (size_t start, size_t size), state.on_device.erase(start);
-     madvise(At(start), size, MADV_DONTNEED); mprotect(At(start), size, PROT_NONE))
+CALL(cuMemSetAccess, (size_t start, size_t size, const void*, size_t), Commit(start, size))
+CALL(cuMemUnmap, (size_t start, size_t size), state.on_device.erase(start); Decommit(start, size))
 CALL(cuMemHostRegister_v2, (size_t start, size_t, unsigned), state.registered.insert(start))
 CALL(cuMemHostUnregister, (size_t start), state.registered.erase(start))
 

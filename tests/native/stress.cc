@@ -1,6 +1,8 @@
-// Seeded random work on the native code, for the sanitizers: `make sanitize`.
+// Seeded random work on the native code, for `make sanitize` and `make portability`.
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <cerrno>
 #include <cstdio>
@@ -22,6 +24,8 @@ using namespace shoehorn;
 using Random = std::mt19937_64;
 
 namespace {
+
+const std::string kTemporary = std::filesystem::temp_directory_path().string();
 
 bool Same(std::optional<Range> a, std::optional<Range> b) {
   return a && b ? a->start == b->start && a->size == b->size : !a && !b;
@@ -131,8 +135,8 @@ void Churn(const std::vector<Tier*>& tiers, int seed) {
 }
 
 std::string NewFolder() {
-  std::string name = P_tmpdir "/shoehorn-XXXXXX";
-  CHECK(mkdtemp(name.data()));
+  std::string name = kTemporary + "/shoehorn-" + std::to_string(std::random_device()());
+  CHECK(std::filesystem::create_directory(name));
   return name;
 }
 
@@ -142,13 +146,35 @@ void RecordOverAndOver() {
     std::string folder = NewFolder();
     Tape* tape = journal::Open(folder, 16);
     uint32_t call = journal::Enter(site);
-    Tier* file = shoehorn_open_file(P_tmpdir);
+    Tier* file = shoehorn_open_file(kTemporary.c_str());
     journal::NoteArgument(file->number(), file->Allocate(1), site, 0, true);
     journal::Sample();
     shoehorn_close(file);
     journal::Leave(call, site + 1);
     CHECK(tape && !journal::Close(tape) && std::filesystem::remove_all(folder) > 1);
   }
+}
+
+// Past 4 GiB too, where an offset of 32 bits would wrap.
+void FilesKeepBytesAndGiveRoomBack() {
+  std::string folder = NewFolder();
+  os::File file = os::CreateTemporary(folder);
+  CHECK(file != os::kNoFile && os::FreeDiskBytes(file) > 0);
+  Range places[] = {{4096, 8}, {(size_t{1} << 32) + 4096, 8}};
+  for (Range place : places) {
+    CHECK(!os::TakeRoom(file, place) && os::Transfer(file, true, &place.start, place) == 8);
+  }
+  for (Range place : places) {
+    size_t read = 0;
+    CHECK(os::Transfer(file, false, &read, place) == 8 && read == place.start);
+  }
+  size_t last = 0;
+  os::GiveRoomBack(file, {places[1].start, 4096});
+  os::Transfer(file, false, &last, places[1]);
+  CHECK(!last);
+  os::Close(file);
+  CHECK(std::filesystem::remove(folder));
+  CHECK(os::CreateTemporary(folder) == os::kNoFile && errno == ENOENT);
 }
 
 void DamagedSnappyStaysInBounds(int seed) {
@@ -158,16 +184,8 @@ void DamagedSnappyStaysInBounds(int seed) {
   shoehorn_unsnappy(in.data(), in.size(), out.data(), out.size());
 }
 
-void ThreadsShareAllTiersAcrossForks() {
-  Tier *host = shoehorn_open_host(), *file = shoehorn_open_file(P_tmpdir);
-  std::vector<Tier*> tiers{host, file, shoehorn_open_device(1), shoehorn_open_pinned(0),
-                           shoehorn_open_device(0)};
-  for (Tier* tier : tiers) CHECK(tier && !shoehorn_set_limit(tier, 6 << 20));
-  std::string folder = NewFolder();
-  Tape* whole = journal::Open(folder, 64);
-  CHECK(whole);
-  std::vector<std::thread> threads;
-  for (int seed = 0; seed < 6; ++seed) threads.emplace_back(Churn, tiers, seed);
+void ForkOverAndOver([[maybe_unused]] Tier* host, [[maybe_unused]] Tier* file) {
+#ifndef _WIN32
   for (int forks = 0, status; forks < 20; ++forks) {
     if (!fork()) {
       alarm(20);
@@ -176,6 +194,20 @@ void ThreadsShareAllTiersAcrossForks() {
     }
     CHECK(wait(&status) > 0 && status == 0);
   }
+#endif
+}
+
+void ThreadsShareAllTiersAcrossForks() {
+  Tier *host = shoehorn_open_host(), *file = shoehorn_open_file(kTemporary.c_str());
+  std::vector<Tier*> tiers{host, file, shoehorn_open_device(1), shoehorn_open_pinned(0),
+                           shoehorn_open_device(0)};
+  for (Tier* tier : tiers) CHECK(tier && !shoehorn_set_limit(tier, 6 << 20));
+  std::string folder = NewFolder();
+  Tape* whole = journal::Open(folder, 64);
+  CHECK(whole);
+  std::vector<std::thread> threads;
+  for (int seed = 0; seed < 6; ++seed) threads.emplace_back(Churn, tiers, seed);
+  ForkOverAndOver(host, file);
   RecordOverAndOver();
   for (std::thread& thread : threads) thread.join();
   CHECK(!journal::Close(whole));
@@ -189,16 +221,11 @@ void ThreadsShareAllTiersAcrossForks() {
 
 }  // namespace
 
-// The tiers reserve addresses by the size of RAM, and ThreadSanitizer leaves a program few.
-extern "C" long __real_sysconf(int name);
-extern "C" long __wrap_sysconf(int name) {
-  return name == _SC_PHYS_PAGES ? 1 << 18 : __real_sysconf(name);
-}
-
 int main() {
   for (int seed = 0; seed < 3; ++seed) IndexAgreesWithFlags(seed);
   for (int seed = 0; seed < 5000; ++seed) DamagedSnappyStaysInBounds(seed);
   ManyBlocksAreAllFoundAgain();
+  FilesKeepBytesAndGiveRoomBack();
   ThreadsShareAllTiersAcrossForks();
   puts("The native checks passed.");
 }

@@ -36,7 +36,7 @@ typedef struct shoehorn_tier shoehorn_tier;
 shoehorn_tier* shoehorn_open_device(int gpu);
 shoehorn_tier* shoehorn_open_pinned(int gpu);
 shoehorn_tier* shoehorn_open_host(void);
-/* A new file in that folder. It has no name, so it goes with the process. */
+/* A new file in that folder, which goes with the process. On Windows the name is in UTF-8. */
 shoehorn_tier* shoehorn_open_file(const char* folder);
 /* Deletes a file, with its blocks. Other tiers stay open. */
 void shoehorn_close(shoehorn_tier* tier);

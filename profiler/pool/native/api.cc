@@ -1,6 +1,4 @@
 // `shoehorn.h`, but for its copies.
-#include <unistd.h>
-
 #include <cerrno>
 #include <cstring>
 
@@ -53,7 +51,7 @@ Tier* shoehorn_open_host() {
   // Never destroyed: libraries free blocks after the static destructors have run.
   static std::atomic<Tier*> host;
   if (host) return host;
-  auto backing = std::make_unique<HostBacking>(getpagesize());
+  auto backing = std::make_unique<HostBacking>(os::PageBytes());
   if (!backing->addresses.size) {
     Fail(ENOMEM, "The pool can't reserve its addresses. " + AddressAdvice());
     return host;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "range_index.h"
+#include "os.h"
 
 namespace shoehorn {
 
@@ -52,21 +52,16 @@ inline size_t AddressesFor(size_t available, size_t page) {
   return RoundUp(std::clamp(size_t{1} << 41, 4 * available, 16 * available), page);
 }
 
-size_t HostBytes();
-// What the host could give without swapping, which includes its page cache, or 0 if it can't tell.
-size_t UnusedHostBytes();
 // Pinned pages can't be swapped out, so with more of them the kernel would kill a process.
 size_t PinnableBytes();
 // The last words of an error about addresses that couldn't be reserved.
 std::string AddressAdvice();
-// Takes room on the disk without raising a signal. Returns 0 or an errno value.
-int ReserveInFile(int descriptor, Range bytes);
 
 // Pageable host memory.
 //
-// Writable addresses count against `ulimit -d` and strict overcommit even while they hold nothing.
-// So only the chunks around committed pages are writable. Page by page, that would take a system
-// call for each, and split the range into more mappings than `vm.max_map_count` allows.
+// Writable addresses count against `ulimit -d`, strict overcommit and Windows's commit limit even
+// while they hold nothing. So only the chunks around committed pages are writable. Page by page,
+// that would take a system call for each, and more mappings than `vm.max_map_count` allows.
 class HostBacking : public Backing {
  public:
   // Leaves `addresses` empty if they can't be reserved.
@@ -76,7 +71,7 @@ class HostBacking : public Backing {
   void Decommit(Range pages) override;
   size_t Spare() const override;
   const char* Ulimit() const override;
-  size_t InUse() const override;
+  size_t InUse() const override { return os::ResidentBytes(); }
   bool Inherit() override { return true; }
 
  private:
@@ -88,7 +83,7 @@ class HostBacking : public Backing {
   RangeIndex committed_;
 };
 
-// A file without a name. Addresses are offsets into it, for pread and pwrite: a mapping would count
+// A temporary file. Addresses are offsets into it, to read and write at: a mapping would count
 // as resident memory, and would turn a full disk into a signal.
 class FileBacking : public Backing {
  public:
@@ -96,17 +91,17 @@ class FileBacking : public Backing {
   explicit FileBacking(const std::string& folder);
   ~FileBacking() override;
   bool Commit(Range pages) override;
-  void Decommit(Range pages) override;
+  void Decommit(Range pages) override { os::GiveRoomBack(file_, pages); }
   size_t Spare() const override;
   const char* Ulimit() const override;
   bool Inherit() override;
 
   // Returns 0 or an errno value.
   int Move(bool to_file, size_t host_address, size_t offset, size_t size) const;
-  bool IsInRam() const;
+  bool IsInRam() const { return os::IsInRam(file_); }
 
  private:
-  int descriptor_;
+  os::File file_;
 };
 
 }  // namespace shoehorn

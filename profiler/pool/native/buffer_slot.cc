@@ -1,7 +1,7 @@
 // Python 3.11 doesn't call `__buffer__`, so the buffer protocol takes a native base class.
 //
-// This alone calls Python, through its stable ABI, and only on a thread that holds the GIL. The
-// symbols are weak so that programs without Python can link the library.
+// This alone calls Python, through its stable ABI, and only on a thread that holds the GIL. Python
+// hands its functions over, so that the library is tied to no version, and links without any.
 #include "export.h"
 
 struct Slot {
@@ -15,28 +15,33 @@ struct TypeSpec {
   Slot* slots;
 };
 
-EXPORT __attribute__((weak)) void* PyType_FromSpec(TypeSpec*);
-EXPORT __attribute__((weak)) void* PyObject_CallMethod(void*, const char*, const char*, ...);
-EXPORT __attribute__((weak)) int PyObject_GetBuffer(void*, void*, int);
-EXPORT __attribute__((weak)) void Py_DecRef(void*);
+// As `_PYTHON_FUNCTIONS` in `_block.py`.
+struct Python {
+  void* (*type_from_spec)(TypeSpec*);
+  void* (*call_method)(void*, const char*, const char*, ...);
+  int (*get_buffer)(void*, void*, int);
+  void (*release)(void*);
+};
+static Python python;
 
 static int GetBuffer(void* self, void* buffer, int flags) {
-  void* view = PyObject_CallMethod(self, "__buffer__", "i", flags);
+  void* view = python.call_method(self, "__buffer__", "i", flags);
   if (!view) return -1;
-  int result = PyObject_GetBuffer(view, buffer, flags);
-  Py_DecRef(view);
+  int result = python.get_buffer(view, buffer, flags);
+  python.release(view);
   return result;
 }
 
 // Unless a type has this, NumPy keeps the object in place of its view, and so not its bytes.
 static void ReleaseBuffer(void*, void*) {}
 
-EXPORT void* shoehorn_buffer_type() {
+EXPORT void* shoehorn_buffer_type(const Python* functions) {
+  python = *functions;
   constexpr int kGetBuffer = 1, kReleaseBuffer = 2;
   constexpr unsigned kBaseType = 1 << 10;
   static Slot slots[] = {{kGetBuffer, reinterpret_cast<void*>(GetBuffer)},
                          {kReleaseBuffer, reinterpret_cast<void*>(ReleaseBuffer)},
                          {}};
   static TypeSpec spec{"shoehorn.Buffer", 0, 0, kBaseType, slots};
-  return PyType_FromSpec(&spec);
+  return python.type_from_spec(&spec);
 }

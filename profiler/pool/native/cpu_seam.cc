@@ -1,23 +1,13 @@
 #include "cpu_seam.h"
 
-#include <execinfo.h>
-
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <cerrno>
-#include <cstdlib>
 #include <utility>
 
-#include "rebind.h"
 #include "xla_requests.h"
 
 namespace shoehorn::cpu_seam {
 namespace {
-
-// The kernel libraries inside jaxlib call posix_memalign too, and crash when they are refused.
-// They share XLA's wrapper around it, so it takes two return addresses to tell them apart.
-using CallSite = std::array<void*, 2>;
 
 class Scratch {
  public:
@@ -46,27 +36,22 @@ Scratch& scratch = *new Scratch;
 Arena* arena;
 std::atomic<size_t> awaited_size;
 std::atomic<bool> learnt;
-CallSite buffer_site;
+os::CallSite buffer_site;
+os::AlignedAllocator original;
 
-__attribute__((noinline)) int Allocate(void** out, size_t alignment, size_t size) {
-  // Sanitizers and tail calls change how many frames lie below the caller's.
-  void* frames[5] = {};
-  int depth = backtrace(frames, 4);
-  void** caller = std::find(frames, frames + depth - 1, __builtin_return_address(0));
-  CallSite site{caller[0], caller[1]};
-
+// The kernel libraries inside jaxlib ask for aligned memory too, and crash when they are refused.
+void* Allocate(size_t size, size_t alignment, os::CallSite site) {
   size_t proof = size;
   if (size && awaited_size.compare_exchange_strong(proof, 0)) {
     buffer_site = site;
     learnt = true;
   }
   if (learnt && site == buffer_site && alignment <= kAlignment) {
-    *out = reinterpret_cast<void*>(AllocateForXla(*arena, size, nullptr));
-    return *out ? 0 : ENOMEM;
+    return reinterpret_cast<void*>(AllocateForXla(*arena, size, nullptr));
   }
-  int error = posix_memalign(out, alignment, size);
-  if (!error && learnt) scratch.Add(*out, size);
-  return error;
+  void* pointer = original.allocate(size, alignment, site);
+  if (pointer && learnt) scratch.Add(pointer, size);
+  return pointer;
 }
 
 void Free(void* pointer) {
@@ -74,7 +59,7 @@ void Free(void* pointer) {
     arena->Free(size_t(pointer));
   } else {
     scratch.Forget(pointer);
-    free(pointer);
+    original.free(pointer);
   }
 }
 
@@ -83,8 +68,7 @@ void Free(void* pointer) {
 bool Install(const char* jaxlib, Arena* pool, size_t proof_size) {
   arena = pool;
   awaited_size = proof_size;
-  return Rebind(jaxlib, "free", reinterpret_cast<void*>(Free)) &&
-         Rebind(jaxlib, "posix_memalign", reinterpret_cast<void*>(Allocate));
+  return os::ReplaceAllocator(jaxlib, {Allocate, Free}, &original);
 }
 
 size_t ScratchPeak() { return scratch.peak(); }

@@ -5,7 +5,7 @@
 
 namespace shoehorn::cpu_seam {
 
-// Takes over `posix_memalign` and `free` in jaxlib. Nothing is pooled until a request for
+// Takes over aligned allocation and its frees in jaxlib. Nothing is pooled until a request for
 // exactly `proof_size` bytes shows which call site makes XLA's buffers.
 bool Install(const char* jaxlib, Arena* arena, size_t proof_size);
 

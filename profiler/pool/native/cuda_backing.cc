@@ -84,7 +84,8 @@ class MappedBacking : public CudaBacking {
 
   // For plans and reports. Where the GPU shares the host's memory, the kernel has the true figure.
   size_t Unused() const {
-    return std::min(available, std::max(ReportedFree(), is_integrated_ ? UnusedHostBytes() : 0));
+    size_t on_host = is_integrated_ ? os::UnusedHostBytes() : 0;
+    return std::min(available, std::max(ReportedFree(), on_host));
   }
 
   bool CanCreate(size_t bytes) {
@@ -156,7 +157,7 @@ std::unique_ptr<CudaBacking> MappedOnHost(Handle context, int ordinal) {
   int node = 0;
   driver().DeviceGetAttribute(&node, kNearestNumaNode, ordinal);
   Location location{kOnNumaNode, std::max(node, 0)};
-  auto backing = std::make_unique<MappedBacking>(context, location, HostBytes());
+  auto backing = std::make_unique<MappedBacking>(context, location, os::HostBytes());
   backing->Admit(ordinal);
   if (!backing->Reserve()) return nullptr;
   Range trial{backing->addresses.start, backing->page};

@@ -1,7 +1,5 @@
 #include "cuda_device.h"
 
-#include <unistd.h>
-
 #include <cerrno>
 
 namespace shoehorn::cuda {
@@ -43,8 +41,8 @@ Device* Device::Owner(size_t address) {
 
 Device* Device::Open(int ordinal) {
   if (Device* device = Find(ordinal)) return device;
-  static const pid_t first_user = getpid();
-  if (getpid() != first_user) {
+  static const uint64_t first_user = os::ProcessId();
+  if (os::ProcessId() != first_user) {
     return Refuse(EPERM, "CUDA can't be used after a fork. Start this process by spawning it.");
   }
   static std::mutex opening;

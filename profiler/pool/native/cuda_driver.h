@@ -1,10 +1,10 @@
 // The calls of the CUDA driver that we use, found at run time so that building needs no toolkit.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <cstddef>
 #include <string>
+
+#include "os.h"
 
 namespace shoehorn::cuda {
 
@@ -37,15 +37,15 @@ template <class... Arguments>
 class Call {
  public:
   explicit Call(const char* name) {
-    static void* library = dlopen("libcuda.so.1", RTLD_LAZY);
-    function_ = library ? reinterpret_cast<decltype(function_)>(dlsym(library, name)) : nullptr;
+    static void* library = os::LoadCudaDriver();
+    if (library) function_ = reinterpret_cast<decltype(function_)>(os::FindSymbol(library, name));
   }
   Result operator()(Arguments... arguments) const {
     return function_ ? function_(arguments...) : kNotFound;
   }
 
  private:
-  Result (*function_)(Arguments...);
+  Result (*function_)(Arguments...) = nullptr;
 };
 
 struct Driver {
@@ -96,7 +96,9 @@ inline const Driver& driver() {
 
 inline std::string Describe(Result result) {
   const char* text = nullptr;
-  if (driver().GetErrorString(result, &text) == kNotFound) return "libcuda.so.1 wasn't found";
+  if (driver().GetErrorString(result, &text) == kNotFound) {
+    return std::string(os::kCudaDriver) + " wasn't found";
+  }
   return std::string(text ? text : "unknown error") + " (" + std::to_string(result) + ")";
 }
 

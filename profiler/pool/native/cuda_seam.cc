@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "cuda_device.h"
-#include "rebind.h"
 #include "xla_requests.h"
 
 namespace shoehorn::cuda_seam {
@@ -69,14 +68,14 @@ void* LookUp(void* library, const char* name) {
   if (strcmp(name, "cuMemAllocFromPoolAsync") == 0) return reinterpret_cast<void*>(Allocate);
   if (strcmp(name, "cuMemFreeAsync") == 0) return reinterpret_cast<void*>(Free);
   if (strcmp(name, "cuStreamDestroy_v2") == 0) return reinterpret_cast<void*>(DestroyStream);
-  return dlsym(library, name);
+  return os::FindSymbol(library, name);
 }
 
 }  // namespace
 
 bool Install(const char* plugin) {
-  Rebind(plugin, "fwrite", reinterpret_cast<void*>(Write));
-  return Rebind(plugin, "dlsym", reinterpret_cast<void*>(LookUp));
+  os::Rebind(plugin, "fwrite", reinterpret_cast<void*>(Write));
+  return os::Rebind(plugin, "dlsym", reinterpret_cast<void*>(LookUp));
 }
 
 }  // namespace shoehorn::cuda_seam

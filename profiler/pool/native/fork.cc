@@ -1,14 +1,14 @@
 #include "fork.h"
 
-#include <pthread.h>
-
 #include <set>
+
+#include "os.h"
 
 namespace shoehorn {
 namespace {
 
 std::mutex listing;
-pthread_once_t once = PTHREAD_ONCE_INIT;
+std::once_flag once;
 // Never destroyed: a process may fork after the static destructors have run.
 std::set<ForkSafeMutex*>* mutexes;
 
@@ -25,9 +25,9 @@ void UnlockAll() {
 }  // namespace
 
 ForkSafeMutex::ForkSafeMutex(std::function<void()> in_child) : in_child_(std::move(in_child)) {
-  pthread_once(&once, [] {
+  std::call_once(once, [] {
     mutexes = new std::set<ForkSafeMutex*>;
-    pthread_atfork(LockAll, UnlockAll, [] {
+    os::AtFork(LockAll, UnlockAll, [] {
       for (ForkSafeMutex* mutex : *mutexes) mutex->in_child_();
       UnlockAll();
     });

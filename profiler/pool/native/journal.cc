@@ -1,9 +1,5 @@
 #include "journal.h"
 
-#include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <cerrno>
 #include <chrono>
@@ -121,12 +117,14 @@ void NoteFree(Event event, TierState& tier) {
 void Add(Arena& arena) {
   // Registered after the arenas' own handlers, so that it locks before them. A child records
   // nothing of its parent's, and leaves the parent's files alone.
-  [[maybe_unused]] static int once =
-      pthread_atfork([] { listing.lock(); }, [] { listing.unlock(); },
-                     [] {
-                       new (state) State;
-                       listing.unlock();
-                     });
+  static std::once_flag once;
+  std::call_once(once, [] {
+    os::AtFork([] { listing.lock(); }, [] { listing.unlock(); },
+               [] {
+                 new (state) State;
+                 listing.unlock();
+               });
+  });
   static uint32_t count = 0;
   std::lock_guard lock(listing);
   arenas.insert(&arena);
@@ -189,7 +187,7 @@ bool Leave(uint32_t number, uint32_t site) {
   uint64_t count = ++state->calls_at[site];
   // A call that took nothing and made no other call is of no interest.
   if (call->blocks_before != state->block_count || number != state->call_count) {
-    thread_local uint64_t thread = syscall(SYS_gettid);
+    thread_local uint64_t thread = os::ThreadId();
     Write({Clock(), count, call->start, thread, site, number, 0, Kind::kCall});
   }
   if (site != call->site) {

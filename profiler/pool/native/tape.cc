@@ -1,15 +1,9 @@
 #include "tape.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <utility>
-
-#include "backing.h"
 
 namespace shoehorn {
 
@@ -30,12 +24,12 @@ void Tape::StartSegment(uint64_t time, const std::vector<Event>& live) {
   size_t capacity = std::max(segment_events_, 4 * (live.size() + 1));
   size_t bytes = capacity * sizeof(Event);
 
-  descriptor_ = open(PathOf(segment).c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  file_ = os::CreateNew(PathOf(segment));
   // A write to a mapping that has no room on the disk would raise a signal.
-  error_ = descriptor_ < 0 ? errno : ReserveInFile(descriptor_, {0, bytes});
+  error_ = file_ == os::kNoFile ? errno : os::TakeRoom(file_, {0, bytes});
   if (error_) return;
-  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
-  if (mapping == MAP_FAILED) {
+  void* mapping = os::Map(file_, bytes);
+  if (!mapping) {
     error_ = errno;
     return;
   }
@@ -62,11 +56,11 @@ void Tape::NoteLive(uint32_t memory, size_t bytes) {
 }
 
 void Tape::EndSegment() {
-  if (events_) munmap(std::exchange(events_, nullptr), capacity_ * sizeof(Event));
-  if (descriptor_ >= 0) {
+  if (events_) os::Unmap(std::exchange(events_, nullptr), capacity_ * sizeof(Event));
+  if (file_ != os::kNoFile) {
     // If this fails, the rest stays unwritten, as it does after a kill.
-    [[maybe_unused]] int failed = ftruncate(descriptor_, used_ * sizeof(Event));
-    close(std::exchange(descriptor_, -1));
+    os::Truncate(file_, used_ * sizeof(Event));
+    os::Close(std::exchange(file_, os::kNoFile));
   }
   used_ = capacity_ = 0;
 }
@@ -83,7 +77,7 @@ void Tape::DeleteOne() {
       chosen = kept[index];
     }
   }
-  unlink(PathOf(chosen).c_str());
+  os::Delete(PathOf(chosen));
   segments_.erase(chosen);
 }
 

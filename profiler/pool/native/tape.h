@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "event.h"
+#include "os.h"
 
 namespace shoehorn {
 
@@ -43,7 +44,8 @@ class Tape {
   std::map<uint32_t, Peak> peaks_;
   Event* events_ = nullptr;
   size_t used_ = 0, capacity_ = 0;
-  int descriptor_ = -1, error_ = 0;
+  os::File file_ = os::kNoFile;
+  int error_ = 0;
 };
 
 }  // namespace shoehorn

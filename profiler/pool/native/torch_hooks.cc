@@ -1,18 +1,30 @@
 // The functions that PyTorch's pluggable allocator calls.
-#include <stdexcept>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
 
 #include "cuda_device.h"
 #include "export.h"
 
 using shoehorn::cuda::Device;
 
-// PyTorch wouldn't notice a null pointer. It turns this exception into a RuntimeError, and the
-// libraries that retry with a smaller batch know that by its first words.
-EXPORT void* shoehorn_torch_allocate(size_t size, int gpu, void* stream) {
+// Apart from the function that throws, since the unwinder must find nothing of ours to destroy.
+__attribute__((noinline)) static size_t Allocate(size_t size, int gpu, void* stream) {
   shoehorn_tier* tier = shoehorn_open_device(gpu);
-  if (!tier) throw std::runtime_error(shoehorn_last_error());
-  if (size_t block = shoehorn_allocate(tier, size, stream)) return reinterpret_cast<void*>(block);
-  throw std::runtime_error(std::string("CUDA out of memory. ") + shoehorn_last_error());
+  size_t block = tier ? shoehorn_allocate(tier, size, stream) : 0;
+  // The libraries that retry with a smaller batch know the error by its first words.
+  if (tier && !block) {
+    shoehorn::Fail(ENOMEM, std::string("CUDA out of memory. ") + shoehorn_last_error());
+  }
+  return block;
+}
+
+// PyTorch wouldn't notice a null pointer. It turns the exception into a RuntimeError.
+EXPORT void* shoehorn_torch_allocate(size_t size, int gpu, void* stream) {
+  if (size_t block = Allocate(size, gpu, stream)) return reinterpret_cast<void*>(block);
+  if (shoehorn::os::Thrower fail = shoehorn::os::SystemThrower()) fail(shoehorn_last_error());
+  fprintf(stderr, "Shoehorn: %s\n", shoehorn_last_error());
+  abort();
 }
 
 EXPORT void shoehorn_torch_free(void* block, size_t, int, void*) {

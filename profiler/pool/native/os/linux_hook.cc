@@ -1,15 +1,17 @@
-#include "rebind.h"
-
+// Rebinds the imports of a 64-bit ELF library, as glibc has loaded it.
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
+#include <cstdlib>
 #include <cstring>
 
-#include "range_index.h"
+#include "../os.h"
 
-namespace shoehorn {
+namespace shoehorn::os {
 namespace {
 
 size_t DynamicEntry(const link_map& image, ElfW(Sxword) tag) {
@@ -65,6 +67,23 @@ bool RebindIn(const link_map& image, ElfW(Sxword) table_tag, ElfW(Sxword) size_t
   return rebound;
 }
 
+AlignedAllocator replaced_by;
+
+// All of jaxlib shares one wrapper around this, so it takes two return addresses to tell who calls.
+__attribute__((noinline)) int Memalign(void** out, size_t alignment, size_t size) {
+  // Sanitizers and tail calls change how many frames lie below the caller's.
+  void* frames[5] = {};
+  int depth = backtrace(frames, 4);
+  void** caller = std::find(frames, frames + std::max(depth - 1, 0), __builtin_return_address(0));
+  *out = replaced_by.allocate(size, alignment, {caller[0], caller[1]});
+  return *out ? 0 : ENOMEM;
+}
+
+void* OriginalMemalign(size_t size, size_t alignment, CallSite) {
+  void* pointer;
+  return posix_memalign(&pointer, alignment, size) ? nullptr : pointer;
+}
+
 }  // namespace
 
 bool Rebind(const char* library, const char* symbol, void* target) {
@@ -76,4 +95,12 @@ bool Rebind(const char* library, const char* symbol, void* target) {
   return calls || pointers;
 }
 
-}  // namespace shoehorn
+bool ReplaceAllocator(const char* library, AlignedAllocator replacement,
+                      AlignedAllocator* original) {
+  *original = {OriginalMemalign, free};
+  replaced_by = replacement;
+  return Rebind(library, "free", reinterpret_cast<void*>(replacement.free)) &&
+         Rebind(library, "posix_memalign", reinterpret_cast<void*>(Memalign));
+}
+
+}  // namespace shoehorn::os
