@@ -11,6 +11,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from recordings import MIB, bytes_at, files_of, full_disk, opened, shoehorn, summary_of
 
@@ -286,3 +287,23 @@ def test_a_bad_budget_is_refused_before_the_script_runs(tmp_path, budget, messag
     assert result.exit_code == 1
     assert message in result.output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_killed_run_takes_its_script_along_where_there_is_no_prctl():
+    sleeper = "import time; print(flush=True); time.sleep(100)"
+    program = f"""
+        import os, sys
+        from shoehorn.profiler._run.child import posix
+
+        posix._prctl = None
+        print(posix.run_child([sys.executable, "-c", "exit(3)"], os.environ), flush=True)
+        posix.run_child([sys.executable, "-c", {sleeper!r}], os.environ)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert [process.stdout.readline() for _ in range(2)] == ["3\n", "\n"]
+    while len(psutil.Process(process.pid).children()) < 2:
+        time.sleep(0.01)
+    process.kill()
+    # The pipes close only once the script is gone too.
+    assert process.communicate(timeout=60) == ("", "")
