@@ -3,7 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["BudgetError", "HostArray", "fit", "fit_every_jit", "install", "profile", "split"]
+from ._errors import UnsupportedError
+
+__all__ = [
+    "BudgetError",
+    "HostArray",
+    "UnsupportedError",
+    "fit",
+    "fit_every_jit",
+    "install",
+    "profile",
+    "split",
+]
 
 # Each is imported when it is first used, so that `pool` can be imported without JAX.
 _MODULES = {

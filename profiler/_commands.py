@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from ._errors import UnsupportedError
+
 _GROUP = "shoehorn.commands"
 
 
@@ -18,7 +20,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (ValueError, MemoryError) as error:
+        except (ValueError, MemoryError, UnsupportedError) as error:
             raise click.ClickException(str(error)) from None
         except BrokenPipeError:
             raise

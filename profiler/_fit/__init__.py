@@ -7,6 +7,7 @@ from .host_array import HostArray
 from .nnx import refusing_lost_updates
 from .peers import Peers
 from .plan import Plan
+from .policy import policy_on
 from .request import Request, Terms
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "fit",
     "fit_every_jit",
     "fit_whole_process",
+    "policy_on",
     "refusing_lost_updates",
 ]

@@ -14,11 +14,12 @@ import jax
 from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Share, Size, parse_budget
-from ..pool._pool import install
+from ..pool._pool import install_where_supported
 from .dispatch import outside_any_budget, step_into_jit
 from .executable import Executable
 from .nnx import refuse_opaque_objects, refusing_lost_updates
 from .plan import Plan
+from .policy import check_can_offload
 from .request import Caller, Request, Terms, under
 from .share import RisingShare
 from .wrapped import Jit, jit_in
@@ -170,6 +171,7 @@ def fit(
     `BudgetError` if the budget can't be met, and `.plan(*args)` says what a call would do.
     """
     check_policy(policy)
+    check_can_offload(policy, offload_state)
     wanted = None if budget is None else parse_budget(budget)
 
     def wrap(function: Callable[..., Any]) -> Fitted[Any]:
@@ -177,7 +179,7 @@ def fit(
         request = Request(_jax.function_name(function), (Terms(own, policy),), offload_state)
         fitted = Fitted(function, request, **options)
         if not _jax.backends_have_started():
-            install()
+            install_where_supported()
         return fitted
 
     return wrap if function is None else wrap(function)

@@ -9,7 +9,7 @@ from .. import _jax
 from .._ir import size_of, unfused_peak
 from ..pool._pool import one_step_at_a_time
 from .compiler import is_out_of_memory
-from .device import Devices, working_bytes
+from .device import Devices, memory_analysis, working_bytes
 from .executable import Executable, Summary
 from .facts import facts_as_jit
 from .plan import Plan
@@ -46,9 +46,9 @@ def as_it_is(lowering: _jax.Lowering, devices: Devices, options: Options) -> Exe
             if is_tight:
                 tuning.enter_context(one_step_at_a_time)
                 tuning.enter_context(devices.tuning_within(devices.live_bytes() - present + most))
-            memory = computation.compile().memory_analysis()
+            memory = memory_analysis(computation)
     except jax.errors.JaxRuntimeError as error:
-        if devices.is_gpu and is_out_of_memory(error):
+        if not devices.is_cpu and is_out_of_memory(error):
             return None
         raise
     working = max(devices.peers.gather(working_bytes(memory)))

@@ -10,7 +10,7 @@ from .. import _jax
 from .._ir import Candidate
 from .._passes import emit
 from .._sizes import format_size
-from .device import Devices, register_transfers, working_bytes
+from .device import Devices, memory_analysis, register_transfers, working_bytes
 from .offload import streams_of
 from .options import UNTUNED, compiler_options, launch_options
 from .scratch import scratch_bytes
@@ -68,9 +68,9 @@ class Compiler:
     ) -> Compiled:
         try:
             with self._devices.tuning_within(self.most_live_bytes):
-                memory = computation.compile().memory_analysis()
+                memory = memory_analysis(computation)
         except jax.errors.JaxRuntimeError as error:
-            if not (self._devices.is_gpu and is_out_of_memory(error)):
+            if self._devices.is_cpu or not is_out_of_memory(error):
                 raise
             need = int(max(candidate.need_bytes, self.most_live_bytes or 0) * _EXCESS_FOR_TRIALS)
             return Compiled(candidate, None, options, need, need - candidate.graph.given_bytes)
@@ -82,5 +82,5 @@ class Compiler:
 
 
 def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:
-    """Whether compiling for a GPU failed because the autotuner was refused its buffers."""
+    """Whether a GPU's autotuner was refused its buffers, or a TPU's compiler the whole program."""
     return bool(_OUT_OF_MEMORY.search(str(error)))

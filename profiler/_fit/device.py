@@ -3,15 +3,17 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
+import psutil
 from jax.sharding import Mesh
 
 from .. import _jax
+from .._errors import UnsupportedError
 from .._ir import TRANSFER, size_of
 from ..pool._arena import Arena, ceiling, padded
 from ..pool._library import UNLIMITED, native
@@ -45,7 +47,8 @@ class Devices:
                 "Call the step only in those that have."
             )
         self.first = self.local[0]
-        self.is_gpu = self.first.platform == "gpu"
+        backend = _jax.backend_of(self.first)
+        self.is_cpu, self.is_cuda = backend == "cpu", backend == "cuda"
         self.peers = Peers({device.process_index for device in everyone})
         is_served = is_installed() and self.first.platform == jax.default_backend()
         self.arenas = Counter(map(arena_of, self.local if is_served else ()))
@@ -58,7 +61,7 @@ class Devices:
         """The pool's for each device, or else the device's size."""
         if self.arenas:
             return min(arena.stats().limit // sharers for arena, sharers in self.arenas.items())
-        return (self.first.memory_stats() or {}).get("bytes_limit") or Arena.on_host().capacity()
+        return (self.first.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
     def free_bytes(self) -> int:
         """On each device, after other arrays and other processes."""
@@ -98,11 +101,12 @@ class Devices:
     def tuning_within(self, live_bytes: int | None) -> Iterator[None]:
         """XLA's autotuner passes over any algorithm that would bring the pool above that."""
         try:
-            most = live_bytes if live_bytes is not None and self.is_gpu else UNLIMITED
-            with ceiling(most), _jax.caching_quick_compilations():
+            most = live_bytes if live_bytes is not None and self.is_cuda else UNLIMITED
+            within = ceiling(most) if is_installed() else nullcontext()
+            with within, _jax.caching_quick_compilations():
                 yield
         finally:
-            if self.is_gpu:
+            if self.is_cuda:
                 self.trim()
 
     def trim(self) -> None:
@@ -113,7 +117,7 @@ class Devices:
         """What each device may hold on the host, in all. Each GPU has a limit of its own, but they
         share the system's memory."""
         arena, count = host_arena(self.first), len(self.local)
-        if not self.is_gpu:
+        if not self.is_cuda:
             return arena.most_held() // count
         stats = arena.stats()
         # Donated NumPy arrays give their memory up. A `HostArray` passes for one, and has its own.
@@ -122,7 +126,7 @@ class Devices:
 
     def host_bytes(self) -> int:
         """What is left of that, with the blocks that this step's state may have already."""
-        stats, sharers = host_arena(self.first).stats(), 1 if self.is_gpu else len(self.local)
+        stats, sharers = host_arena(self.first).stats(), 1 if self.is_cuda else len(self.local)
         others = max(0, stats.held // sharers - self._numpy_bytes // len(self.local))
         return max(0, self.host_limit() - others - _SPARE_PAGES * stats.page)
 
@@ -131,6 +135,16 @@ class Devices:
         for arena, sharers in Counter(map(host_arena, self.local)).items():
             if not native.shoehorn_reserve(arena.handle, sharers * size):
                 raise host_is_full(sharers * size)
+
+
+def memory_analysis(computation: Any) -> Any:
+    """Compiles it."""
+    if (memory := computation.compile().memory_analysis()) is None:
+        raise UnsupportedError(
+            "This back end has no memory_analysis, so fit can't tell whether a budget holds.\n"
+            "Use jax.jit here, or run on the CPU with JAX_PLATFORMS=cpu."
+        )
+    return memory
 
 
 def working_bytes(memory: Any) -> int:

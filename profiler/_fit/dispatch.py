@@ -18,6 +18,7 @@ from .errors import BudgetError
 from .executable import Executable
 from .headroom import run_one_by_one
 from .nesting import marked, terms_within
+from .policy import policy_on
 from .progress import progress
 from .request import Request, Terms, block_terms, current_request, under
 from .share import SHORT_CALL_FIRST, RisingShare
@@ -122,7 +123,7 @@ def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) ->
     made = None if cache.has_entry() else as_it_is(lowering, devices, options)
     if not made or request.purpose == "plan":
         # A report gives the saving, and on the CPU its estimate can be off by half.
-        is_reported = is_recording() and not (is_named or devices.is_gpu or devices.peers)
+        is_reported = is_recording() and not (is_named or devices.is_cuda or devices.peers)
         with one_step_at_a_time, _naming_refusals(request, is_named=is_named):
             # Another thread may have made it meanwhile.
             if memo.get(key) is not known and _still_fits(memo[key], request, lowering):
@@ -190,10 +191,11 @@ def _options(request: Request, devices: Devices) -> Options:
     """Of several policies, that of the nearest `fit` holds."""
     sizes = [own.budget for own in request.terms if isinstance(own.budget, int)]
     shares = [share.now(devices.peers) for share in _shares(request.terms)]
+    streams = request.offload_state or bool(request.always_streamed)
     return Options(
         min(sizes, default=None),
         tuple(shares),
-        request.terms[0].policy,
+        policy_on(devices.first, request.terms[0].policy, streams),
         request.offload_state,
         request.always_streamed,
     )

@@ -72,6 +72,7 @@ class Refusal:
     offload_state: bool
     unstreamed_state: int
     """The bytes that the host has no memory for."""
+    can_offload: bool
 
     def for_arguments(self, held: int) -> str:
         rows = _argument_rows(self.graph, self.names)
@@ -108,11 +109,11 @@ class Refusal:
                 "Raise the budget, or donate the arguments that the results replace, which saves "
                 f"up to {format_size(saved)}."
             )
-        if self.policy != "auto":
+        if self.policy == "none" or (self.policy != "auto" and self.can_offload):
             return (
                 f"Raise the budget, lower the batch size, or try the policy auto for {self.policy}."
             )
-        if not self.offload_state and 2 * graph.given_bytes > need:
+        if self.can_offload and not self.offload_state and 2 * graph.given_bytes > need:
             return "Raise the budget, or stream the arguments with offload_state=True."
         return "Raise the budget, or lower the batch size."
 

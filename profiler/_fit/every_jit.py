@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary
 from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Size, parse_process_budget
-from ..pool._pool import install
+from ..pool._pool import install_where_supported
 from .dispatch import step_into_jit, thread
+from .policy import check_can_offload
 from .request import Caller, Request, Terms, block_terms, current_request
 
 _jax.hide_frames(__file__)
@@ -31,9 +32,10 @@ def fit_every_jit(budget: Size | None = None, *, policy: Policy = "auto") -> Ite
         policy: As for `fit`.
     """
     check_policy(policy)
+    check_can_offload(policy, offload_state=False)
     terms = Terms(None if budget is None else parse_process_budget(budget), policy)
     if not _jax.backends_have_started():
-        install()
+        install_where_supported()
     step_into_jit()
     before = block_terms.swap_local((terms, *(block_terms.value or ())))
     try:

@@ -99,7 +99,7 @@ class Executable:
         def has_memory() -> bool:
             return not devices.arenas or need <= devices.free_bytes()
 
-        if has_memory() or (not devices.is_gpu and wait_until(has_memory)):
+        if has_memory() or (devices.is_cpu and wait_until(has_memory)):
             return True
         if devices.peers:
             # A new plan would have to be agreed on, and the others don't know that it is needed.

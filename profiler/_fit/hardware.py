@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,7 @@ from .device import Devices
 
 _SHORT_COPY_BYTES, _LONG_COPY_BYTES, _LINK_TRIALS = 64 << 10, 8 << 20, 10
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # CUDA's `CUdevice_attribute`. Clocks are in kHz.
 _CLOCK, _MULTIPROCESSORS, _MEMORY_CLOCK, _BUS_BITS, _MAJOR, _MINOR = 13, 16, 36, 37, 75, 76
 # By compute capability: what a multiprocessor multiplies and adds in a cycle, in 32 and in 16 bits.
@@ -27,18 +29,17 @@ _COMPUTE_EFFICIENCY, _MEMORY_EFFICIENCY = 0.7, 0.85
 
 def hardware_of(devices: Devices, *, offloads: bool) -> Hardware:
     """All processes get the first one's."""
-    hardware = HARDWARE[devices.first.platform]
-    if not devices.is_gpu:
-        return hardware
+    if not devices.is_cuda:
+        return HARDWARE["cpu" if devices.is_cpu else "other"]
     rates = _rates(devices.first.local_hardware_id)
     if offloads and (link := _link_bytes_per_second(devices.first.local_hardware_id)):
         rates = rates | {"link_bytes_per_second": link}
-    return replace(hardware, **devices.peers.gather(rates)[0])
+    return replace(HARDWARE["gpu"], **devices.peers.gather(rates)[0])
 
 
 def attention_support(devices: Devices) -> Callable[[_jax.AttentionKernel], bool] | None:
-    """Tells which of cuDNN's kernels the device runs. None if it isn't one GPU."""
-    is_one_gpu = devices.is_gpu and len(devices.local) == 1 and not devices.peers
+    """Tells which of cuDNN's kernels the device runs. None if it isn't one CUDA GPU."""
+    is_one_gpu = devices.is_cuda and len(devices.local) == 1 and not devices.peers
     return partial(_jax.cudnn_runs, devices.first) if is_one_gpu else None
 
 
@@ -46,7 +47,7 @@ def attention_support(devices: Devices) -> Callable[[_jax.AttentionKernel], bool
 def _rates(gpu: int) -> dict[str, float]:
     def attribute(number: int) -> int:
         answer = ctypes.c_int()
-        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(answer), number, gpu)
+        ctypes.CDLL(_DRIVER).cuDeviceGetAttribute(ctypes.byref(answer), number, gpu)
         return answer.value
 
     wide, narrow = _OPERATIONS.get((attribute(_MAJOR), attribute(_MINOR)), _OTHER_OPERATIONS)

@@ -42,7 +42,7 @@ class Headroom:
             needs[arena] = max(needs.get(arena, 0), sharers * need)
             self._obtainable[arena] = arena.obtainable()
             temporary = executable.summary.temporary_bytes
-            if not executable.devices.is_gpu and temporary >= _LEAST_BYTES_TO_WAIT_FOR:
+            if executable.devices.is_cpu and temporary >= _LEAST_BYTES_TO_WAIT_FOR:
                 # Other threads may make arrays meanwhile.
                 size = sharers * (need - temporary) + temporary // 2
                 self._settled = arena, max(size, self._settled[1] if self._settled else 0)
@@ -88,7 +88,7 @@ class Headroom:
 
 def run_one_by_one(executable: Executable, lowering: _jax.Lowering) -> Any:
     """Its computation, whose runs don't overlap whoever launches them. On a GPU they never do."""
-    if executable.devices.is_gpu or not executable.devices.arenas:
+    if executable.devices.is_cuda or not executable.devices.arenas:
         return executable.computation
     headroom = Headroom()
     headroom.note(executable, lowering, follows_limit=False)

@@ -26,7 +26,7 @@ from .._ir import (
     work_of,
 )
 from .._passes import OTHER_PICKS, Kernel, Kernels, kernel_key, ops_to_compile
-from .device import Devices
+from .device import Devices, memory_analysis
 from .scratch import scratch_bytes
 
 # What each further pick may take, of the workspace of the one before.
@@ -70,14 +70,14 @@ class Tuner:
     def __init__(self, devices: Devices, options: Mapping[str, Any], most_live_bytes: int) -> None:
         self._devices, self._most_live_bytes = devices, most_live_bytes
         # Each process tries its own, and may try others than the rest do.
-        alone = {"xla_gpu_shard_autotuning": False} if devices.peers and devices.is_gpu else {}
+        alone = {"xla_gpu_shard_autotuning": False} if devices.peers and devices.is_cuda else {}
         self._options = {**options, **alone}
 
     def kernels(self, graph: Graph, op: Op, free_bytes: int) -> list[Kernel]:
         """The fastest algorithm, and then leaner ones if its workspace is large."""
         # If not even its operands fit, no candidate should count on it.
         found = [self._kernel(graph, op, 0, self._most_live_bytes) or Kernel(self._most_live_bytes)]
-        can_pick = op.name == CONVOLUTION and self._devices.is_gpu and self._devices.arenas
+        can_pick = op.name == CONVOLUTION and self._devices.is_cuda and self._devices.arenas
         for pick, share in zip(OTHER_PICKS, _WORKSPACE_SHARES, strict=True):
             last = found[-1].workspace
             if not can_pick or not free_bytes < last * _WORKSPACES_IN_FREE_BYTES:
@@ -109,9 +109,9 @@ class Tuner:
             computation = _jax.computation_of(jitted.lower(*forms))
         try:
             with self._devices.tuning_within(live_bytes):
-                workspace = computation.compile().memory_analysis().temp_size_in_bytes
+                workspace = memory_analysis(computation).temp_size_in_bytes
         except jax.errors.JaxRuntimeError:
-            if not self._devices.is_gpu:
+            if self._devices.is_cpu:
                 raise
             return None
         scratch = scratch_bytes([op.equation] if op.equation else [], self._devices)
@@ -121,7 +121,7 @@ class Tuner:
         has_memory = need <= min(
             self._devices.free_bytes(), self._most_live_bytes - self._devices.live_bytes()
         )
-        is_timed = self._devices.is_gpu and not self._devices.peers and can_be_tried([op])
+        is_timed = self._devices.is_cuda and not self._devices.peers and can_be_tried([op])
         is_timed = is_timed and work_of(graph, group)[0] < _MOST_TIMED_FLOPS
         return Kernel(workspace, _device_seconds(computation) if is_timed and has_memory else None)
 

@@ -132,7 +132,7 @@ class Streaming:
         blocks = self._blocks(form, "argument", self._streams.names[number])
         if not isinstance(leaf, jax.Array):
             _fill(blocks, leaf, form)
-        if type(leaf) is np.ndarray and self._devices.is_gpu:
+        if type(leaf) is np.ndarray and self._devices.is_cuda:
             page_out(leaf, spill_folder())
         return blocks
 

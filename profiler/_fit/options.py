@@ -26,14 +26,14 @@ def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     # XLA would rematerialise too, by its own idea of the device's size.
     disabled = ["rematerialization"]
-    if devices.is_gpu:
+    if devices.is_cuda:
         options |= _THIN_GUARDS
         if not hardware.product_workspace_bytes:
             options |= _WITHOUT_CUBLAS
         if not devices.mesh:
             # It spends memory to hide collectives, and there are none.
             options["xla_gpu_enable_latency_hiding_scheduler"] = False
-    else:
+    elif devices.is_cpu:
         # The default order keeps cores busy with independent work, and takes more memory for it.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         if jax.__version_info__ < (0, 11):
@@ -48,5 +48,5 @@ def launch_options(devices: Devices, candidate: Candidate) -> dict[str, Any]:
     """By default XLA leaves convolutions out of its CUDA graphs, and the short graphs between them
     take longer to launch than their kernels would."""
     is_users = _GRAPHS in os.environ.get("XLA_FLAGS", "")
-    can_capture = devices.is_gpu and jax.__version_info__ >= (0, 11) and not is_users
+    can_capture = devices.is_cuda and jax.__version_info__ >= (0, 11) and not is_users
     return {_GRAPHS: _WITH_CONVOLUTIONS} if can_capture and candidate.convolves else {}

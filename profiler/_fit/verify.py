@@ -16,6 +16,7 @@ from .. import _jax
 from .._ir import Candidate, Graph, Op, Value, can_be_tried, flatten
 from .._passes import Kernel, Planner, Policy, fuse_attention, packed_need
 from .._sizes import Share, format_size
+from ..pool._support import can_offload
 from .compiler import Compiled, Compiler
 from .device import Devices
 from .errors import Budget, BudgetError, Refusal
@@ -280,7 +281,7 @@ class Program:
             planner = self._planner(with_cublas=False, effort=_QUICK_EFFORT, fused=False)
             other = self._compiler.planned(planner.leanest(self._graph))
             return other if other.computation and other.need < compiled.need else compiled
-        if compiled.computation:
+        if compiled.computation or not self._devices.is_cuda:
             return compiled
         if self._leanest.convolves:
             warnings.warn(
@@ -319,7 +320,7 @@ class Program:
         slowdown = candidate.seconds / (self._unchanged.seconds or 1)
         summary = Summary(
             plan=plan,
-            facts=facts_of(candidate, plan, slowdown, self._names, on_gpu=self._devices.is_gpu),
+            facts=facts_of(candidate, plan, slowdown, self._names, on_gpu=self._devices.is_cuda),
             is_unchanged=chosen is self._jit,
             options=chosen.options,
             working_bytes=chosen.working,
@@ -341,6 +342,7 @@ class Program:
             options.policy,
             options.offload_state,
             self._unstreamed_state,
+            can_offload(self._devices.first),
         )
 
     def _agree(self, figure: int) -> None:

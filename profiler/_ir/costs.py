@@ -86,6 +86,18 @@ HARDWARE = {
         product_workspace_bytes=32 << 20,  # cuBLAS's
         usual_workspace_bytes=16 << 20,
     ),
+    # A guess at any other accelerator, between a laptop's GPU and a TPU. It is never copied from.
+    "other": Hardware(
+        flops_per_second=5e13,
+        narrow_speedup=2,
+        bytes_per_second=8e11,
+        link_bytes_per_second=1e10,
+        kernel_seconds=3e-6,
+        launch_seconds=4e-5,
+        predicate_seconds=2e-5,
+        copy_drag=0.02,
+        least_tile_bytes=4 << 20,
+    ),
 }
 
 

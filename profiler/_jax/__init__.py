@@ -3,8 +3,8 @@
 import jax
 
 SUPPORTED = (
-    "Shoehorn works on Linux with the stock wheels of JAX 0.10.2 and later: on the CPU, and on "
-    "NVIDIA GPUs with jax[cuda12] or jax[cuda13]. The newest that it was tested with is 0.12."
+    "Shoehorn works with the stock wheels of JAX 0.10.2 and later: on the CPU, and on NVIDIA GPUs "
+    "with jax[cuda12] or jax[cuda13]. The newest that it was tested with is 0.12."
 )
 if jax.__version_info__ < (0, 10, 2):
     raise ImportError(f"JAX {jax.__version__} is too old.\n{SUPPORTED}")
@@ -17,7 +17,7 @@ try:
         vmapped_rank,
         with_shorter_grid,
     )
-    from .definitions import ACROSS_VMAP, branch_for, definition_of, lowering_platform
+    from .definitions import ACROSS_VMAP, backend_of, branch_for, definition_of, lowering_platform
     from .devices import (
         Array,
         accept_as_array,
@@ -156,6 +156,7 @@ __all__ = [
     "as_primitive",
     "ask_for_cpu_devices",
     "aval_of_form",
+    "backend_of",
     "backends_have_started",
     "barrier",
     "bind",

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
-from jax._src import config
+from jax._src import config, xla_bridge
 from jax._src.interpreters import mlir
 from jax.extend import core
 
@@ -25,8 +25,16 @@ done. What an element gets doesn't depend on the others."""
 _WITH_OPTIONAL_CUSPARSE = frozenset({"bcoo_dot_general", "bcsr_dot_general"})
 
 
+def backend_of(device: jax.Device) -> Literal["cpu", "cuda", "other"]:
+    """ROCm's and oneAPI's devices have the platform "gpu" too."""
+    if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
+        return "cuda"
+    return "cpu" if device.platform == "cpu" else "other"
+
+
 def lowering_platform(device: jax.Device) -> str:
-    return "cuda" if device.platform == "gpu" else device.platform
+    is_cuda = backend_of(device) == "cuda"
+    return "cuda" if is_cuda else xla_bridge.canonicalize_platform(device.platform)
 
 
 def branch_for(equation: core.JaxprEqn, platform: str) -> Jaxpr | None:

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from .._sizes import parse_process_budget, parse_size
+from ..pool._support import check_pool
 from ..record._new_run import NewRun
 from ..report._files import KILLED, note
 from . import script
@@ -59,6 +60,7 @@ def run(
     limits += [parse_process_budget(budget)] if budget else []
     limit_bytes = min(limits, default=None)
     package = _package_of(command)
+    check_pool("shoehorn run")
     with NewRun(out, may_replace=force) as new:
         if new.recording:
             with suppress(OSError):

@@ -7,7 +7,7 @@ import jax
 
 from .._fit import BudgetError
 from .._sizes import format_size
-from ..pool._pool import arena_of
+from ..pool._pool import arena_of, is_installed
 from ._cluster import Cluster
 from ._fitting import TooSmallError
 from ._layers import find_layers
@@ -88,7 +88,7 @@ class Chooser:
             self.cluster.device_tflops <= _MOST_CPU_TFLOPS
         )
         is_short = len(self.step.probe.graph.ops) <= _MOST_OPS_COMPILED
-        return is_alike and is_short and budget <= arena_of().obtainable()
+        return is_alike and is_short and is_installed() and budget <= arena_of().obtainable()
 
     def _refusal(self, least: int, leanest: Candidate) -> BudgetError:
         advice = ["Use devices with more memory"]

@@ -11,7 +11,7 @@ from .. import _jax
 from .._fit import BudgetError, Fitted, Plan, Request, Terms, executable_of
 from .._ir import Op, evaluate
 from .._sizes import format_size
-from ..pool._pool import arena_of
+from ..pool._pool import arena_of, is_installed
 from . import _totals
 from ._prices import Means
 from ._program import Program
@@ -80,7 +80,7 @@ class FittedStage:
             return self._steps[task](*inputs)
 
     def _slack(self, beside: int) -> int:
-        page = arena_of(self._device).stats().page
+        page = arena_of(self._device).stats().page if is_installed() else 0
         return min(
             _SLACK_PAGES * page + int(_SLACK_SHARE * beside), 2 * self.occupancy.arrays * page
         )

@@ -1,6 +1,7 @@
 """`split`: the fastest way to spread a training step over a cluster, and a way to run it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _jax
+from .._fit import policy_on
 from .._passes import Policy, check_policy
 from .._sizes import Size, parse_size
-from ..pool._pool import install
+from ..pool._pool import install_where_supported
 from . import _account
 from ._choice import Choice, Chooser
 from ._cluster import Cluster, Description, read_cluster
@@ -141,7 +143,7 @@ def split(
         offload_state: Lets a stage keep its state below its device.
         stages: Fixes their number, as `replicas` and `microbatches` do theirs.
         compile: Whether to compile the stages here, for their real memory. By default it does if a
-            device here is like the cluster's.
+            device here is like the cluster's, and has the pool.
 
     Raises `BudgetError` if nothing fits, with the memory that would.
     """
@@ -152,7 +154,9 @@ def split(
     memory = described.device_memory if budget is None else parse_size(budget, "budget")
     means = Means(memory, _usable_policy(policy, offload_state, described), offload_state)
     _jax.ask_for_cpu_devices(described.devices, _MOST_CPU_DEVICES)
-    install()
+    install_where_supported()
+    if compile:
+        means = replace(means, policy=policy_on(_jax.default_device(), means.policy, offload_state))
     chooser = Chooser(TrainingStep(step, state, batch), described, means, wanted)
     return Split(chooser, chooser.choose(compile))
 

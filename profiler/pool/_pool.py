@@ -4,24 +4,27 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from .. import _jax
+from .._errors import UnsupportedError
 from .._sizes import Size, format_size, parse_size
 from . import _seam, _settings
 from ._arena import Arena, PoolStats
 from ._late_frees import wait_until
 from ._library import UNLIMITED
+from ._support import check_pool
 
 
 class Pool:
     """The memory that XLA's buffers live in. `install` returns it."""
 
     def __init__(self, *, may_be_late: bool = False) -> None:
+        check_pool_is_possible("install")
         fraction = None
         # Before JAX starts, so that a refusal can be mended in the same process.
         if _jax.cuda_plugins():
@@ -111,7 +114,8 @@ def install(
 ) -> Pool:
     """Replaces XLA's allocator with the pool. Call it before JAX first computes.
 
-    Called again, it returns the same pool, and changes what is given.
+    Called again, it returns the same pool, and changes what is given. It raises `UnsupportedError`
+    without the native library, on macOS, and on a back end other than the CPU or CUDA.
 
     Args:
         limit: The most that the pool holds on each device, holes included. Without it the pool
@@ -138,6 +142,17 @@ def install(
     return _pool
 
 
+def check_pool_is_possible(needed_for: str) -> None:
+    """It doesn't start JAX, so the back end counts only once that has started."""
+    check_pool(needed_for, _jax.local_devices()[0] if _jax.backends_have_started() else None)
+
+
+def install_where_supported() -> None:
+    """For what also works on XLA's allocator."""
+    with suppress(UnsupportedError):
+        install()
+
+
 def install_even_if_late() -> None:
     """For a recording. On the CPU the pool can go under a JAX that has started, but XLA then goes
     on freeing blocks asynchronously, so `install` doesn't offer that for a limit."""
@@ -148,13 +163,16 @@ def install_even_if_late() -> None:
 
 
 def install_when_jax_starts(
-    limit: int | None = None, then: Callable[[], None] | None = None
+    limit: int | None = None, then: Callable[[], None] | None = None, *, is_optional: bool = False
 ) -> None:
     """For a program that has yet to choose its platform, or to join other processes."""
 
     def installing(start: Callable[[], Any]) -> Callable[[], Any]:
         def install_first() -> Any:
-            install()
+            if is_optional:
+                install_where_supported()
+            else:
+                install()
             return start()
 
         return install_first

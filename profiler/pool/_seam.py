@@ -10,6 +10,7 @@ import numpy as np
 from .. import _jax
 from ._arena import Arena
 from ._library import native
+from ._support import check_pool
 
 # No other request has this size, so the hook on the CPU knows XLA's call site by it.
 _PROOF_BYTES = 12_347
@@ -28,14 +29,18 @@ def start_jax(*, may_be_late: bool) -> Arena:
             "any jax.distributed.initialize, before the first array, random key or jax.devices()."
             "\n\n    from shoehorn.profiler import install\n    install()"
         )
+    # With asynchronous dispatch, a step's blocks are freed at no fixed point after it returns.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if not _jax.cuda_plugins():
+        # Only starting JAX shows its back end, and one that we don't know must get no hook and none
+        # of CUDA's settings. The CPU's hook can come afterwards.
+        check_pool("The pool", _jax.local_devices()[0])
     host, library = Arena.on_host(), _jax.cpu_library()
     if not native.shoehorn_hook_cpu(os.fsencode(library), host.handle, _PROOF_BYTES):
         raise _unsupported(f"{library} is missing, or doesn't import posix_memalign and free")
     # One that can't be hooked matters only if JAX goes on to use it, which the proof finds out.
     for plugin in _jax.cuda_plugins():
         native.shoehorn_hook_cuda(os.fsencode(plugin))
-    # With asynchronous dispatch, a step's blocks are freed at no fixed point after it returns.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     with _environment(_CUDA_SETTINGS):
         _jax.local_devices()
     # After `clear_backends`, JAX reads the settings again.
@@ -45,9 +50,8 @@ def start_jax(*, may_be_late: bool) -> Arena:
 
 def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
     """The arena that holds the device's arrays, and for a GPU its number in CUDA."""
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    if device.platform != "cpu" and not is_cuda:
-        raise _unsupported(f"it runs on {device.device_kind}, which is neither the CPU nor CUDA")
+    check_pool("The pool", device)
+    is_cuda = _jax.backend_of(device) == "cuda"
     # One byte off, because the CPU would use an aligned NumPy array in place.
     with jax.transfer_guard("allow"):
         proof = _jax.put_at_once(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)

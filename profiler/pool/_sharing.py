@@ -7,10 +7,12 @@ from typing import Any
 
 from ._arena import Allocation, Arena
 from ._library import PATH, native
+from ._support import check_library
 
 
 def share_with_cupy() -> None:
     """CuPy's new arrays come from the pool, each for the stream that is current as it is made."""
+    check_library("share_with_cupy")
     cuda: Any = importlib.import_module("cupy.cuda")
     arena_on = functools.cache(Arena.on_device)
 
@@ -29,6 +31,7 @@ def share_with_cupy() -> None:
 @functools.cache
 def share_with_torch() -> None:
     """PyTorch's CUDA tensors come from the pool. Call it before PyTorch first uses a GPU."""
+    check_library("share_with_torch")
     cuda: Any = importlib.import_module("torch.cuda")
     if cuda.is_initialized():
         raise RuntimeError(

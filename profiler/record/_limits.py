@@ -2,6 +2,8 @@
 
 The pool must go under JAX before that starts, and marks are known only once the tests have been
 imported. If importing them has started JAX, each marked test runs in a process of its own.
+
+Where there can be no pool, a marked test runs all the same, and counts as skipped if it passes.
 """
 
 import gc
@@ -16,8 +18,9 @@ import pytest
 from _shoehorn_pytest import MARK
 
 from .. import _jax
+from .._errors import UnsupportedError
 from .._sizes import format_size, parse_size
-from ..pool._pool import install_when_jax_starts, is_installed
+from ..pool._pool import check_pool_is_possible, install_when_jax_starts, is_installed
 from ..report._analysis import Analysis
 from ..report._text import LINES, moment_text
 from ._alone import reports_from_alone
@@ -27,9 +30,10 @@ from ._recorder import Recorder, recorder
 
 class Limits:
     def __init__(self) -> None:
-        self._is_too_late = _jax.backends_have_started() and not is_installed()
-        if not _jax.backends_have_started():
-            install_when_jax_starts()
+        has_started, can_have_pool = _jax.backends_have_started(), not _lack_of_pool()
+        self._is_too_late = can_have_pool and has_started and not is_installed()
+        if can_have_pool and not has_started:
+            install_when_jax_starts(is_optional=True)
         self._folder, self._files, self._recording = Path(), ExitStack(), ExitStack()
         self._recorder: Recorder
 
@@ -50,7 +54,7 @@ class Limits:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         """From here on, so that the fixtures' arrays have their lines."""
-        if item.get_closest_marker(MARK):
+        if item.get_closest_marker(MARK) and not _lack_of_pool():
             run = Path(self._files.enter_context(tempfile.TemporaryDirectory()))
             self._folder = start_recording(run)
             self._files.push(self._recording)
@@ -67,6 +71,8 @@ class Limits:
         start = time.monotonic_ns()
         yield
         self._recording.close()
+        if lack := _lack_of_pool():
+            pytest.skip(f"It passed, but its peak is unknown. {lack}")
         if stopped := self._recorder.stopped:
             cause = f"its recording in {self._folder} stops early: {stopped}"
             pytest.fail(f"The test's peak is unknown, since {cause}.", pytrace=False)
@@ -84,6 +90,14 @@ class Limits:
 
     def pytest_unconfigure(self) -> None:
         self._files.close()
+
+
+def _lack_of_pool() -> str | None:
+    try:
+        check_pool_is_possible(MARK)
+    except UnsupportedError as error:
+        return str(error)
+    return None
 
 
 def _limit_of(mark: pytest.Mark) -> int:

@@ -1,0 +1,24 @@
+"""What becomes of a policy where nothing can be offloaded."""
+
+import jax
+
+from .._passes import Policy
+from ..pool._support import can_offload, check_offloading
+
+
+def check_can_offload(
+    policy: Policy, offload_state: bool, device: jax.Device | None = None
+) -> None:
+    """Refuses the options that can't do without."""
+    if offload_state:
+        check_offloading("offload_state", device)
+    if policy == "offload":
+        check_offloading("The policy offload", device)
+
+
+def policy_on(device: jax.Device, policy: Policy, offload_state: bool) -> Policy:
+    """The plan cache is keyed by this, so it never gives a plan that the device can't run."""
+    if can_offload(device):
+        return policy
+    check_can_offload(policy, offload_state, device)
+    return "recompute" if policy == "auto" else policy
