@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from shoehorn.convert import DataError, read_picture
-from shoehorn.profiler import install
 
 from . import _checkpoint, _loader
 from ._checkpoint import Checkpoint
 from ._data import DataSet, Split
-from ._memory import Memory
+from ._memory import Memory, use_pool
 from ._model import Model
 from ._start import SYNTHETIC, open_data
 
@@ -47,7 +46,7 @@ class Classifier:
 
 
 def load_trained(run: Path) -> Checkpoint:
-    install()
+    use_pool()
     return _checkpoint.load_trained(run, of_detector=False)
 
 

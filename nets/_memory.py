@@ -1,5 +1,6 @@
 """Puts a model's steps under a budget."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,11 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoehorn.profiler import fit, install
+from shoehorn.profiler import UnsupportedError, fit, install
 
 from ._layers import Tree
 from ._model import Model
 from ._networks import NETWORKS
+
+
+def use_pool(limit: int | None = None) -> None:
+    """Where there can be none, each step is still held to its budget, on XLA's allocator."""
+    with suppress(UnsupportedError):
+        install(limit)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Memory:
         budget = step.plan(*arguments).budget_bytes
         if not self.budget:
             return step, self
-        install(limit=budget)
+        use_pool(budget)
         return step, replace(self, budget=budget)
 
     def place(self, arrays: Tree) -> Tree:
@@ -51,6 +58,12 @@ def _in_cpu_pool(leaf: Any) -> jax.Array:
     """`device_put` may leave it where it is, outside the pool. `jnp.array` may hold it twice."""
     placed = jax.device_put(array := np.asarray(leaf)).block_until_ready()
     return jnp.copy(placed) if placed.unsafe_buffer_pointer() == array.ctypes.data else placed
+
+
+def figures_of(plan: Any) -> dict[str, int]:
+    """For a summary whose recording doesn't have the step."""
+    names = "budget_bytes", "jit_bytes", "offloaded_bytes", "recomputed_ops"
+    return {name: getattr(plan, name) for name in names} | {"planned_peak_bytes": plan.peak_bytes}
 
 
 def plans(name: str, recipe: dict[str, Any], memory: Memory) -> list[Any]:

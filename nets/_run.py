@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from shoehorn.convert import DataError
@@ -18,7 +19,7 @@ from shoehorn.profiler import profile
 from . import _checkpoint
 from ._checkpoint import Checkpoint
 from ._descent import Descent, DivergedError
-from ._memory import Memory
+from ._memory import Memory, figures_of
 from ._start import Options
 from ._state import State
 from ._team import ALONE, Team
@@ -33,6 +34,8 @@ class Job(ABC):
     """A model with its data, and the way that its steps are run."""
 
     abstract_state: State
+    step_plan: Callable[[], Any] | None = None
+    """Set by `plan`, unless `notes` has the step's figures."""
 
     @abstractmethod
     def initial_state(self) -> State: ...
@@ -53,7 +56,7 @@ class Job(ABC):
         """For a checkpoint, in the process that writes them."""
         return placed
 
-    def notes(self, peak_bytes: int) -> dict[str, Any]:
+    def notes(self, peak_bytes: int | None) -> dict[str, Any]:
         """What it adds to the summary once it has trained, with this peak."""
         return {}
 
@@ -106,7 +109,10 @@ class _Run:
             # From now on, the folder is this run's.
             _checkpoint.save(self._out, self._checkpoint)
 
-        with profile(self._out) as recording:
+        with profile(self._out, needs_pool=False) as recording:
+            if recording.peak_bytes is None:
+                click.echo(recording, err=True)
+                recording.note(**figures_of(job.step_plan()) if job.step_plan else {})
             recording.note(
                 **asdict(settings.recipe),
                 **(asdict(settings.detection) if settings.detection else {}),

@@ -10,12 +10,12 @@ import click
 import jax
 import numpy as np
 
-from shoehorn.profiler import install, split
+from shoehorn.profiler import UnsupportedError, split
 
 from . import _loader, _train
 from ._checkpoint import Checkpoint
 from ._data import DataSet
-from ._memory import Memory
+from ._memory import Memory, use_pool
 from ._model import Model
 from ._run import Step, Test
 from ._start import Options
@@ -68,10 +68,14 @@ class _Pipelined(_train.Classification):
             # One device tests, so a model that it can't hold streams through it.
             streams = memory.offload_state or self._split.stages > 1
             alone = replace(memory, budget=budget, policy="auto", offload_state=streams)
-            test = self._planned_test(self._account["microbatch_size"], alone)
+            size = self._account["microbatch_size"]
+            try:
+                test = self._planned_test(size, alone)
+            except UnsupportedError:
+                test = self._planned_test(size, replace(alone, offload_state=False))
         sharers = -(-self._account["devices"] // self._team.processes)
         self._limit = budget * (sharers if jax.default_backend() == "cpu" else 1)
-        install(limit=self._limit)
+        use_pool(self._limit)
         return (lambda training, *batch: (training, training(*batch))), test
 
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
@@ -87,12 +91,13 @@ class _Pipelined(_train.Classification):
     def gather(self, placed: Any) -> State | None:
         return placed.state()
 
-    def notes(self, peak_bytes: int) -> dict[str, Any]:
+    def notes(self, peak_bytes: int | None) -> dict[str, Any]:
         plans, parts = self._account["stage_plans"], self._split.microbatches * self._split.replicas
         counts = "offloaded_bytes", "recomputed_ops"
+        peaks = [peak for (peak,) in self._team.each([-1 if peak_bytes is None else peak_bytes])]
         return {name: parts * sum(plan[name] for plan in plans) for name in counts} | {
             "split": self._account,
             "budget_bytes": self._limit,
             "jit_bytes": None,
-            "process_peak_bytes": [peak for (peak,) in self._team.each([peak_bytes])],
+            "process_peak_bytes": None if -1 in peaks else peaks,
         }

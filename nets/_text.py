@@ -32,14 +32,17 @@ def run_text(run: Mapping[str, Any], folder: Path, *, has_budget: bool) -> str:
 
 def _memory_lines(run: Mapping[str, Any], *, has_budget: bool) -> dict[str, str]:
     if split := run.get("split"):
-        return {
-            "Split": ", ".join(f"{n} {split[n]:,}" for n in ("stages", "replicas", "microbatches")),
-            "Peaks": f"{', '.join(map(_mib, run['process_peak_bytes']))} in training, with a limit "
-            f"of {_mib(run['budget_bytes'])}",
-        }
+        shape = (f"{name} {split[name]:,}" for name in ("stages", "replicas", "microbatches"))
+        lines = {"Split": ", ".join(shape)}
+        if peaks := run["process_peak_bytes"]:
+            limit = _mib(run["budget_bytes"])
+            lines["Peaks"] = f"{', '.join(map(_mib, peaks))} in training, with a limit of {limit}"
+        return lines
     budget = f" of a budget of {_mib(run['budget_bytes'])}" if has_budget else ""
-    peak = _mib(run.get("worker_peak_bytes", run["peak_bytes"]))
-    lines = {"Peak": f"{peak}{budget}; jax.jit needs {_mib(run['jit_bytes'])}"}
+    name, peak = "Peak", run.get("worker_peak_bytes", run["peak_bytes"])
+    if peak is None:
+        name, peak = "Planned peak", run["planned_peak_bytes"]
+    lines = {name: f"{_mib(peak)}{budget}; jax.jit needs {_mib(run['jit_bytes'])}"}
     if counts := run.get("staleness_counts"):
         lines["Workers"] = (
             f"{run['workers']:,}, with {run['lost_workers']:,} lost; gradients up to "

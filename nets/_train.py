@@ -1,6 +1,7 @@
 """A classifier's run."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from . import _loader
@@ -42,6 +43,7 @@ class Classification(Job):
         model, batch_size = self._model, self._settings.recipe.batch_size
         arguments = model.abstract_arguments(batch_size)
         step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
+        self.step_plan = partial(step.plan, *arguments)
         return step, self._planned_test(batch_size, granted)
 
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:

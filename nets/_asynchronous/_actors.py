@@ -7,12 +7,12 @@ import jax
 import numpy as np
 import optax
 
-from shoehorn.profiler import profile
+from shoehorn.profiler import UnsupportedError, profile
 
 from .. import _loader
 from .._checkpoint import Checkpoint, Settings
 from .._layers import Tree
-from .._memory import Memory
+from .._memory import Memory, figures_of
 from .._start import open_data
 from .._state import State
 from . import _shards
@@ -20,7 +20,8 @@ from . import _shards
 
 class Report(NamedTuple):
     loss: float
-    peak_bytes: int
+    peak_bytes: int | None
+    """None where there is no pool."""
 
 
 class Server:
@@ -72,7 +73,7 @@ class Worker:
         """Its plan's figures. An error is returned, to reach the user as it is."""
         try:
             return self._prepare(checkpoint, memory)
-        except ValueError as error:
+        except (ValueError, UnsupportedError) as error:
             return ValueError(str(error))
 
     def work(self, number: int, *shards: tuple[Tree, Tree]) -> tuple[Any, ...]:
@@ -80,7 +81,7 @@ class Worker:
         settings, steps = self._settings, range(number, number + 1)
         parameters, statistics = self._memory.place(_shards.join(shards, self._like))
         (batch,) = _loader.shuffled(self._data, settings.recipe, steps, settings.seed)
-        with profile() as recording:
+        with profile(needs_pool=False) as recording:
             pushed, loss = self._step(parameters, statistics, *batch, np.uint32(number))
         report = Report(float(loss), recording.peak_bytes)
         return report, *_shards.cut(jax.tree.map(np.array, pushed), len(shards))
@@ -98,11 +99,7 @@ class Worker:
         self._step, self._memory = memory.planned(
             self._gradients, *arguments, donate_argnums=(0, 1)
         )
-        plan, names = (
-            self._step.plan(*arguments),
-            "budget_bytes jit_bytes offloaded_bytes recomputed_ops",
-        )
-        return {name: getattr(plan, name) for name in names.split()}
+        return figures_of(self._step.plan(*arguments))
 
     def _gradients(
         self, parameters: Tree, statistics: Tree, images: Tree, labels: Tree, number: jax.Array

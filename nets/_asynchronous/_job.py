@@ -62,7 +62,7 @@ class Served(Classification):
     def gather(self, placed: Master) -> State:
         return placed.state(self.abstract_state)
 
-    def notes(self, peak_bytes: int) -> dict[str, Any]:
+    def notes(self, peak_bytes: int | None) -> dict[str, Any]:
         master = self._master
         # The test may need the memory that the workers hold.
         self._stack.close()

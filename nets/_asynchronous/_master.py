@@ -59,7 +59,8 @@ class Master:
         self._version, self._numbers = 0, count()
         self.plan: dict[str, Any] = {}
         self.ages = Counter[int]()
-        self.dropped = self.lost = self.peak_bytes = 0
+        self.dropped = self.lost = 0
+        self.peak_bytes: int | None = None
         for _ in range(workers):
             self._seat(failures=0)
         # The others join when they are ready, so one that finds no room in Ray holds nothing up.
@@ -115,7 +116,8 @@ class Master:
             seat.is_ready, self.plan = True, answer
             return None
         pushed, seat.pushed, seat.failures = seat.pushed, (), 0
-        self.peak_bytes = max(self.peak_bytes, answer.peak_bytes)
+        if answer.peak_bytes is not None:
+            self.peak_bytes = max(self.peak_bytes or 0, answer.peak_bytes)
         if (age := self._version - seat.version) > self._staleness:
             self.dropped += 1
             heapq.heappush(self._again, seat.batch)

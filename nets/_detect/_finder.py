@@ -9,11 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from shoehorn.convert import DataError
-from shoehorn.profiler import install
 
 from .. import _checkpoint
 from .._checkpoint import Checkpoint, Settings
-from .._memory import Memory
+from .._memory import Memory, use_pool
 from ._backbones import BACKBONES
 from ._detector import Detector
 from ._feed import Feed
@@ -22,7 +21,7 @@ from ._targets import NOTHING
 
 
 def load_trained(run: Path) -> Checkpoint:
-    install()
+    use_pool()
     return _checkpoint.load_trained(run, of_detector=True)
 
 

@@ -1,6 +1,7 @@
 """A detector's run."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -57,6 +58,7 @@ class DetectionJob(Job):
             steps[canvas], memory = memory.planned(
                 self.detector.train_step, *arguments, donate_argnums=0
             )
+            self.step_plan = self.step_plan or partial(steps[canvas].plan, *arguments)
         finder = Finder(self.detector, self._test_feed, memory)
 
         def step(state: State, picture: Picture, objects: Objects) -> tuple[State, jax.Array]:

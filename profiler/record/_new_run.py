@@ -93,6 +93,14 @@ class NewRun:
             stop = f"The recording in {self.folder / RECORDING} stops early: {self._stopped}."
             self.warnings.insert(0, stop)
 
+    def finish_unrecorded(self, about: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+        """Where there is no pool. It leaves a summary and a page, and no recording."""
+        self.finish({**about, "unrecorded": True}, notes)
+        if self.is_written:
+            with suppress(OSError):
+                _remove_files(recorded_files(self.folder / RECORDING))
+                (self.folder / RECORDING).rmdir()
+
     def _start(self) -> None:
         named = self._named
         named.mkdir(parents=True, exist_ok=True)

@@ -8,37 +8,47 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from .. import _jax
+from .._errors import UnsupportedError
 from .._sizes import format_size
 from ..pool._arena import Watch
-from ..pool._pool import arenas, install_even_if_late
+from ..pool._pool import arenas, check_pool_is_possible, install_even_if_late
 from ..report._files import PAGE, ending_of
+from ..report._ownership import check_run
 from ..report._text import closing_text, refusal_text
 from ._new_run import NewRun
 from ._recorder import note_device, recorder
 
 
 class Recording:
-    def __init__(self) -> None:
-        self._watches = [Watch(arena) for arena in arenas()]
+    def __init__(self, unsupported: UnsupportedError | None = None) -> None:
+        self._unsupported = unsupported
+        self._watches = [] if unsupported else [Watch(arena) for arena in arenas()]
         self._peak_bytes = 0
         self._notes: dict[str, Any] = {}
         self._run: NewRun | None = None
         """Once it is whole."""
 
     @property
-    def peak_bytes(self) -> int:
-        """The most bytes live at once on a device, with the arrays that were already alive."""
+    def peak_bytes(self) -> int | None:
+        """The most bytes live at once on a device, with the arrays that were already alive.
+
+        It is None only under `needs_pool=False`, where there is no pool.
+        """
         self._read()
-        return self._peak_bytes
+        return None if self._unsupported else self._peak_bytes
 
     def note(self, /, **values: Any) -> None:
         """Adds values to `summary.json`. The report draws `losses` and `confusion_matrix`."""
         self._notes |= values
 
     def __repr__(self) -> str:
+        if self._unsupported:
+            return f"This run has no memory recording. {self._unsupported}"
         if self._run and self._run.analysis:
             return closing_text(self._run.analysis, self._run.folder)
-        return f"Peak: {format_size(self.peak_bytes)}"
+        self._read()
+        return f"Peak: {format_size(self._peak_bytes)}"
 
     def _repr_html_(self) -> str:
         """For notebooks: the report's page if there is one, in a frame of its own."""
@@ -57,15 +67,28 @@ class Recording:
 
 
 @contextmanager
-def profile(folder: str | os.PathLike[str] | None = None) -> Iterator[Recording]:
-    """Records a block of code. However it ends, a folder gets `summary.json` and `report.html`."""
+def profile(
+    folder: str | os.PathLike[str] | None = None, *, needs_pool: bool = True
+) -> Iterator[Recording]:
+    """Records a block of code. However it ends, a folder gets `summary.json` and `report.html`.
+
+    Args:
+        needs_pool: Where there can be no pool, it raises `UnsupportedError`. With False, it records
+            no memory there, and the summary and the page have only the notes.
+    """
     run = None if folder is None else Path(folder).absolute()
-    install_even_if_late()
-    recording = Recording()
+    try:
+        check_pool_is_possible("Recording memory")
+        install_even_if_late()
+        recording, reporting = Recording(), _reporting
+    except UnsupportedError as unsupported:
+        if needs_pool:
+            raise
+        recording, reporting = Recording(unsupported), _reporting_notes
     try:
         with ExitStack() as stack:
             if run:
-                stack.enter_context(_reporting(run, recording))
+                stack.enter_context(reporting(run, recording))
             yield recording
     finally:
         recording._read(close=True)
@@ -92,6 +115,27 @@ def _reporting(run: Path, recording: Recording) -> Iterator[None]:
                 recording._run = new if new.is_written else None
                 _tell(new, failure)
             del failure
+
+
+@contextmanager
+def _reporting_notes(run: Path, recording: Recording) -> Iterator[None]:
+    run.mkdir(parents=True, exist_ok=True)
+    check_run(run)
+    process, failure = os.getpid(), None
+    try:
+        yield
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        if os.getpid() == process:
+            device = _jax.local_devices()[0]
+            about = {"backend": device.platform, "device": device.device_kind}
+            with NewRun(run) as new:
+                new.finish_unrecorded(about, recording._notes)
+            recording._run = new if new.is_written else None
+            _tell(new, failure)
+        del failure
 
 
 def _tell(new: NewRun, failure: BaseException | None) -> None:

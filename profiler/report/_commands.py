@@ -36,6 +36,8 @@ def report(run: Path, lines: int, trace: Path | None) -> None:
         check_trace(trace)
     if analysis:
         click.echo(report_text(analysis, lines))
+    elif summary and summary["peak_bytes"] is None:
+        click.echo("This run has no memory recording, since it had no pool.")
     elif summary:
         click.echo(
             f"Peak: {format_size(summary['peak_bytes'])}. This run has no recording of its lines."

@@ -20,7 +20,7 @@ def write_run(
 ) -> None:
     summary = summarise(analysis, notes, peak_bytes)
     replace(folder / SUMMARY, [summary_text(summary)], is_summary)
-    write_page(folder, analysis, summary, title)
+    write_page(folder, None if summary["peak_bytes"] is None else analysis, summary, title)
 
 
 def write_page(

@@ -21,6 +21,7 @@ _MOST_SAMPLES = 2048
 _NO_STEP = {"budget_bytes": None, "jit_bytes": None, "offloaded_bytes": 0, "recomputed_ops": 0}
 _SHOWN = {
     **dict.fromkeys(_NO_STEP, is_amount),
+    "planned_peak_bytes": is_amount,
     "live_bytes": [is_amount],
     "losses": [{is_finite, None}],
     "confusion_matrix": [[{is_amount, None}]],
@@ -39,6 +40,8 @@ def summarise(
     summary = to_json(_figures(analysis))
     if peak_bytes is not None:
         summary["peak_bytes"] = peak_bytes
+    if analysis.notes.get("unrecorded"):
+        summary |= {"peak_bytes": None, "live_bytes": [], "library_scratch_bytes": None}
     for name, value in to_json(dict(notes)).items():
         # A step that is made of several fitted ones knows its own figures best.
         is_figure = name in _NO_STEP and matches(value, {is_amount, None})
@@ -63,7 +66,7 @@ def read_summary(path: Path) -> dict[str, Any]:
             f"{path} has format {summary['format']}, and this Shoehorn reads format {FORMAT}.\n"
             "Upgrade Shoehorn."
         )
-    if not matches(summary, {"format": FORMAT, "peak_bytes": is_amount}):
+    if not matches(summary, {"format": FORMAT, "peak_bytes": {is_amount, None}}):
         raise ValueError(
             f"{path} is damaged, or isn't Shoehorn's.\n"
             "Move it away, and a new one is made if the run has a recording."
