@@ -97,21 +97,12 @@ def test_jax_and_the_tiers_share_their_memory_and_their_limit(pool):
     [
         ("jax.__version_info__ = (0, 9, 0)", "too old"),
         ("import jaxlib; jaxlib.__file__ = '/nowhere/x'", "libjax_common.so is missing"),
-        ("_jax.local_devices = lambda: [Mock(platform='tpu', device_kind='TPU v5')]", "TPU v5"),
-        (
-            "client = Mock(platform_version='rocm 7'); _jax.local_devices = lambda: "
-            "[Mock(platform='gpu', device_kind='MI300', client=client)]",
-            "MI300, which is neither",
-        ),
     ],
 )
 def test_what_is_not_supported_is_told_what_is(python, change, cause):
     printed = python(f"""
         import jax
-        from unittest.mock import Mock
         try:
-            if "_jax." in {change!r}:
-                from shoehorn.profiler import _jax
             {change}
             from shoehorn.profiler import install
             install()
@@ -120,6 +111,22 @@ def test_what_is_not_supported_is_told_what_is(python, change, cause):
     """)
     assert cause in printed
     assert "JAX 0.10.2 and later: on the CPU, and on NVIDIA GPUs" in printed
+
+
+@pytest.mark.parametrize(("platform", "kind"), [("tpu", "TPU v5"), ("gpu", "MI300")])
+def test_another_back_end_is_named(python, platform, kind):
+    printed = python(f"""
+        from unittest.mock import Mock
+        from shoehorn.profiler import UnsupportedError, _jax, install
+        client = Mock(platform_version="rocm 7")
+        device = Mock(platform={platform!r}, device_kind={kind!r}, client=client)
+        _jax.local_devices = lambda: [device]
+        try:
+            install()
+        except UnsupportedError as error:
+            print(error)
+    """)
+    assert f"needs the CPU or CUDA, and JAX runs on {kind}" in printed
 
 
 def test_both_cuda_plugins_are_found(python, tmp_path):

@@ -345,6 +345,36 @@ def test_an_unknown_back_end_gets_no_setting_or_option_of_another(program):
     )
 
 
+@pytest.mark.slow
+def test_a_compiler_that_refuses_large_programs_or_gives_no_figures(program):
+    """A TPU's compiler refuses what its memory can't hold."""
+    program(
+        "unknown back end",
+        """
+        from unittest import mock
+        from jax._src.interpreters.pxla import MeshComputation, MeshExecutable
+        from steps import assert_same, layers, mlp_arguments, mlp_step
+
+        arguments, compile, refused = mlp_arguments(), MeshComputation.compile, []
+        expected = jax.jit(mlp_step)(*arguments)
+
+        def within_memory(*args, **kwargs):
+            executable = compile(*args, **kwargs)
+            if executable.memory_analysis().temp_size_in_bytes > layers(10):
+                refused.append(executable)
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm.")
+            return executable
+
+        with mock.patch.object(MeshComputation, "compile", within_memory):
+            assert_same(fit(mlp_step, "60%")(*arguments), expected)
+        assert refused
+
+        with mock.patch.object(MeshExecutable, "memory_analysis", return_value=None):
+            assert "no memory_analysis" in refusal(fit(mlp_step, layers(9)), *arguments)
+        """,
+    )
+
+
 @pytest.mark.parametrize(
     ("platform", "version", "backend"),
     [

@@ -66,7 +66,8 @@ def read_summary(path: Path) -> dict[str, Any]:
             f"{path} has format {summary['format']}, and this Shoehorn reads format {FORMAT}.\n"
             "Upgrade Shoehorn."
         )
-    if not matches(summary, {"format": FORMAT, "peak_bytes": {is_amount, None}}):
+    is_unrecorded = matches(summary, {"format": FORMAT, "peak_bytes": None, "live_bytes": ()})
+    if not is_unrecorded and not matches(summary, {"format": FORMAT, "peak_bytes": is_amount}):
         raise ValueError(
             f"{path} is damaged, or isn't Shoehorn's.\n"
             "Move it away, and a new one is made if the run has a recording."
