@@ -15,8 +15,8 @@ fail() {
   exit 1
 }
 
-# Without this, Wine offers to fetch Mono and Gecko.
-overrides="mscoree,mshtml="
+# Without this, Wine offers to fetch Mono and Gecko, and starts a debugger after a crash.
+overrides="mscoree,mshtml,winedbg.exe="
 
 # Wine's server ends with the command, so that none is left in a namespace of its own.
 offline_wine() {

@@ -36,10 +36,10 @@ void** ImportSlot(const char* library, const char* symbol) {
 
 AlignedAllocator replaced_by;
 
+// Here jaxlib's wrapper jumps to this function, so one return address tells who calls. The next
+// would tell XLA's own callers apart.
 __attribute__((noinline)) void* AlignedMalloc(size_t size, size_t alignment) {
-  void* frames[2] = {};
-  RtlCaptureStackBackTrace(1, 2, frames, nullptr);
-  return replaced_by.allocate(size, alignment, {frames[0], frames[1]});
+  return replaced_by.allocate(size, alignment, {__builtin_return_address(0), nullptr});
 }
 
 void* OriginalMalloc(size_t size, size_t alignment, CallSite) {
