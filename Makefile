@@ -26,13 +26,14 @@ test-slow: $(INSTALLED)
 # The native code alone, against a model of the allocator and a stand-in for CUDA's driver.
 NATIVE := $(wildcard profiler/pool/native/*.cc)
 NATIVE_FILES := $(wildcard profiler/pool/native/*.* profiler/pool/native/os/* profiler/pool/include/*)
+SMALL_RAM := tests/native/small_ram.cc -Wl,--wrap=sysconf
 CHECKED := -std=c++17 -O1 -g1 -Wall -Wextra -Werror -fno-sanitize-recover=all -Iprofiler/pool/native
 build/sanitized/memory/stress: SANITIZERS := address,undefined
 build/sanitized/threads/stress: SANITIZERS := thread
 build/sanitized/%/stress: $(NATIVE_FILES) $(wildcard tests/native/*)
 	mkdir -p $(@D)
 	$(CXX) $(CHECKED) -fsanitize=$(SANITIZERS) -shared -fPIC -ftls-model=initial-exec tests/native/fake_cuda.cc -o $(@D)/libcuda.so.1
-	$(CXX) $(CHECKED) -fsanitize=$(SANITIZERS) $(NATIVE) tests/native/stress.cc tests/native/small_ram.cc -Wl,--wrap=sysconf -ldl -pthread -o $@
+	$(CXX) $(CHECKED) -fsanitize=$(SANITIZERS) $(NATIVE) tests/native/stress.cc $(SMALL_RAM) -ldl -pthread -o $@
 
 # ThreadSanitizer's shadow memory needs addresses that randomisation may have taken.
 sanitize: build/sanitized/memory/stress build/sanitized/threads/stress
@@ -69,11 +70,12 @@ wheel-%: sdist
 CROSS := -std=c++17 -O1 -g0 -Wall -Wextra -Werror -Iprofiler/pool/native
 build/portability/x86_64-windows/stress.exe: DRIVER := nvcuda.dll
 build/portability/aarch64-linux-gnu/stress: DRIVER := libcuda.so.1
+build/portability/aarch64-linux-gnu/stress: CROSS_RAM := $(SMALL_RAM)
 CROSS_STRESS := build/portability/x86_64-windows/stress.exe build/portability/aarch64-linux-gnu/stress
 $(CROSS_STRESS): $(TOOLS)/installed $(NATIVE_FILES) $(wildcard tests/native/*)
 	mkdir -p $(@D)
 	$(ZIG) -target $(notdir $(@D)) $(CROSS) -shared tests/native/fake_cuda.cc -o $(@D)/$(DRIVER)
-	$(ZIG) -target $(notdir $(@D)) $(CROSS) $(NATIVE) tests/native/stress.cc -o $@
+	$(ZIG) -target $(notdir $(@D)) $(CROSS) $(NATIVE) tests/native/stress.cc $(CROSS_RAM) -o $@
 
 # Android has Linux's files without the hook. So has musl, for which there is a toolchain.
 portability: wheels $(CROSS_STRESS)

@@ -16,12 +16,16 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 COMPILER = shlex.split(os.environ.get("CXX") or "c++", posix=os.name == "posix")
-FLAGS = ["-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden", "-shared"]
+FLAGS = ["-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
+EXPORTS = "profiler/pool/native/os/linux.map"
 # By how a platform's name starts. The files' names are those in `profiler/pool/_library.py`.
 SYSTEMS = {
-    "win": ("shoehorn.dll", ["-static"]),
-    "macosx": ("libshoehorn.dylib", ["-Wl,-install_name,@rpath/libshoehorn.dylib"]),
-    "": ("libshoehorn.so", ["-fPIC", "-pthread", "-ldl"]),
+    "win": ("shoehorn.dll", ["-static", "-shared"]),
+    "macosx": ("libshoehorn.dylib", ["-shared", "-Wl,-install_name,@rpath/libshoehorn.dylib"]),
+    "": (
+        "libshoehorn.so",
+        ["-shared", "-fPIC", "-pthread", "-ldl", f"-Wl,--version-script={EXPORTS}"],
+    ),
 }
 
 

@@ -10,6 +10,7 @@ is kept alive here, until nothing else refers to it.
 """
 
 import ctypes
+import errno
 import gc
 import mmap
 import os
@@ -25,10 +26,6 @@ from numpy.typing import NDArray
 _LEAST_BYTES = 1 << 20
 _MAP_FIXED = 0x10
 _OLDEST_GENERATION = 2
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
 
 
 class _Owner(NamedTuple):
@@ -102,6 +99,11 @@ def _memory_of(array: NDArray[Any]) -> object:
 
 def _map(address: int, size: int, descriptor: int = -1) -> None:
     """Without a descriptor, the pages are zeros."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "Pages are swapped only on Linux, where JAX has CUDA")
+    remap = ctypes.CDLL(None, use_errno=True).mmap
+    remap.restype = ctypes.c_ssize_t
+    remap.argtypes = ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
     flags = mmap.MAP_PRIVATE | _MAP_FIXED | mmap.MAP_ANONYMOUS * (descriptor < 0)
-    if _libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == -1:
+    if remap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0) == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

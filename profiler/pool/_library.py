@@ -17,6 +17,8 @@ from ctypes import (
 from pathlib import Path
 from typing import Any
 
+from .._errors import UnsupportedError
+
 UNLIMITED = c_size_t(-1).value
 
 
@@ -89,7 +91,7 @@ _EXCEPTIONS = {
 }
 
 
-class NoNativeLibraryError(RuntimeError):
+class NoNativeLibraryError(UnsupportedError):
     """For whatever needs the library, where Shoehorn was installed without a compiler."""
 
     def __init__(self, needed_for: str = "The pool") -> None:

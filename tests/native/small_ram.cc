@@ -1,4 +1,5 @@
-// The tiers reserve addresses by the size of RAM, and ThreadSanitizer leaves a program few.
+// The tiers reserve addresses by the size of RAM. ThreadSanitizer leaves a program few, and QEMU
+// keeps a record of each page.
 #include <unistd.h>
 
 extern "C" long __real_sysconf(int name);
