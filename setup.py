@@ -20,6 +20,7 @@ FLAGS = ["-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
 EXPORTS = "profiler/pool/native/os/linux.map"
 # By how a platform's name starts. The files' names are those in `profiler/pool/_library.py`.
 SYSTEMS = {
+    # Zig makes an archive unless -shared comes last.
     "win": ("shoehorn.dll", ["-static", "-shared"]),
     "macosx": ("libshoehorn.dylib", ["-shared", "-Wl,-install_name,@rpath/libshoehorn.dylib"]),
     "": (

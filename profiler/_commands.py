@@ -1,5 +1,7 @@
 """The `shoehorn` command. Its subcommands join through entry points, so it imports none of them."""
 
+import io
+import sys
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -11,6 +13,13 @@ _GROUP = "shoehorn.commands"
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        # A pipe on Windows has the locale's encoding, which may lack a name's letters.
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+            sys.stdout.reconfigure(errors="backslashreplace")
+        # On Windows click expands patterns and variables, but a script's arguments are its own.
+        return super().main(*args, windows_expand_args=sys.argv[1:2] != ["run"], **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(entry_points(group=_GROUP).names)
 

@@ -68,7 +68,7 @@ class Limits:
         limit = _limit_of(mark)
         # What earlier tests left in cycles isn't this one's.
         gc.collect()
-        start = time.monotonic_ns()
+        start = time.perf_counter_ns()
         yield
         self._recording.close()
         if lack := _lack_of_pool():
