@@ -15,6 +15,8 @@ python() {
 
 python -m pip install --quiet dist/*manylinux*x86_64.whl pytest
 python -m pytest -p no:cacheprovider portability/test_system.py
+eval "c++ portability/client.cc $(python -m shoehorn.profiler.pool) -o '$place/client'"
+"$place/client"
 
 python -m pip install --quiet --force-reinstall --no-deps --no-cache-dir dist/*.tar.gz
 python -m pytest -p no:cacheprovider portability/test_no_compiler.py
