@@ -15,7 +15,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file
@@ -298,21 +297,20 @@ def test_the_ending_of_another_systems_run_is_read(folder, status, words):
 
 def test_a_second_run_keeps_out_and_a_killed_one_takes_its_script_along(folder):
     program = """
-        import os, time, jax.numpy as jnp
+        import time, jax.numpy as jnp
         held = jnp.ones(1 << 20).block_until_ready()
-        print(os.getpid(), flush=True)
+        print("started", flush=True)
         time.sleep(200)
     """
     first = start("shoehorn", "run", "--out", "run", script(program))
-    sleeper = psutil.Process(int(first.stdout.readline()))
     try:
+        assert first.stdout.readline() == "started\n"
         second = "shoehorn", "run", "--force", "--out", "run", script("", "other.py")
         assert "concurrent-run-1" in command(*second)
     finally:
         first.kill()
     # The pipes close only once the script is gone too.
     first.communicate(timeout=60)
-    assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
     assert "model.py:2" in command("shoehorn", "report", "run")
     assert "concurrent-run" not in command(*second)
 
