@@ -38,7 +38,9 @@ def main(source: str, out: Path, steps: int) -> None:
     click.echo(f"\n{'':<12}{'Peak':>12}{'A step':>12}{'Last loss':>12}")
     for name, run in runs.items():
         summary = json.loads((run / "summary.json").read_text("utf-8"))
-        peak, step = summary["peak_bytes"] / 2**20, 1e3 * summary["step_seconds"]
+        # Without the pool, there is only XLA's figure.
+        peak = (summary["peak_bytes"] or summary["planned_peak_bytes"]) / 2**20
+        step = 1e3 * summary["step_seconds"]
         click.echo(f"{name:<12}{peak:>8.1f} MiB{step:>9.1f} ms{summary['losses'][-1]:>12.3f}")
     click.echo(f"\nThe report is {run / 'report.html'}")
 

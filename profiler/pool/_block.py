@@ -26,10 +26,10 @@ def _buffer_type() -> type:
     return keeping_the_gil("buffer_type", ctypes.py_object, ctypes.c_void_p)(functions)
 
 
-if TYPE_CHECKING or not IS_BUILT:
+if TYPE_CHECKING:
     _Buffer = object
 else:
-    _Buffer = _buffer_type()
+    _Buffer = _buffer_type() if IS_BUILT else object
 
 
 def _handle(stream: Stream) -> int:
