@@ -88,7 +88,7 @@ portability: wheels $(CROSS_STRESS)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=.ci $(BIN)/lint-imports --no-cache --no-logo
 	mkdir -p build/typed/shoehorn
 	ln -sf ../../../convert ../../../nets ../../../profiler build/typed/shoehorn
 	MYPYPATH=build/typed $(BIN)/mypy -m _shoehorn_pytest -p shoehorn.convert -p shoehorn.nets -p shoehorn.profiler

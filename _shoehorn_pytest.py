@@ -24,13 +24,13 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if ALONE in os.environ:
-        from shoehorn.profiler.record._alone import run_alone
+        from shoehorn.profiler._record import run_alone
 
         run_alone(early_config, os.environ.pop(ALONE))
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     if any(item.get_closest_marker(MARK) for item in session.items):
-        from shoehorn.profiler.record._limits import Limits
+        from shoehorn.profiler._record import Limits
 
         session.config.pluginmanager.register(Limits())

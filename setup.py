@@ -18,7 +18,7 @@ from setuptools.command.build_ext import build_ext
 COMPILER = shlex.split(os.environ.get("CXX") or "c++", posix=os.name == "posix")
 FLAGS = ["-std=c++17", "-O2", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
 EXPORTS = "profiler/pool/native/os/linux.map"
-# By how a platform's name starts. The files' names are those in `profiler/pool/_library.py`.
+# By how a platform's name starts. The files' names are those in `pool/_bindings/library.py`.
 SYSTEMS = {
     # Zig makes an archive unless -shared comes last.
     "win": ("shoehorn.dll", ["-static", "-shared"]),

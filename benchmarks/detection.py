@@ -25,7 +25,7 @@ from shoehorn.nets._detect._start import Options, start
 from shoehorn.nets._detect._train import DetectionJob
 from shoehorn.nets._memory import Memory
 from shoehorn.profiler import BudgetError, fit, install, profile
-from shoehorn.profiler.report._analysis import Analysis
+from shoehorn.profiler._report.analysis import Analysis
 
 _MIB = 2**20
 _WARM_UP_STEPS = 2

@@ -16,9 +16,9 @@ from methods import WARM_UP_STEPS, Task, run_steps
 from workloads import WORKLOADS
 
 from shoehorn.profiler import fit, install, profile
+from shoehorn.profiler._report.analysis import Analysis, Moment
+from shoehorn.profiler._report.tables import bytes_with_a_line
 from shoehorn.profiler.pool import Tier
-from shoehorn.profiler.report._analysis import Analysis, Moment
-from shoehorn.profiler.report._tables import bytes_with_a_line
 
 _SHOEHORN = [sys.executable, "-c", "from shoehorn.profiler._commands import main; main()"]
 _ARRAYS_PER_CALL = 50

@@ -19,7 +19,7 @@ import numpy as np
 
 from shoehorn.profiler import fit, install
 from shoehorn.profiler.pool import Tier
-from shoehorn.profiler.pool._pool import host_arena_of
+from shoehorn.profiler.pool._xla.pool import host_arena_of
 
 _LAYERS = 6
 _BATCH_SIZES = (384, 448, 512)

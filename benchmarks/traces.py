@@ -69,7 +69,7 @@ def main(network: str, out: Path, batch_sizes: tuple[int, ...], budget: str | No
     from workloads import network as build
 
     from shoehorn.profiler import fit, install
-    from shoehorn.profiler.pool._pool import arena_of
+    from shoehorn.profiler.pool._xla.pool import arena_of
 
     install()
     works = [build(network, size, lambda block: block) for size in batch_sizes]

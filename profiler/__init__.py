@@ -22,16 +22,16 @@ _MODULES = {
     "HostArray": "._fit",
     "fit": "._fit",
     "fit_every_jit": "._fit",
-    "install": ".pool._pool",
-    "profile": ".record._profile",
-    "split": ".cluster._split",
+    "install": ".pool._xla",
+    "profile": "._record",
+    "split": "._cluster",
 }
 
 if TYPE_CHECKING:
+    from ._cluster import split
     from ._fit import BudgetError, HostArray, fit, fit_every_jit
-    from .cluster._split import split
-    from .pool._pool import install
-    from .record._profile import profile
+    from ._record import profile
+    from .pool._xla import install
 else:
 
     def __getattr__(name: str) -> Any:

@@ -16,6 +16,8 @@ from settling import settle
 from shoehorn.profiler import install
 from shoehorn.profiler._ir import HARDWARE
 
+SUPPORT = str(Path(__file__).with_name("support"))
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -81,7 +83,7 @@ def python():
     def run(program, **environment):
         done = subprocess.run(
             [sys.executable, "-c", textwrap.dedent(program)],
-            env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment,
+            env=os.environ | {"PYTHONPATH": SUPPORT} | environment,
             capture_output=True,
             text=True,
             timeout=300,
@@ -102,7 +104,7 @@ def spawn(tmp_path):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     holding = ["unshare", "--map-root-user", "--net", sys.executable, "-c", raise_loopback]
     environment = QUICK_FLAGS | {
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": SUPPORT,
         "HOME": str(tmp_path),
         "JAX_PLATFORMS": "cpu",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",

@@ -21,7 +21,7 @@ def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(python, tmp_path
     program = f"""
         import shoehorn.nets._commands
         from shoehorn.profiler import fit, profile
-        from shoehorn.profiler.pool._library import native
+        from shoehorn.profiler.pool._bindings.library import native
 
         with profile({str(tmp_path / "run")!r}):
             print(fit(lambda x: x + 1)(1), native._name)

@@ -14,7 +14,7 @@ import jax
 from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Share, Size, parse_budget
-from ..pool._pool import install_where_supported
+from ..pool._xla import install_where_supported
 from .dispatch import outside_any_budget, step_into_jit
 from .executable import Executable
 from .nnx import refuse_opaque_objects, refusing_lost_updates

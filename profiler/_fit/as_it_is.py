@@ -7,7 +7,7 @@ import jax
 
 from .. import _jax
 from .._ir import size_of, unfused_peak
-from ..pool._pool import one_step_at_a_time
+from ..pool._xla import one_step_at_a_time
 from .compiler import is_out_of_memory
 from .device import Devices, memory_analysis, working_bytes
 from .executable import Executable, Summary

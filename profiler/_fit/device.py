@@ -15,9 +15,8 @@ from jax.sharding import Mesh
 from .. import _jax
 from .._errors import UnsupportedError
 from .._ir import TRANSFER, size_of
-from ..pool._arena import Arena, ceiling, padded
-from ..pool._library import UNLIMITED, native
-from ..pool._pool import arena_of, host_arena_of, is_installed
+from ..pool._bindings import UNLIMITED, Arena, ceiling, native, padded
+from ..pool._xla import arena_of, host_arena_of, is_installed
 from .host_array import host_is_full
 from .peers import Peers
 

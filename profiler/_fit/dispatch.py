@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import _jax
 from .._ir import size_of
-from ..pool._pool import one_step_at_a_time
-from ..record._recorder import is_recording, planning
+from .._record import is_recording, planning
+from ..pool._xla import one_step_at_a_time
 from .as_it_is import as_it_is, is_worth_planning
 from .cache import PlanCache
 from .device import Devices

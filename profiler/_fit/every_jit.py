@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Size, parse_process_budget
-from ..pool._pool import install_where_supported
+from ..pool._xla import install_where_supported
 from .dispatch import step_into_jit, thread
 from .policy import check_can_offload
 from .request import Caller, Request, Terms, block_terms, current_request

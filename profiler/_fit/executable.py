@@ -9,11 +9,9 @@ import jax
 
 from .. import _jax
 from .._ir import Value
+from .._record import StepFacts, note_fitted, planning
 from .._sizes import format_size
-from ..pool._late_frees import wait_until
-from ..pool._pool import one_step_at_a_time
-from ..record._recorder import planning
-from ..record._steps import StepFacts, note_fitted
+from ..pool._xla import one_step_at_a_time, wait_until
 from .device import Devices
 from .errors import refusing_for_host
 from .measure import seconds_on_zeros

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from .. import _jax
 from .._ir import TRANSFER, Candidate, Copy, Group, Move, Op, size_of
 from .._passes import rows_of
+from .._record import Row, StepFacts, stack_of
+from .._report import ON_HOST, Label, Request, plain_scope, role_of
 from .._sizes import format_size
-from ..record._sources import stack_of
-from ..record._steps import Row, StepFacts
-from ..report._format import ON_HOST, Label, Request
-from ..report._scopes import plain_scope, role_of
 from .lines import describe, describe_value
 from .plan import Plan
 

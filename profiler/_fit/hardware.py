@@ -10,8 +10,7 @@ from functools import cache, partial
 
 from .. import _jax
 from .._ir import HARDWARE, Hardware
-from ..pool._arena import Allocation, Arena
-from ..pool._library import Place, check, native
+from ..pool._bindings import Allocation, Arena, Place, check, native
 from .device import Devices
 
 _SHORT_COPY_BYTES, _LONG_COPY_BYTES, _LINK_TRIALS = 64 << 10, 8 << 20, 10

@@ -10,9 +10,8 @@ from typing import Any
 import jax
 
 from .. import _jax
-from ..pool._arena import Arena
-from ..pool._late_frees import wait_until
-from ..pool._pool import arenas, is_installed
+from ..pool._bindings import Arena
+from ..pool._xla import arenas, is_installed, wait_until
 from .executable import Executable
 
 _AMPLE_RUNS = 4

@@ -15,9 +15,8 @@ from .. import _jax
 from .._imports import after_import
 from .._ir import shape_on_device
 from .._sizes import format_size
-from ..pool._arena import Allocation, Arena
-from ..pool._library import check, native
-from ..pool._pool import one_step_at_a_time
+from ..pool._bindings import Allocation, Arena, check, native
+from ..pool._xla import one_step_at_a_time
 
 
 def host_is_full(size: int) -> MemoryError:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from .. import _jax
 from .._ir import TRANSFER, Graph, Op, Value
-from ..record._sources import is_own_file
-from ..report._format import KERAS
-from ..report._scopes import plain_scope
+from .._record import is_own_file
+from .._report import KERAS, plain_scope
 
 _OWN_OPS = {TRANSFER: "prefetch", "optimization_barrier": "copy"}
 _PACKED_BY_EQUINOX = re.compile(r"dynamic_(?:no)?donate\['(\w+)'")

@@ -13,10 +13,10 @@ import numpy as np
 
 from .. import _jax
 from .._ir import Graph, Value, size_of
-from ..pool._library import native
-from ..pool._pool import one_step_at_a_time, spill_folder
-from ..record._recorder import labelling
-from ..report._format import Label
+from .._record import labelling
+from .._report import Label
+from ..pool._bindings import native
+from ..pool._xla import one_step_at_a_time, spill_folder
 from .device import Devices, host_arena
 from .errors import refusing_for_host
 from .host_array import HostArray, HostBlock, shard_of

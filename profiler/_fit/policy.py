@@ -3,7 +3,7 @@
 import jax
 
 from .._passes import Policy
-from ..pool._support import can_offload, check_offloading
+from ..pool._bindings import can_offload, check_offloading
 
 
 def check_can_offload(

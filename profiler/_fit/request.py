@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from .. import _jax
 from .._ir import Value
 from .._passes import Policy
-from ..pool._pool import one_step_at_a_time
+from ..pool._xla import one_step_at_a_time
 from .executable import Executable
 from .headroom import Headroom, wait_for_pending_work
 from .plan import Plan

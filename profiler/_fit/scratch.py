@@ -13,7 +13,7 @@ from jax.extend import core
 
 from .. import _jax
 from .._ir import size_of
-from ..pool._arena import Watch
+from ..pool._bindings import Watch
 from .device import Devices, working_bytes
 
 _PRIMITIVES = {

@@ -16,7 +16,7 @@ from .. import _jax
 from .._ir import Candidate, Graph, Op, Value, can_be_tried, flatten
 from .._passes import Kernel, Planner, Policy, fuse_attention, packed_need
 from .._sizes import Share, format_size
-from ..pool._support import can_offload
+from ..pool._bindings import can_offload
 from .compiler import Compiled, Compiler
 from .device import Devices
 from .errors import Budget, BudgetError, Refusal

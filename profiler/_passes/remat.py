@@ -16,7 +16,7 @@ from itertools import accumulate
 from operator import itemgetter
 
 from .._ir import Action, Copy, Costs, Graph, Group, Move, Value
-from ..pool._arena import padded
+from ..pool._bindings import padded
 from .host_blocks import HostBlocks
 from .prune import keep_what_fits, last_chances_to_recompute
 

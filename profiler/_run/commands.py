@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
+from .._record import NewRun
+from .._report import KILLED, note
 from .._sizes import parse_process_budget, parse_size
-from ..pool._support import check_pool
-from ..record._new_run import NewRun
-from ..report._files import KILLED, note
+from ..pool._bindings import check_pool
 from . import script
 from .child import exit_as, run_child
 
@@ -102,7 +102,7 @@ def _environment(folder: Path | None, **settings: Any) -> dict[str, str]:
 
 def _tell(new: NewRun) -> None:
     # Not before: NumPy starts threads, which would take the signals that are the child's.
-    from ..report._text import closing_text
+    from .._report import closing_text
 
     if new.analysis and new.is_written:
         click.echo(f"\n{closing_text(new.analysis, new.folder)}", err=True)

@@ -40,10 +40,9 @@ def _record(
         return
     import jax
 
-    from ..pool._pool import install_when_jax_starts
-    from ..record._recorder import note_device, recorder
-    from ..record._sources import own_packages
-    from ..report._files import ending_of, note
+    from .._record import note_device, open_recorder, own_packages
+    from .._report import ending_of, note
+    from ..pool._xla import install_when_jax_starts
 
     own_packages.update(filter(None, [package]))
     for name, value in _JAX_OPTIONS.items():
@@ -58,7 +57,7 @@ def _record(
         install_when_jax_starts(limit)
         return
     stack = ExitStack()
-    own = stack.enter_context(recorder(Path(folder)))
+    own = stack.enter_context(open_recorder(Path(folder)))
 
     def close() -> None:
         if os.getpid() != process:

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ._library import IS_BUILT, PATH, NoNativeLibraryError
+from ._bindings import IS_BUILT, PATH, NoNativeLibraryError
 
 if not IS_BUILT:
     sys.exit(str(NoNativeLibraryError("The C interface")))

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from .._sizes import format_size
-from ._arena import Allocation, Arena
-from ._library import IS_BUILT, Place, check, keeping_the_gil, native
+from ._bindings import IS_BUILT, Allocation, Arena, Place, check, keeping_the_gil, native
 
 Kind = Literal["device", "pinned", "host", "file"]
 Stream = Any

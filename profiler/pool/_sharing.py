@@ -5,9 +5,7 @@ import functools
 import importlib
 from typing import Any
 
-from ._arena import Allocation, Arena
-from ._library import PATH, native
-from ._support import check_library
+from ._bindings import PATH, Allocation, Arena, check_library, native
 
 
 def share_with_cupy() -> None:

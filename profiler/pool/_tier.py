@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from .._sizes import Size, parse_size
-from ._arena import Arena, PoolStats
+from ._bindings import UNLIMITED, Arena, PoolStats
 from ._block import Block, Kind, Stream
-from ._library import UNLIMITED
 
 
 class Tier:

@@ -18,8 +18,6 @@
 #define CHECK(condition) \
   ((condition) ? void() : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), abort()))
 
-extern "C" bool shoehorn_unsnappy(const uint8_t*, size_t, uint8_t*, size_t);
-
 using namespace shoehorn;
 using Random = std::mt19937_64;
 
@@ -177,13 +175,6 @@ void FilesKeepBytesAndGiveRoomBack() {
   CHECK(os::CreateTemporary(folder) == os::kNoFile && errno == ENOENT);
 }
 
-void DamagedSnappyStaysInBounds(int seed) {
-  Random random(seed);
-  std::vector<uint8_t> in(random() % 40), out(random() % 200);
-  for (uint8_t& byte : in) byte = random() % (seed % 2 ? 256 : 8);
-  shoehorn_unsnappy(in.data(), in.size(), out.data(), out.size());
-}
-
 void ForkOverAndOver([[maybe_unused]] Tier* host, [[maybe_unused]] Tier* file) {
 #ifndef _WIN32
   for (int forks = 0, status; forks < 20; ++forks) {
@@ -223,7 +214,6 @@ void ThreadsShareAllTiersAcrossForks() {
 
 int main() {
   for (int seed = 0; seed < 3; ++seed) IndexAgreesWithFlags(seed);
-  for (int seed = 0; seed < 5000; ++seed) DamagedSnappyStaysInBounds(seed);
   ManyBlocksAreAllFoundAgain();
   FilesKeepBytesAndGiveRoomBack();
   ThreadsShareAllTiersAcrossForks();

@@ -11,7 +11,7 @@ namespace shoehorn {
 // A queue of work that runs behind the host's back. Only a GPU's tiers have any.
 using Stream = void*;
 
-// As `MEMORIES` in `report/_format.py`.
+// As `MEMORIES` in `_report/format.py`.
 enum class Memory { kHost, kFile, kDevice, kPinned };
 
 // One reserved address range, whose pages hold memory only while they are committed.

@@ -5,7 +5,7 @@
 
 namespace shoehorn {
 
-// As `Kind` in `report/_format.py`.
+// As `Kind` in `_report/format.py`.
 enum class Kind : uint32_t {
   kUnwritten,
   kSegment,

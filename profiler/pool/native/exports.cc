@@ -1,9 +1,9 @@
-// What `_library.py` calls through ctypes beside `shoehorn.h`. Nothing here takes the GIL.
+// What `_bindings/library.py` calls through ctypes beside `shoehorn.h`. Nothing here takes the GIL.
 #include <cstring>
 
-#include "cpu_seam.h"
+#include "cpu_hook.h"
 #include "cuda_device.h"
-#include "cuda_seam.h"
+#include "cuda_hook.h"
 #include "export.h"
 #include "journal.h"
 #include "xla_requests.h"
@@ -58,14 +58,14 @@ EXPORT void shoehorn_time_waits(bool times_waits) {
 }
 EXPORT void shoehorn_sample() {
   journal::Sample();
-  journal::Note({0, 0, 0, cpu_seam::ScratchPeak(), 0, 0, 0, Kind::kScratch});
+  journal::Note({0, 0, 0, cpu_hook::ScratchPeak(), 0, 0, 0, Kind::kScratch});
 }
 
 EXPORT bool shoehorn_hook_cpu(const char* jaxlib, Tier* tier, size_t proof_size) {
-  return cpu_seam::Install(jaxlib, tier, proof_size);
+  return cpu_hook::Install(jaxlib, tier, proof_size);
 }
 
-EXPORT bool shoehorn_hook_cuda(const char* plugin) { return cuda_seam::Install(plugin); }
+EXPORT bool shoehorn_hook_cuda(const char* plugin) { return cuda_hook::Install(plugin); }
 
 // Between ordinary memory and a block of pinned memory or of a file, on which no work is pending.
 EXPORT int shoehorn_move(Tier* tier, bool to_tier, void* memory, size_t address, size_t size) {

@@ -1,4 +1,4 @@
-// What the seams do with a request of XLA's. Other libraries' requests don't pass through here.
+// What the hooks do with a request of XLA's. Other libraries' requests don't pass through here.
 #pragma once
 
 #include "arena.h"
