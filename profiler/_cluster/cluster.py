@@ -46,6 +46,8 @@ class Cluster:
         return replace(
             HARDWARE["gpu"],
             flops_per_second=flops,
+            # The user's figure is for the step's own types.
+            narrow_speedup=1,
             bytes_per_second=1e9 * self.device_gb_per_s if self.device_gb_per_s else in_proportion,
             link_bytes_per_second=1e9 * (self.host_gb_per_s or 0),
         )

@@ -84,6 +84,22 @@ def find_layers(roles: Roles) -> Layers:
     )
 
 
+def fuse_update(layers: Layers) -> tuple[Graph, dict[Group, int]]:
+    """The graph of the update alone, and the layer of each of its fusion groups."""
+    roles, graph = layers.roles, layers.roles.graph
+    once_a_step = [op for op in graph.ops if roles.of.get(op) in (None, Role.UPDATE)]
+    ops = tuple(needed_ops(once_a_step, graph.results))
+    update = replace(graph, ops=ops, arguments=(*graph.arguments, *roles.totals))
+    update, groups = fusion_groups(update)
+    placed, loose = {}, []
+    for group in groups:
+        if group.ops[-1] in layers.updates:
+            placed[group] = layers.updates[group.ops[-1]]
+        else:
+            loose.append(group)
+    return update, _with_loose_groups(placed, loose)
+
+
 def _cut_forward_pass(graph: Graph, groups: Sequence[Group]) -> tuple[dict[Group, int], list[Op]]:
     heavy = [at for at, group in enumerate(groups) if _computes(group.ops[-1])] or [len(groups) - 1]
     last_read = {value: at for at, group in enumerate(groups) for value in group.reads}

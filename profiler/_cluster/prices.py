@@ -177,10 +177,9 @@ class Pricer:
         if repeats:
             fitting = fitting + forward
         if streams:
-            fetching = parameters / hardware.link_bytes_per_second
-            fitting = fitting + (1 + repeats) * np.maximum(0, fetching - forward)
-            fitting = fitting + np.maximum(0, fetching - backward)
-            update = np.maximum(update, state / hardware.link_bytes_per_second)
+            fitting = fitting + (1 + repeats) * (hardware.overlapped(forward, parameters) - forward)
+            fitting = fitting + hardware.overlapped(backward, parameters) - backward
+            update = hardware.overlapped(update, state)
 
         adding = 3 * totals / hardware.bytes_per_second * (shape.microbatches > 1)
         return Price(
@@ -204,14 +203,15 @@ class Pricer:
         self, lacking: Floats, saved: Floats, forward: Floats, passes: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """The time, the bytes that are offloaded, and the share that is recomputed."""
-        saved, link = np.maximum(saved, 1), self._hardware.link_bytes_per_second
+        saved, hardware = np.maximum(saved, 1), self._hardware
         each_byte = forward * passes / saved
         if not self._may_offload:
             return each_byte * lacking, np.zeros_like(lacking), lacking / saved
-        unhidden = np.maximum(0, lacking - link * forward)
-        recomputed = np.where(self._may_recompute & (each_byte < 2 / link), unhidden, 0)
+        rate = hardware.link_bytes_per_second / hardware.copy_margin
+        unhidden = np.maximum(0, lacking - rate * forward)
+        recomputed = np.where(self._may_recompute & (each_byte < 2 / rate), unhidden, 0)
         offloaded = lacking - recomputed
-        copying = 2 * (unhidden - recomputed + self._hardware.copy_drag * offloaded) / link
+        copying = 2 * (hardware.overlapped(forward, hardware.copy_margin * offloaded) - forward)
         return copying + each_byte * recomputed, offloaded, recomputed / saved
 
     def _link(self, depth: int) -> tuple[float, float]:

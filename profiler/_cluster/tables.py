@@ -1,7 +1,7 @@
 """What each layer costs in time and bytes, for a microbatch of any size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,15 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._ir import Group, Hardware, Value, size_of, work, work_of
-from .layers import Layers
+from .._ir import Graph, Group, Hardware, Value, bodies_of, size_of
+from .._passes import Planner, estimate_costs
+from .layers import Layers, fuse_update
 from .roles import Role
 from .trace import TrainingStep
 
 Floats = NDArray[np.float64]
-
-# What a kernel takes however little it does.
-_GROUP_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,12 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
             sums[layer] += amount
         return sums
 
-    def seconds_of(role: Role | None) -> Floats:
-        own = (group for group in layers.groups if layers.role(group) is role)
-        return by_layer(((layers.groups[n], _seconds(step, n, hardware)) for n in own), linear=True)
+    seconds = {role: Linear.zeros(count) for role in (Role.FORWARD, Role.BACKWARD)}
+    for group, estimate in _estimate(graph, list(layers.groups), hardware).items():
+        table = seconds[layers.role(group) or Role.FORWARD]
+        table.parts[layers.groups[group]] += _fixed_and_per_example(step, group, estimate, hardware)
+    update, update_groups = fuse_update(layers)
+    update_seconds = _estimate(update, list(update_groups), hardware)
 
     forward, backward = (
         sorted((n for n in layers.groups if layers.role(n) is role), key=key)
@@ -103,15 +104,10 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
     working, least_working = _working(groups, saved | set(roles.totals), saved, parts_of)
     sent_on, sent_back = _sent(layers, groups, made_in, parts_of)
     sent_once, waits = _sent_once(layers, made_in)
-    arithmetic = by_layer(
-        (at, work(op.equation)[0]) for op, at in layers.updates.items() if op.equation
-    )
     return Tables(
-        forward_seconds=Linear(seconds_of(Role.FORWARD) + seconds_of(None)),
-        backward_seconds=Linear(seconds_of(Role.BACKWARD)),
-        update_seconds=(2 * state + totals) / hardware.bytes_per_second
-        + arithmetic / hardware.flops_per_second
-        + by_layer((owner, _GROUP_SECONDS) for owner in layers.owners),
+        forward_seconds=seconds[Role.FORWARD],
+        backward_seconds=seconds[Role.BACKWARD],
+        update_seconds=by_layer((at, update_seconds[group]) for group, at in update_groups.items()),
         state=state,
         parameters=by_layer((layer, graph.sizes[leaf]) for leaf, layer in layers.readers.items()),
         totals=totals,
@@ -128,17 +124,27 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
     )
 
 
-def _seconds(step: TrainingStep, group: Group, hardware: Hardware) -> tuple[float, float]:
-    """`fit`'s estimate, taken apart. A total's copy is priced with the number of microbatches."""
-    graph = step.probe.graph
+def _estimate(graph: Graph, groups: Sequence[Group], hardware: Hardware) -> Mapping[Group, float]:
+    """The seconds of each group by `fit`'s cost model, with the bodies of loops as written."""
+    planner = Planner(hardware, "none", host_bytes=0)
+    bodies = {op: list(map(planner.unchanged, bodies_of(op))) for op in graph.ops if bodies_of(op)}
+    return estimate_costs(graph, groups, hardware, bodies).seconds
+
+
+def _fixed_and_per_example(
+    step: TrainingStep, group: Group, seconds: float, hardware: Hardware
+) -> tuple[float, float]:
+    """Takes a group's time apart. Its launch and the reading of its weights don't grow."""
+    graph, accessed = step.probe.graph, group.reads + group.writes
     if group.writes and group.writes[0] in step.probe.totals:
+        # Adding to a total is priced with the number of microbatches.
         return 0, 0
-    seconds, edges = hardware.estimate(graph, group), group.reads + group.writes
-    fixed = [value for value in edges if not step.grows(graph, value)]
-    if len(fixed) == len(edges):
-        return _GROUP_SECONDS + seconds, 0
-    moving = min(work_of(graph, group)[1], graph.bytes_of(fixed)) / hardware.bytes_per_second
-    return _GROUP_SECONDS + moving, (seconds - moving) / step.prime
+    weights = [value for value in accessed if not step.grows(graph, value)]
+    if len(weights) == len(accessed):
+        return seconds, 0
+    fixed = hardware.kernel_seconds + graph.bytes_of(weights) / hardware.bytes_per_second
+    fixed = min(fixed, seconds)
+    return fixed, (seconds - fixed) / step.prime
 
 
 def _working(

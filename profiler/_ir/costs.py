@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,9 +47,10 @@ class Hardware:
         margin = self.copy_margin if graph.is_passing(value) else 1
         return margin * size / self.link_bytes_per_second
 
-    def estimate(self, graph: Graph, group: Group) -> float:
-        flops, moved = work_of(graph, group)
-        return moved / self.bytes_per_second + flops / self.flops_per_second
+    def overlapped(self, kernel_seconds: Any, copied_bytes: Any) -> Any:
+        """The seconds that kernels take with a copy beside them. Both may be arrays."""
+        copying = copied_bytes / self.link_bytes_per_second
+        return np.maximum(kernel_seconds + self.copy_drag * copying, copying)
 
 
 def work_of(graph: Graph, group: Group) -> tuple[float, float]:

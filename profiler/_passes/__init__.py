@@ -2,6 +2,7 @@
 
 from .attention import fuse_attention
 from .emit import emit
+from .estimate import estimate_costs
 from .fuse import fusion_groups
 from .packing import packed_need
 from .pipeline import POLICIES, Planner, Policy, check_policy
@@ -19,6 +20,7 @@ __all__ = [
     "Policy",
     "check_policy",
     "emit",
+    "estimate_costs",
     "fuse_attention",
     "fusion_groups",
     "kernel_key",

@@ -27,7 +27,7 @@ _LEAST_FEATURES = 16
 _FREE = ("optimization_barrier", TRANSFER)
 
 
-def estimate(
+def estimate_costs(
     graph: Graph,
     groups: Sequence[Group],
     hardware: Hardware,
@@ -153,6 +153,5 @@ def _loop_seconds(op: Op, bodies: Sequence[Candidate], hardware: Hardware) -> fl
         if inner.equation and inner.name == TRANSFER and inner.equation.params["move"] in starts:
             copied += graph.bytes_of(inner.outputs)
             computing += hardware.launch_seconds
-    copying = copied / hardware.link_bytes_per_second
-    each = max(computing + hardware.copy_drag * copying, copying)
+    each = float(hardware.overlapped(computing, copied)) if copied else computing
     return (each + hardware.predicate_seconds * (op.name != "scan")) * iterations_of(op)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of, iterations_of
-from .estimate import estimate, own_bytes, stored_in_passing
+from .estimate import estimate_costs, own_bytes, stored_in_passing
 from .fuse import fusion_groups
 from .order import order_for_memory
 from .scans import scan_pairs
@@ -54,7 +54,7 @@ class Scheduler:
         """With nothing streamed."""
         graph, groups = self._groups(self.streaming(graph, frozenset()))
         bodies = {op: list(map(self.unchanged, own)) for op in graph.ops if (own := bodies_of(op))}
-        costs = estimate(graph, groups, self._hardware, bodies)
+        costs = estimate_costs(graph, groups, self._hardware, bodies)
         costs = with_algorithms(graph, costs, self.kernels).costs
         # With fused attention, it is no longer the program as it was written.
         return Candidate(graph, groups, costs, 0, bodies, is_unchanged=not graph.savings)
@@ -74,7 +74,7 @@ class Scheduler:
         if loops and has_rival and self._least_seconds(graph, free_bytes) > most_seconds:
             return None
         bodies = {own.ops[-1]: self._plan_bodies(graph, own, limits, thorough) for own in loops}
-        costs = estimate(graph, groups, self._hardware, bodies)
+        costs = estimate_costs(graph, groups, self._hardware, bodies)
         algorithms = with_algorithms(graph, costs, self.kernels)
         start = Candidate(graph, groups, algorithms.costs, free_bytes, bodies)
         host_bytes = max(0, limits.host_bytes - start.host_bytes - graph.state_bytes_on_host)
