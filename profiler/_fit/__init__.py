@@ -8,16 +8,16 @@ from .nnx import refusing_lost_updates
 from .peers import Peers
 from .plan import Plan
 from .policy import policy_on
-from .request import Request, Terms
+from .request import Constraint, Request
 
 __all__ = [
     "BudgetError",
+    "Constraint",
     "Fitted",
     "HostArray",
     "Peers",
     "Plan",
     "Request",
-    "Terms",
     "executable_of",
     "fit",
     "fit_every_jit",

@@ -15,12 +15,12 @@ from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Share, Size, parse_budget
 from ..pool._xla import install_where_supported
-from .dispatch import outside_any_budget, step_into_jit
+from .dispatch import hook_into_jit, outside_any_budget
 from .executable import Executable
 from .nnx import refuse_opaque_objects, refusing_lost_updates
 from .plan import Plan
 from .policy import check_can_offload
-from .request import Caller, Request, Terms, under
+from .request import Caller, Constraint, Request, with_request
 from .share import RisingShare
 from .wrapped import Jit, jit_in
 
@@ -36,7 +36,7 @@ class _Traced:
         self._traced, self._request = traced, request
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        return under(self._request.to("lower"), self._traced.lower, *args, **kwargs)
+        return with_request(self._request.to("lower"), self._traced.lower, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._traced, name)
@@ -48,7 +48,7 @@ class Fitted(Generic[_Result]):
     ) -> None:
         # Without the function's own attributes, which could shadow ours.
         functools.update_wrapper(self, function, updated=())
-        step_into_jit()
+        hook_into_jit()
         if not options and (jit := jit_in(function)):
             request = replace(request, name=_jax.jitted_name(jit.jitted), is_wrapped=True)
             if isinstance(inner := jit.jitted, Fitted):
@@ -69,7 +69,7 @@ class Fitted(Generic[_Result]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> _Result:
         try:
             if _jax.is_tracing():
-                return under(self._nested, self._call, *args, **kwargs)
+                return with_request(self._nested, self._call, *args, **kwargs)
             return self._caller.call(self._call, *args, **kwargs)
         except TypeError:
             if not self._caller.request.is_wrapped:
@@ -81,7 +81,9 @@ class Fitted(Generic[_Result]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """It compiles too, since only that shows whether the budget holds."""
-        return under(self._caller.request.to("lower"), self._jit.method("lower"), *args, **kwargs)
+        return with_request(
+            self._caller.request.to("lower"), self._jit.method("lower"), *args, **kwargs
+        )
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jit.method("eval_shape")(*args, **kwargs)
@@ -100,7 +102,7 @@ class Fitted(Generic[_Result]):
     def curve(self, /, *args: Any, **kwargs: Any) -> list[Plan]:
         """Plans for rising budgets, from the least one to what holds the whole step."""
         request = self._caller.request.to("curve")
-        under(request, self._jit.method("lower"), *args, **kwargs)
+        with_request(request, self._jit.method("lower"), *args, **kwargs)
         return request.curve
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -109,7 +111,7 @@ class Fitted(Generic[_Result]):
 
 def executable_of(step: Fitted[Any], /, *args: Any, **kwargs: Any) -> Executable:
     request = step._caller.request.to("plan")
-    under(request, step._jit.method("lower"), *args, **kwargs)
+    with_request(request, step._jit.method("lower"), *args, **kwargs)
     return request.executables[-1]
 
 
@@ -117,7 +119,7 @@ def _together(outer: Request, inner: Request) -> Request:
     """Of a `fit` of a fitted function."""
     return replace(
         inner,
-        terms=(*inner.terms, *outer.terms),
+        constraints=(*inner.constraints, *outer.constraints),
         offload_state=inner.offload_state or outer.offload_state,
         headroom=outer.headroom,
     )
@@ -176,7 +178,7 @@ def fit(
 
     def wrap(function: Callable[..., Any]) -> Fitted[Any]:
         own = RisingShare(wanted) if isinstance(wanted, Share) else wanted
-        request = Request(_jax.function_name(function), (Terms(own, policy),), offload_state)
+        request = Request(_jax.function_name(function), (Constraint(own, policy),), offload_state)
         fitted = Fitted(function, request, **options)
         if not _jax.backends_have_started():
             install_where_supported()

@@ -15,7 +15,7 @@ from pathlib import Path
 from .. import _jax
 from .device import Devices, register_transfers
 from .executable import Executable
-from .verify import Options
+from .verify import FitOptions
 
 _FORMAT = 2
 
@@ -23,7 +23,7 @@ _FORMAT = 2
 class PlanCache:
     """An entry is its own checksum, a newline, and a pickle. Any other is as good as missing."""
 
-    def __init__(self, lowering: _jax.Lowering, devices: Devices, options: Options) -> None:
+    def __init__(self, lowering: _jax.Lowering, devices: Devices, options: FitOptions) -> None:
         self._lowering, self._devices = lowering, devices
         # Processes plan together, so none may skip that.
         self._folder = None if devices.peers else _jax.compilation_cache_folder()

@@ -8,12 +8,12 @@ import jax
 
 from .. import _jax
 from .._ir import Candidate
-from .._passes import emit
+from .._passes import emit_jaxpr
 from .._sizes import format_size
 from .device import Devices, memory_analysis, register_transfers, working_bytes
 from .offload import streams_of
-from .options import UNTUNED, compiler_options, launch_options
 from .scratch import scratch_bytes
+from .xla_options import UNTUNED, compiler_options, launch_options
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|[Aa]utotun")
 _EXCESS_FOR_TRIALS = 1.03
@@ -59,7 +59,7 @@ class Compiler:
         if streams or candidate.offloaded_bytes:
             register_transfers(devices.first)
         unread, empty = (streams.forms, streams.results) if streams else ((), ())
-        jaxpr = emit(candidate, lowering.jaxpr)
+        jaxpr = emit_jaxpr(candidate, lowering.jaxpr)
         computation = lowering.lower(jaxpr, options, unread, empty)
         return self._compiled(candidate, jaxpr, computation, options)
 
@@ -74,7 +74,7 @@ class Compiler:
                 raise
             need = int(max(candidate.need_bytes, self.most_live_bytes or 0) * _EXCESS_FOR_TRIALS)
             return Compiled(candidate, None, options, need, need - candidate.graph.given_bytes)
-        scratch = scratch_bytes(_jax.opened(jaxpr)[0].eqns, self._devices)
+        scratch = scratch_bytes(_jax.unpack_jaxpr(jaxpr)[0].eqns, self._devices)
         working = max(self._devices.peers.gather(working_bytes(memory))) + scratch
         need = memory.argument_size_in_bytes + working
         self._report(f"it needs {format_size(need)}, estimated {format_size(candidate.need_bytes)}")

@@ -13,7 +13,7 @@ _MOVES = {"transpose", "copy", "sharding_constraint", "reshard"}
 
 def forwarded_inputs(jaxpr: _jax.Jaxpr) -> list[int | None]:
     """For each output, the number of the input that it is, if it is one."""
-    inner = _jax.opened(jaxpr)[0]
+    inner = _jax.unpack_jaxpr(jaxpr)[0]
     inputs: dict[int, int | None] = {id(var): number for number, var in enumerate(inner.invars)}
     for equation in inner.eqns:
         for output, operand in zip(equation.outvars, _forwarded_operands(equation), strict=False):
@@ -23,7 +23,7 @@ def forwarded_inputs(jaxpr: _jax.Jaxpr) -> list[int | None]:
 
 def outputs_feeding_rest(jaxpr: _jax.Jaxpr, count: int) -> set[int]:
     """Of the first `count` outputs, the numbers of those that any later one is computed from."""
-    inner = _jax.opened(jaxpr)[0]
+    inner = _jax.unpack_jaxpr(jaxpr)[0]
     needed = set(map(id, inner.outvars[count:]))
     for equation in reversed(inner.eqns):
         if not needed.isdisjoint(map(id, equation.outvars)):
@@ -37,7 +37,7 @@ def _forwarded_operands(equation: core.JaxprEqn) -> Sequence[Any]:
     each = []
     for body in _bodies(equation):
         # A branch's index, or the constants of a loop's condition, come first.
-        operands = equation.invars[len(equation.invars) - len(_jax.opened(body)[0].invars) :]
+        operands = equation.invars[len(equation.invars) - len(_jax.unpack_jaxpr(body)[0].invars) :]
         each.append([None if n is None else operands[n] for n in forwarded_inputs(body)])
     return [
         first if all(other is first for other in others) else None

@@ -32,7 +32,7 @@ class Devices:
         meshes = [*(getattr(own, "mesh", None) for own in given), lowering.context_mesh]
         meshes.append(_jax.mesh_within(lowering.jaxpr))
         # A mesh of one device matters only for inlining a `shard_map`.
-        equations = _jax.all_equations(_jax.opened(lowering.jaxpr)[0].eqns)
+        equations = _jax.all_equations(_jax.unpack_jaxpr(lowering.jaxpr)[0].eqns)
         least = 1 if any(own.primitive.name == "shard_map" for own in equations) else 2
         self.mesh = next((m for m in meshes if isinstance(m, Mesh) and m.size >= least), None)
         everyone = (

@@ -11,18 +11,18 @@ from .. import _jax
 from .._ir import size_of
 from .._record import is_recording, planning
 from ..pool._xla import one_step_at_a_time
-from .as_it_is import as_it_is, is_worth_planning
 from .cache import PlanCache
 from .device import Devices
 from .errors import BudgetError
 from .executable import Executable
+from .fast_path import compile_if_it_fits, is_worth_planning
 from .headroom import run_one_by_one
-from .nesting import marked, terms_within
+from .nesting import constraints_within, marked
 from .policy import policy_on
 from .progress import progress
-from .request import Request, Terms, block_terms, current_request, under
+from .request import Constraint, Request, block_constraints, current_request, with_request
 from .share import SHORT_CALL_FIRST, RisingShare
-from .verify import Options, Program
+from .verify import FitOptions, Program
 
 _MOST_SMALL_BYTES = 64 << 10
 
@@ -39,7 +39,7 @@ thread = _Thread()
 
 
 @functools.cache
-def step_into_jit() -> None:
+def hook_into_jit() -> None:
     _jax.note_vmapped_calls()
     _jax.around_tracing(_trace)
     _jax.around_lowering(_is_wanted, _lower_within_budget)
@@ -49,12 +49,16 @@ def _trace(trace: Callable[[], _jax.Jaxpr]) -> _jax.Jaxpr:
     if not (request := current_request.value):
         return trace()
     # What the function itself calls isn't the program that has the budget.
-    jaxpr = under(None, trace)
-    return under(None, marked, jaxpr, request.terms) if request.purpose == "nest" else jaxpr
+    jaxpr = with_request(None, trace)
+    return (
+        with_request(None, marked, jaxpr, request.constraints)
+        if request.purpose == "nest"
+        else jaxpr
+    )
 
 
 def _is_wanted(jaxpr: _jax.Jaxpr) -> bool:
-    is_asked = current_request.value or block_terms.value or terms_within(jaxpr)
+    is_asked = current_request.value or block_constraints.value or constraints_within(jaxpr)
     return bool(is_asked) and not thread.is_planning
 
 
@@ -64,23 +68,23 @@ def _lower_within_budget(lowering: _jax.Lowering) -> Any:
         if lowering.is_for_elsewhere:
             return lowering.lower(lowering.jaxpr, lowering.options)
         request = Request(lowering.name, (), purpose="other")
-    own_terms = (*request.terms, *terms_within(lowering.jaxpr))
-    request = replace(request, terms=(*own_terms, *(block_terms.value or ())))
-    if own_terms:
+    own_constraints = (*request.constraints, *constraints_within(lowering.jaxpr))
+    request = replace(request, constraints=(*own_constraints, *(block_constraints.value or ())))
+    if own_constraints:
         # The same function may be called without `fit` too, and is then no fitted step.
-        lowering = lowering.with_own_executables()
+        lowering = lowering.with_separate_executables()
     with outside_any_budget():
         if request.purpose == "curve":
             _fill_curve(request, lowering)
-        if request.purpose == "curve" or not request.terms:
+        if request.purpose == "curve" or not request.constraints:
             return lowering.lower(lowering.jaxpr, lowering.options)
-        executable = _executable(request, lowering, is_named=bool(own_terms))
+        executable = _executable(request, lowering, is_named=bool(own_constraints))
     if request.purpose == "lower":
         return executable.reserving_when_run()
     if request.purpose != "plan":
         executable.reserve_on_host()
     if request.purpose == "call":
-        follows_limit = not any(terms.budget for terms in request.terms)
+        follows_limit = not any(constraints.budget for constraints in request.constraints)
         request.headroom.note(executable, lowering, follows_limit=follows_limit)
     elif request.purpose == "plan":
         request.executables.append(executable)
@@ -93,14 +97,14 @@ def _lower_within_budget(lowering: _jax.Lowering) -> Any:
 @contextmanager
 def outside_any_budget() -> Iterator[None]:
     """For the programs that planning itself compiles and runs."""
-    before = current_request.swap_local(None), block_terms.swap_local(None)
+    before = current_request.swap_local(None), block_constraints.swap_local(None)
     thread.is_planning = True
     try:
         yield
     finally:
         thread.is_planning = False
         current_request.set_local(before[0])
-        block_terms.set_local(before[1])
+        block_constraints.set_local(before[1])
 
 
 def _fill_curve(request: Request, lowering: _jax.Lowering) -> None:
@@ -112,7 +116,7 @@ def _fill_curve(request: Request, lowering: _jax.Lowering) -> None:
 
 def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) -> Executable:
     """`is_named` says that the user gave this very function to `fit`."""
-    memo = lowering.memo(request.terms, request.offload_state, request.always_streamed)
+    memo = lowering.memo(request.constraints, request.offload_state, request.always_streamed)
     key = _streamable_absent(request, lowering)
     known: Executable | None = memo.get(key)
     if known and _still_fits(known, request, lowering):
@@ -120,7 +124,7 @@ def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) ->
     devices = Devices(lowering)
     options = _options(request, devices)
     cache = PlanCache(lowering, devices, options)
-    made = None if cache.has_entry() else as_it_is(lowering, devices, options)
+    made = None if cache.has_entry() else compile_if_it_fits(lowering, devices, options)
     if not made or request.purpose == "plan":
         # A report gives the saving, and on the CPU its estimate can be off by half.
         is_reported = is_recording() and not (is_named or devices.is_cuda or devices.peers)
@@ -131,7 +135,7 @@ def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) ->
             made = memo[key] = _planned(request, lowering, cache, bool(made) or is_reported)
     if is_named or not made.summary.is_unchanged:
         made.prepare()
-    for share in _shares(request.terms):
+    for share in _shares(request.constraints):
         if share.give(devices.peers, share.now(devices.peers).of(made.plan.jit_bytes)):
             request.headroom.doubt()
     memo[key] = made
@@ -155,7 +159,7 @@ def _naming_refusals(request: Request, *, is_named: bool) -> Iterator[None]:
     try:
         yield
     except BudgetError as refusal:
-        if _shares(request.terms):
+        if _shares(request.constraints):
             refusal.add_note(SHORT_CALL_FIRST)
         if not is_named:
             refusal.add_note(f"That step is the program {request.name}, which JAX compiles here.")
@@ -176,26 +180,26 @@ def _still_fits(executable: Executable, request: Request, lowering: _jax.Lowerin
     if request.purpose == "plan" and not executable.has_estimate:
         return False
     budget = _options(request, devices).budget(plan.jit_bytes, devices)
-    if budget != plan.budget_bytes and (_shares(request.terms) or not devices.peers):
+    if budget != plan.budget_bytes and (_shares(request.constraints) or not devices.peers):
         return False
     # Mere shapes stand for arrays that may well be in the pool already.
     is_exact = request.purpose == "call" and is_worth_planning(executable, request.offload_state)
     return not is_exact or executable.has_memory_for(lowering)
 
 
-def _shares(terms: tuple[Terms, ...]) -> list[RisingShare]:
-    return [own.budget for own in terms if isinstance(own.budget, RisingShare)]
+def _shares(constraints: tuple[Constraint, ...]) -> list[RisingShare]:
+    return [own.budget for own in constraints if isinstance(own.budget, RisingShare)]
 
 
-def _options(request: Request, devices: Devices) -> Options:
+def _options(request: Request, devices: Devices) -> FitOptions:
     """Of several policies, that of the nearest `fit` holds."""
-    sizes = [own.budget for own in request.terms if isinstance(own.budget, int)]
-    shares = [share.now(devices.peers) for share in _shares(request.terms)]
+    sizes = [own.budget for own in request.constraints if isinstance(own.budget, int)]
+    shares = [share.now(devices.peers) for share in _shares(request.constraints)]
     streams = request.offload_state or bool(request.always_streamed)
-    return Options(
+    return FitOptions(
         min(sizes, default=None),
         tuple(shares),
-        policy_on(devices.first, request.terms[0].policy, streams),
+        policy_on(devices.first, request.constraints[0].policy, streams),
         request.offload_state,
         request.always_streamed,
     )

@@ -9,9 +9,9 @@ from .. import _jax
 from .._passes import Policy, check_policy
 from .._sizes import Size, parse_process_budget
 from ..pool._xla import install_where_supported
-from .dispatch import step_into_jit, thread
+from .dispatch import hook_into_jit, thread
 from .policy import check_can_offload
-from .request import Caller, Request, Terms, block_terms, current_request
+from .request import Caller, Constraint, Request, block_constraints, current_request
 
 _jax.hide_frames(__file__)
 
@@ -33,29 +33,29 @@ def fit_every_jit(budget: Size | None = None, *, policy: Policy = "auto") -> Ite
     """
     check_policy(policy)
     check_can_offload(policy, offload_state=False)
-    terms = Terms(None if budget is None else parse_process_budget(budget), policy)
+    constraints = Constraint(None if budget is None else parse_process_budget(budget), policy)
     if not _jax.backends_have_started():
         install_where_supported()
-    step_into_jit()
-    before = block_terms.swap_local((terms, *(block_terms.value or ())))
+    hook_into_jit()
+    before = block_constraints.swap_local((constraints, *(block_constraints.value or ())))
     try:
         with _jax.around_jitted_calls(_watching):
             yield
     finally:
-        block_terms.set_local(before)
+        block_constraints.set_local(before)
 
 
 def fit_whole_process() -> None:
     """From now on, on every thread, within the pool's limit."""
-    step_into_jit()
-    block_terms.set_global((Terms(None, "auto"),))
+    hook_into_jit()
+    block_constraints.set_global((Constraint(None, "auto"),))
     _for_good.enter_context(_jax.around_jitted_calls(_watching))
 
 
 def _watching(call: Callable[..., Any]) -> Callable[..., Any]:
     def __call__(jitted: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not block_terms.value or current_request.value:
+        if not block_constraints.value or current_request.value:
             return call(jitted, *args, **kwargs)
         function = _jax.function_in(jitted)
         if function in _callers and not _jax.is_tracing():

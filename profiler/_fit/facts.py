@@ -33,8 +33,8 @@ def facts_of(
     totals = _totals(plan) | {"slowdown": slowdown}
     rows = [_row(candidate, positions, names) for positions in rows_of(candidate)]
     copies = [action for action in schedule if isinstance(action, Copy)]
-    passing = [c.value for c in copies if c.move is Move.OFFLOAD and graph.is_passing(c.value)]
-    blocks = [_host_block(graph.makers[value], graph.form(value)) for value in passing]
+    passing = [c.value for c in copies if c.move is Move.OFFLOAD and graph.is_temporary(c.value)]
+    blocks = [_host_block(graph.makers[value], graph.sharded_aval(value)) for value in passing]
     in_loops = _offloads_in_loops(candidate)
     if in_loops:
         rows.append(Row("await", 0, None, "the copies inside loops"))
@@ -84,7 +84,7 @@ def _offloads_in_loops(candidate: Candidate) -> list[Request]:
                 if equation.primitive.name == TRANSFER and equation.params["move"] is Move.OFFLOAD:
                     blocks.append(_host_block(loop, equation.outvars[1].aval))
             blocks += [
-                _host_block(graph.makers[action.value], graph.form(action.value))
+                _host_block(graph.makers[action.value], graph.sharded_aval(action.value))
                 for graph, action in body.actions()
                 if isinstance(action, Copy) and action.move is Move.OFFLOAD
             ]

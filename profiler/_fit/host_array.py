@@ -215,4 +215,4 @@ def shard_of(leaf: Any, form: Any, device: jax.Device) -> NDArray[Any]:
     return np.asarray(leaf, form.dtype, order="C")
 
 
-_jax.accept_as_array(HostArray, lambda own: _jax.aval_of_form(own._aval), HostArray._for_jax)
+_jax.accept_as_array(HostArray, lambda own: _jax.aval_of_struct(own._aval), HostArray._for_jax)

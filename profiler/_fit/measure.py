@@ -25,7 +25,7 @@ from .._ir import (
     make_group,
     work_of,
 )
-from .._passes import OTHER_PICKS, Kernel, Kernels, kernel_key, ops_to_compile
+from .._passes import LEANER_ALGORITHMS, Kernel, Kernels, kernel_key, ops_to_compile
 from .device import Devices, memory_analysis
 from .scratch import scratch_bytes
 
@@ -78,7 +78,7 @@ class Tuner:
         # If not even its operands fit, no candidate should count on it.
         found = [self._kernel(graph, op, 0, self._most_live_bytes) or Kernel(self._most_live_bytes)]
         can_pick = op.name == CONVOLUTION and self._devices.is_cuda and self._devices.arenas
-        for pick, share in zip(OTHER_PICKS, _WORKSPACE_SHARES, strict=True):
+        for algorithm, share in zip(LEANER_ALGORITHMS, _WORKSPACE_SHARES, strict=True):
             last = found[-1].workspace
             if not can_pick or not free_bytes < last * _WORKSPACES_IN_FREE_BYTES:
                 break
@@ -86,26 +86,26 @@ class Tuner:
             allowed = share * last + graph.bytes_of(op.outputs)
             most = int(min(allowed, _MOST_WORKSPACE_SHARE * last)) + _TUNER_OWN_BYTES
             most += self._devices.live_bytes() + graph.bytes_of(op.inputs + op.outputs)
-            leaner = self._kernel(graph, op, pick, min(most, self._most_live_bytes))
+            leaner = self._kernel(graph, op, algorithm, min(most, self._most_live_bytes))
             if not leaner or leaner.workspace >= last:
                 break
             found.append(leaner)
         return [Kernel(*own) for own in self._devices.peers.gather(found)[0]]
 
-    def _kernel(self, graph: Graph, op: Op, pick: int, live_bytes: int) -> Kernel | None:
+    def _kernel(self, graph: Graph, op: Op, algorithm: int, live_bytes: int) -> Kernel | None:
         # In a loop's body, the operation has the shapes that it has on one device.
         alone = op if graph.mesh else replace(op, callers=())
-        group = replace(make_group(graph, [alone], []), pick=pick)
+        group = replace(make_group(graph, [alone], []), algorithm=algorithm)
 
         def kernel(*operands: Any) -> Any:
             env = dict(zip(group.reads, operands, strict=True))
             env = evaluate_on_mesh(graph, ops_to_compile(group), env)
             return [env[value] for value in op.outputs]
 
-        forms = [_jax.abstract_argument(graph.form(value)) for value in group.reads]
+        forms = [_jax.abstract_argument(graph.sharded_aval(value)) for value in group.reads]
         place = None if graph.mesh else _jax.sharding_on(self._devices.first)
         jitted = jax.jit(kernel, out_shardings=place, compiler_options=self._options)
-        with _jax.allowing_types(_jax.types_of(graph.avals[v] for v in op.inputs + op.outputs)):
+        with _jax.x64_if_needed(_jax.dtypes_of(graph.avals[v] for v in op.inputs + op.outputs)):
             computation = _jax.computation_of(jitted.lower(*forms))
         try:
             with self._devices.tuning_within(live_bytes):

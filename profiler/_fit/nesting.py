@@ -7,51 +7,53 @@ transformation, so they are found again in whichever program is lowered in the e
 import jax
 
 from .. import _jax
-from .request import Terms
+from .request import Constraint
 from .share import RisingShare
 
 _is_any_marked = False
 
 
 class _Mark(str):
-    __slots__ = ("is_checkpointed", "terms")
+    __slots__ = ("constraints", "is_checkpointed")
 
-    terms: tuple[Terms, ...]
+    constraints: tuple[Constraint, ...]
     is_checkpointed: bool
 
 
-def marked(jaxpr: _jax.Jaxpr, terms: tuple[Terms, ...]) -> _jax.Jaxpr:
+def marked(jaxpr: _jax.Jaxpr, constraints: tuple[Constraint, ...]) -> _jax.Jaxpr:
     """Outside any `jit`, `grad` runs the forward and the backward pass as two programs, and no plan
     could drop what the first hands to the second. So there the second gets both passes."""
     global _is_any_marked
     _is_any_marked = True
-    return _marked(jaxpr, terms, _jax.is_under_eager_grad() and not jaxpr.effects)
+    return _marked(jaxpr, constraints, _jax.is_under_eager_grad() and not jaxpr.effects)
 
 
 @_jax.cached_by_jaxpr
-def _marked(jaxpr: _jax.Jaxpr, terms: tuple[Terms, ...], is_checkpointed: bool) -> _jax.Jaxpr:
+def _marked(
+    jaxpr: _jax.Jaxpr, constraints: tuple[Constraint, ...], is_checkpointed: bool
+) -> _jax.Jaxpr:
     mark = _Mark("shoehorn_fit")
-    mark.terms, mark.is_checkpointed = terms, is_checkpointed
+    mark.constraints, mark.is_checkpointed = constraints, is_checkpointed
     function = _jax.as_function(jaxpr)
     function = jax.checkpoint(function) if is_checkpointed else function
-    with _jax.allowing_types(_jax.types_of(jaxpr.in_avals)):
+    with _jax.x64_if_needed(_jax.dtypes_of(jaxpr.in_avals)):
         return _jax.retraced(jaxpr, jax.named_scope(mark)(function))
 
 
-def terms_within(jaxpr: _jax.Jaxpr) -> tuple[Terms, ...]:
+def constraints_within(jaxpr: _jax.Jaxpr) -> tuple[Constraint, ...]:
     """Of the fitted functions that it calls."""
-    return _terms_within(jaxpr) if _is_any_marked else ()
+    return _constraints_within(jaxpr) if _is_any_marked else ()
 
 
 @_jax.cached_by_jaxpr
-def _terms_within(jaxpr: _jax.Jaxpr) -> tuple[Terms, ...]:
-    found: dict[Terms, None] = {}
-    for equation in _jax.all_equations(_jax.opened(jaxpr)[0].eqns):
+def _constraints_within(jaxpr: _jax.Jaxpr) -> tuple[Constraint, ...]:
+    found: dict[Constraint, None] = {}
+    for equation in _jax.all_equations(_jax.unpack_jaxpr(jaxpr)[0].eqns):
         for mark in _jax.scopes_of(equation):
             if isinstance(mark, _Mark):
                 # A share is of what both passes need, so it isn't for the forward one alone.
                 is_forward = mark.is_checkpointed and not _jax.is_gradient(equation)
-                for terms in mark.terms:
-                    if not (is_forward and isinstance(terms.budget, RisingShare)):
-                        found[terms] = None
+                for constraints in mark.constraints:
+                    if not (is_forward and isinstance(constraints.budget, RisingShare)):
+                        found[constraints] = None
     return tuple(found)

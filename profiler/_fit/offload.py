@@ -55,11 +55,13 @@ def new_results(graph: Graph) -> frozenset[Value]:
 
 
 def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
-    forms = {value: graph.form(value) for value in graph.arguments if value in graph.streamed}
+    forms = {
+        value: graph.sharded_aval(value) for value in graph.arguments if value in graph.streamed
+    }
     results = {}
     for place, aval in enumerate(lowering.jaxpr.out_avals):
         if (number := graph.state_on_host.get(graph.returned[place])) is not None:
-            results[place] = number, graph.form(number).update(weak_type=aval.weak_type)
+            results[place] = number, graph.sharded_aval(number).update(weak_type=aval.weak_type)
     names = _jax.argument_names(lowering.jaxpr)
     return Streams(forms, results, lowering.donated, names) if forms or results else None
 

@@ -17,11 +17,11 @@ _jax.hide_frames(__file__)
 
 current_request = _jax.dispatch_setting("shoehorn_request")
 """The `Request` of the fitted function that is being called."""
-block_terms = _jax.dispatch_setting("shoehorn_block")
-"""The `Terms` of each `fit_every_jit` that is open, the innermost first."""
+block_constraints = _jax.dispatch_setting("shoehorn_block")
+"""The `Constraint` of each `fit_every_jit` that is open, the innermost first."""
 
 
-class Terms(NamedTuple):
+class Constraint(NamedTuple):
     """Of one `fit` or `fit_every_jit`."""
 
     budget: int | RisingShare | None
@@ -33,7 +33,7 @@ class Request:
     """What one fitted function asks of its programs."""
 
     name: str
-    terms: tuple[Terms, ...]
+    constraints: tuple[Constraint, ...]
     offload_state: bool = False
     always_streamed: frozenset[Value] = frozenset()
     """Arguments that stay on the host whatever is free, since other programs count on it."""
@@ -52,10 +52,10 @@ class Request:
     def is_for(self, lowering: _jax.Lowering) -> bool:
         """JAX has jitted functions of its own, as for sharding an argument."""
         is_named = lowering.name == self.name
-        return is_named or (self.is_wrapped and not _jax.is_jaxs_own(lowering.jaxpr))
+        return is_named or (self.is_wrapped and not _jax.is_jax_internal(lowering.jaxpr))
 
 
-def under(
+def with_request(
     request: Request | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Calls the function. If that lowers the request's program, it gets the budget."""
@@ -75,11 +75,11 @@ class Caller:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         headroom = self.request.headroom
         if headroom.is_ample():
-            return headroom.run_to_the_end(under, self.request, function, *args, **kwargs)
+            return headroom.run_to_the_end(with_request, self.request, function, *args, **kwargs)
         with one_step_at_a_time:
             wait_for_pending_work((args, kwargs))
             if not headroom.is_enough():
                 # JAX has no executable for a new request, so it lowers, where the plan is checked.
                 self.request = replace(self.request)
                 headroom.forget()
-            return headroom.run_to_the_end(under, self.request, function, *args, **kwargs)
+            return headroom.run_to_the_end(with_request, self.request, function, *args, **kwargs)

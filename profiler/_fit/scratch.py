@@ -60,7 +60,7 @@ def _alone(equation: core.JaxprEqn, devices: Devices) -> Any:
 
     forms = [_jax.abstract_argument(var.aval) for var in equation.invars]
     jitted = jax.jit(call, out_shardings=_jax.sharding_on(devices.first))
-    with _jax.allowing_types(_jax.types_of(v.aval for v in (*equation.invars, *equation.outvars))):
+    with _jax.x64_if_needed(_jax.dtypes_of(v.aval for v in (*equation.invars, *equation.outvars))):
         return _jax.computation_of(jitted.lower(*forms))
 
 

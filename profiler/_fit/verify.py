@@ -25,8 +25,8 @@ from .facts import facts_of
 from .hardware import attention_support, hardware_of
 from .measure import Tuner, unmeasured
 from .offload import new_results, streamable, streams_of
-from .options import compiler_options
 from .plan import Plan
+from .xla_options import compiler_options
 
 _MOST_ROUNDS = 5
 _MARGIN, _LATER_MARGIN, _LARGE_MISS, _WILD_MISS = 0.02, 0.01, 0.08, 0.25
@@ -45,7 +45,7 @@ _MEASURED_KERNELS_IN_FREE_BYTES = 12
 """A smaller kernel's workspace is only guessed, until an executable turns out too large."""
 
 
-class Options(NamedTuple):
+class FitOptions(NamedTuple):
     most_bytes: int | None
     shares: tuple[Share, ...]
     policy: Policy
@@ -66,7 +66,7 @@ class Program:
         self,
         lowering: _jax.Lowering,
         devices: Devices,
-        options: Options,
+        options: FitOptions,
         report: Callable[[str], None],
     ) -> None:
         self._lowering, self._devices, self._options = lowering, devices, options

@@ -56,9 +56,9 @@ from .schedule import (
     Move,
     Schedule,
     Tensor,
-    edge_bytes,
     live_bytes,
     make_group,
+    read_write_bytes,
     tensors_of,
 )
 from .selections import compares_values
@@ -107,7 +107,6 @@ __all__ = [
     "counted_while",
     "draws_without_key",
     "duration",
-    "edge_bytes",
     "evaluate",
     "evaluate_on_mesh",
     "first_token",
@@ -129,6 +128,7 @@ __all__ = [
     "prefetch",
     "pruned",
     "read",
+    "read_write_bytes",
     "region_in",
     "release",
     "shape_on_device",

@@ -59,7 +59,7 @@ class Candidate:
         for tensor in tensors_of(graph, self.schedule):
             action, size = self.schedule[tensor.first], graph.sizes[tensor.value]
             if isinstance(action, Copy):
-                if tensor.value not in offloaded and graph.is_passing(tensor.value):
+                if tensor.value not in offloaded and graph.is_temporary(tensor.value):
                     savings.append(Saving("offload", size, makers[tensor.value].main))
                 offloaded.add(tensor.value)
             elif tensor.earlier:
@@ -85,7 +85,7 @@ class Candidate:
         last = {copy.value: at for at, copy in copies.items()}
         held = peak = 0
         for at, copy in copies.items():
-            if graph.is_passing(copy.value):
+            if graph.is_temporary(copy.value):
                 held += graph.sizes[copy.value] * (copy.move is Move.OFFLOAD)
                 peak = max(peak, held)
                 held -= graph.sizes[copy.value] * (at == last[copy.value])

@@ -44,7 +44,7 @@ class Hardware:
 
     def link_seconds(self, graph: Graph, value: Value) -> float:
         size = 0 if value in graph.local_slices else graph.sizes[value]
-        margin = self.copy_margin if graph.is_passing(value) else 1
+        margin = self.copy_margin if graph.is_temporary(value) else 1
         return margin * size / self.link_bytes_per_second
 
     def overlapped(self, kernel_seconds: Any, copied_bytes: Any) -> Any:

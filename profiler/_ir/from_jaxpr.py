@@ -12,9 +12,9 @@ from jax.extend import core
 
 from .. import _jax
 from .graph import Graph, Op, Operand, Value, needed_ops
-from .regions import ENTER, LEAVE, border, can_be_opened, region_in
-from .rewrites import leaner_form
-from .selections import anchor_comparisons
+from .regions import ENTER, LEAVE, border, can_be_inlined, region_in
+from .rewrites import leaner_equivalent
+from .selections import stabilise_comparisons
 from .sharding import with_shardings
 
 
@@ -33,8 +33,8 @@ def flatten(
     """
     graph = Graph((), (), (), {}, (), {}, (), mesh=mesh, platform=platform)
     builder = Builder(graph)
-    arguments = tuple(builder.new_value(var.aval) for var in _jax.opened(jaxpr)[0].invars)
-    results = builder.own_results(builder.inline(jaxpr, arguments, callers), arguments)
+    arguments = tuple(builder.new_value(var.aval) for var in _jax.unpack_jaxpr(jaxpr)[0].invars)
+    results = builder.distinct_results(builder.inline(jaxpr, arguments, callers), arguments)
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
     fixed = dict(zip((*arguments, *results), shardings, strict=False))
     fixed = {value: sharding for value, sharding in fixed.items() if sharding}
@@ -64,15 +64,19 @@ class Builder:
         """That graph, with what was built here. On a mesh, its arguments and what it returns keep
         their shardings, or take these."""
         if self._platform:
-            anchor_comparisons(self)
+            stabilise_comparisons(self)
         ops = tuple(needed_ops(self.ops, graph.results))
         used = {value for op in ops for value in op.inputs}
         constants = {value: array for value, array in self._constants.items() if value in used}
         graph = replace(graph, avals=tuple(self.avals), ops=ops, constants=constants)
         if not graph.mesh:
             return graph
-        edges = (value for value in (*graph.arguments, *graph.returned) if value in graph.forms)
-        return with_shardings(graph, shardings or {v: graph.forms[v].sharding for v in edges})
+        edges = (
+            value for value in (*graph.arguments, *graph.returned) if value in graph.sharded_avals
+        )
+        return with_shardings(
+            graph, shardings or {v: graph.sharded_avals[v].sharding for v in edges}
+        )
 
     def new_value(self, aval: Any) -> Value:
         self.avals.append(aval)
@@ -102,7 +106,7 @@ class Builder:
     ) -> _jax.Jaxpr:
         """Its equations get the source line of the one that they stand for."""
         avals = [self.aval_of(operand) for operand in operands]
-        return _jax.trace_as(next(iter(origins), None), region_in(origins), function, avals)
+        return _jax.trace_in_context(next(iter(origins), None), region_in(origins), function, avals)
 
     def inline(
         self,
@@ -110,9 +114,9 @@ class Builder:
         operands: Sequence[Operand],
         callers: tuple[core.JaxprEqn, ...],
         *,
-        as_it_is: bool = False,
+        verbatim: bool = False,
     ) -> list[Operand]:
-        jaxpr, constants = _jax.opened(closed)
+        jaxpr, constants = _jax.unpack_jaxpr(closed)
         env: dict[core.Var, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
         for var, array in zip(jaxpr.constvars, constants, strict=True):
             env[var] = self.constant(array, var.aval)
@@ -124,7 +128,7 @@ class Builder:
 
         for equation in jaxpr.eqns:
             inputs = tuple(map(read, equation.invars))
-            if as_it_is:
+            if verbatim:
                 outputs = self._add(equation, inputs, callers)
             elif (body := _jax.called_jaxpr(equation)) is not None:
                 outputs = self.inline(body, inputs, (equation, *callers))
@@ -133,11 +137,11 @@ class Builder:
             elif self._platform and (form := _jax.definition_of(equation, self._platform)):
                 body = self.trace(form, inputs, (equation, *callers))
                 outputs = self.inline(body, inputs, (equation, *callers))
-            elif self._is_on_mesh and not region_in(callers) and can_be_opened(equation):
-                outputs = self._open_region(equation, inputs, (equation, *callers))
-            elif form := leaner_form(equation, bool(inputs) and self._is_zero(inputs[0])):
+            elif self._is_on_mesh and not region_in(callers) and can_be_inlined(equation):
+                outputs = self._inline_region(equation, inputs, (equation, *callers))
+            elif form := leaner_equivalent(equation, bool(inputs) and self._is_zero(inputs[0])):
                 body = self.trace(form, inputs, (equation, *callers))
-                outputs = self.inline(body, inputs, (equation, *callers), as_it_is=True)
+                outputs = self.inline(body, inputs, (equation, *callers), verbatim=True)
             else:
                 outputs = self._add(equation, inputs, callers)
             env.update(zip(equation.outvars, outputs, strict=True))
@@ -158,7 +162,7 @@ class Builder:
             return function(dict(zip(inputs, arrays, strict=True)))
 
         jaxpr = self.trace(of_arrays, inputs, origins)
-        results = self.own_results(self.inline(jaxpr, inputs, origins, as_it_is=True), inputs)
+        results = self.distinct_results(self.inline(jaxpr, inputs, origins, verbatim=True), inputs)
         renamed: dict[Any, Value] = dict(zip(results, outputs, strict=False))
         for number, op in enumerate(self.ops[first:], first):
             operands = (renamed.get(x, x) if isinstance(x, Value) else x for x in op.operands)
@@ -166,7 +170,7 @@ class Builder:
             self.ops[number] = replace(op, operands=tuple(operands), outputs=tuple(made))
         return list(results[len(outputs) :])
 
-    def own_results(
+    def distinct_results(
         self, results: Sequence[Operand], arguments: Sequence[Value]
     ) -> tuple[Value, ...]:
         """Copies literals, arguments and repeats, since each result has its own block."""
@@ -180,7 +184,7 @@ class Builder:
             owned.append(result)
         return tuple(owned)
 
-    def _open_region(
+    def _inline_region(
         self, region: core.JaxprEqn, inputs: Sequence[Operand], callers: tuple[core.JaxprEqn, ...]
     ) -> list[Operand]:
         def cross(way: core.Primitive, operand: Operand, spec: Any, var: Any) -> Operand:

@@ -101,7 +101,7 @@ class Graph:
     totals: frozenset[Value] = frozenset()
     """The running totals over the tiles of an operation."""
     mesh: jax.sharding.Mesh | None = None
-    forms: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
+    sharded_avals: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
     """On a mesh, the array that each value is outside any `shard_map`, with its sharding."""
     savings: tuple[Saving, ...] = ()
     """Those of the passes that have rewritten it."""
@@ -116,7 +116,9 @@ class Graph:
     def sizes(self) -> tuple[int, ...]:
         """On each device."""
         return tuple(
-            map(size_of, map(self.form, range(len(self.avals))) if self.mesh else self.avals)
+            map(
+                size_of, map(self.sharded_aval, range(len(self.avals))) if self.mesh else self.avals
+            )
         )
 
     @cached_property
@@ -207,12 +209,12 @@ class Graph:
     def aval_of(self, operand: Operand) -> Any:
         return self.avals[operand] if isinstance(operand, Value) else operand.aval
 
-    def form(self, value: Value) -> Any:
-        return self.forms.get(value, self.avals[value])
+    def sharded_aval(self, value: Value) -> Any:
+        return self.sharded_avals.get(value, self.avals[value])
 
     def shape_on_device(self, value: Value) -> tuple[int, ...]:
         """Without the axis that stacks the values inside a `shard_map`."""
-        shape = shape_on_device(self.form(value))
+        shape = shape_on_device(self.sharded_aval(value))
         return shape[len(shape) - self.avals[value].ndim :]
 
     def bytes_of(self, values: Iterable[Value]) -> int:
@@ -226,7 +228,7 @@ class Graph:
     def is_small(self, value: Value) -> bool:
         return self.sizes[value] <= self.small_bytes
 
-    def is_passing(self, value: Value) -> bool:
+    def is_temporary(self, value: Value) -> bool:
         """Whether its place on the host, if it is offloaded, lasts only for one run."""
         return value not in self.streamed and value not in self.stored
 
@@ -302,5 +304,8 @@ def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
         aliases={copies.get(new, new): old for new, old in graph.aliases.items()},
         returned=tuple(copies.get(value, value) for value in graph.returned),
         slices={copies.get(value, value): own for value, own in graph.slices.items()},
-        forms={**graph.forms, **{copies[v]: graph.forms[v] for v in copies if v in graph.forms}},
+        sharded_avals={
+            **graph.sharded_avals,
+            **{copies[v]: graph.sharded_avals[v] for v in copies if v in graph.sharded_avals},
+        },
     )

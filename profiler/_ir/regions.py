@@ -23,7 +23,7 @@ def region_in(callers: Iterable[core.JaxprEqn]) -> core.JaxprEqn | None:
     return next((call for call in callers if call.primitive.name == "shard_map"), None)
 
 
-def can_be_opened(equation: core.JaxprEqn) -> bool:
+def can_be_inlined(equation: core.JaxprEqn) -> bool:
     """A partial sum has no place in a stack."""
     if equation.primitive.name != "shard_map":
         return False

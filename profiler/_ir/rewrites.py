@@ -24,7 +24,7 @@ _Sizes = tuple[int, ...]
 _Padding = tuple[tuple[int, int], ...]
 
 
-def leaner_form(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
+def leaner_equivalent(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
     """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
     name, parameters = equation.primitive.name, equation.params
     if name not in _REWRITTEN or _has_typed_sharding(equation):

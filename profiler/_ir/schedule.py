@@ -19,7 +19,7 @@ class Group:
     reads: tuple[Value, ...]
     """With the donated arguments that it overwrites."""
     writes: tuple[Value, ...]
-    pick: int = 0
+    algorithm: int = 0
     """For a convolution, which of its algorithms it takes. The fastest comes first."""
 
     @property
@@ -104,5 +104,5 @@ def make_group(graph: Graph, ops: Iterable[Op], writes: Sequence[Value]) -> Grou
     return Group(ops, tuple(dict.fromkeys(donated + reads)), tuple(writes))
 
 
-def edge_bytes(graph: Graph, group: Group) -> int:
+def read_write_bytes(graph: Graph, group: Group) -> int:
     return sum(graph.new_bytes[value] for value in group.reads + group.writes)

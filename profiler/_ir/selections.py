@@ -53,7 +53,7 @@ def compares_values(op: Op) -> bool:
     return bool(jnp.issubdtype(op.equation.invars[0].aval.dtype, jnp.floating))  # type: ignore[attr-defined]
 
 
-def anchor_comparisons(builder: "Builder") -> None:
+def stabilise_comparisons(builder: "Builder") -> None:
     if not (comparisons := set(filter(compares_values, builder.ops))):
         return
     ops, builder.ops = builder.ops, []

@@ -18,9 +18,11 @@ def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
     assert mesh
     known = {**fixed, **{v: _own_sharding(a, mesh) for v, a in graph.constants.items()}}
     known |= {value: known[own.array] for value, own in graph.slices.items()}
-    forms = {value: _form(graph.avals[value], sharding) for value, sharding in known.items()}
+    sharded_avals = {
+        value: _form(graph.avals[value], sharding) for value, sharding in known.items()
+    }
     if not graph.holds_only_arrays:
-        return replace(graph, forms=forms)
+        return replace(graph, sharded_avals=sharded_avals)
 
     made = [value for op in graph.ops for value in op.outputs]
     inputs = sorted(known.keys() - set(made))
@@ -30,18 +32,18 @@ def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
         return [env[value] for value in made]
 
     jitted = jax.jit(all_values, out_shardings=[known.get(v) for v in made], keep_unused=True)
-    avals, specs = _jax.propagate_shardings(jitted, [forms[value] for value in inputs])
+    avals, specs = _jax.propagate_shardings(jitted, [sharded_avals[value] for value in inputs])
     meshes = list(dict.fromkeys([mesh, *(getattr(own, "mesh", mesh) for own in known.values())]))
     found = {
         value: _form(aval, _on_a_mesh(spec, aval, meshes))
         for value, aval, spec in zip(made, avals, specs, strict=True)
     }
-    return replace(graph, forms=found | forms)
+    return replace(graph, sharded_avals=found | sharded_avals)
 
 
 def _form(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     weak_type = getattr(aval, "weak_type", False)
-    with _jax.allowing_types([aval.dtype]):
+    with _jax.x64_if_needed([aval.dtype]):
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak_type)
 
 

@@ -12,7 +12,7 @@ from .graph import size_of
 
 def unfused_peak(jaxpr: _jax.Jaxpr, donated: Sequence[bool]) -> int:
     """The most bytes live at once, with the arguments, if every equation's outputs are stored."""
-    inner = _jax.opened(jaxpr)[0]
+    inner = _jax.unpack_jaxpr(jaxpr)[0]
     freed = [var for var, is_donated in zip(inner.invars, donated, strict=True) if is_donated]
     return _bytes_of([*inner.constvars, *inner.invars]) + _peak(inner, freed, {})
 

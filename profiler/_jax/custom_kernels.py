@@ -10,7 +10,7 @@ from jax._src import callback, ffi
 from jax._src.interpreters import batching
 from jax.extend import core
 
-from .jaxpr import opened, scopes_of
+from .jaxpr import scopes_of, unpack_jaxpr
 
 _WITH_LEADING_AXES = ("broadcast_all", "expand_dims")
 
@@ -46,7 +46,7 @@ def vmapped_grid_axes(equation: core.JaxprEqn) -> Iterator[tuple[int, list[int |
     for grid_axis in mapping.vmapped_dims if is_plain else ():
         axes = []
         for block in mapping.block_mappings:
-            index_map = opened(block.index_map_jaxpr)[0]
+            index_map = unpack_jaxpr(block.index_map_jaxpr)[0]
             found = (n for n, x in enumerate(index_map.outvars) if x is index_map.invars[grid_axis])
             axes.append(next(found, None))
         yield grid_axis, axes

@@ -45,7 +45,7 @@ def local_devices() -> list[jax.Device]:
     return xla_bridge._get_backend_uncached(None).local_devices()
 
 
-def put_at_once(array: Any, device: jax.Device) -> jax.Array:
+def raw_device_put(array: Any, device: jax.Device) -> jax.Array:
     """Under any transformation, and past JAX's caches."""
     aval = jax.core.ShapedArray(array.shape, array.dtype)
     return xla_client.batched_device_put(aval, sharding_on(device), [array], [device])

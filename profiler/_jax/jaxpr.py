@@ -34,21 +34,21 @@ def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
     """What is abstract already stays as it is, with its sharding."""
     if isinstance(aval, jax.ShapeDtypeStruct):
         return aval
-    with allowing_types([aval.dtype]):
+    with x64_if_needed([aval.dtype]):
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def aval_of_form(form: Any) -> Any:
+def aval_of_struct(form: Any) -> Any:
     """The inverse of `abstract_argument`."""
     return _jax_core.shaped_abstractify(form) if isinstance(form, jax.ShapeDtypeStruct) else form
 
 
-def allowing_types(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
+def x64_if_needed(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
     """A step may turn 64-bit mode on for a few lines, and its equations don't record that."""
     return nullcontext() if _WIDE_TYPES.isdisjoint(dtypes) else jax.enable_x64(True)
 
 
-def types_of(avals: Iterable[Any]) -> list[Any]:
+def dtypes_of(avals: Iterable[Any]) -> list[Any]:
     return [aval.dtype for aval in avals if hasattr(aval, "dtype")]
 
 
@@ -72,7 +72,7 @@ def is_partitionable(equation: core.JaxprEqn) -> bool:
         return config.threefry_partitionable.value
 
 
-def opened(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
+def unpack_jaxpr(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
     """The equations, and the values of their `constvars`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
@@ -118,7 +118,7 @@ def inlined(
     return equation.replace(source_info=source.replace(name_stack=scopes))
 
 
-def as_part_of(origins: Sequence[core.JaxprEqn]) -> AbstractContextManager[Any]:
+def source_context(origins: Sequence[core.JaxprEqn]) -> AbstractContextManager[Any]:
     """New equations get the line and the scopes of this one, which is followed by its callers."""
     if not origins:
         return nullcontext()
@@ -160,7 +160,7 @@ def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def typed(*operands: Any, **parameters: Any) -> Any:
-        with allowing_types(types_of(operands)):
+        with x64_if_needed(dtypes_of(operands)):
             return function(*operands, **parameters)
 
     primitive = core.Primitive(function.__name__)
@@ -170,7 +170,7 @@ def as_primitive(function: Callable[..., Any]) -> Callable[..., Any]:
     return primitive.bind
 
 
-def trace_as(
+def trace_in_context(
     origin: core.JaxprEqn | None,
     region: core.JaxprEqn | None,
     function: Callable[..., Any],
@@ -184,7 +184,7 @@ def trace_as(
         more = {"sharding": aval.sharding, "manual_axis_type": aval.mat}
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, **more)
 
-    with as_if(origin, region, avals):
+    with equation_context(origin, region, avals):
         return _traced(function, map(typed, avals))
 
 
@@ -195,13 +195,13 @@ def _traced(function: Callable[..., Any], avals: Iterable[Any]) -> Jaxpr:
 
 
 @contextmanager
-def as_if(
+def equation_context(
     origin: core.JaxprEqn | None, region: core.JaxprEqn | None = None, avals: Sequence[Any] = ()
 ) -> Iterator[None]:
     """The settings and the source line under which an equation was made, for values like these."""
     with ExitStack() as context:
         made = [var.aval for var in origin.outvars] if origin else []
-        context.enter_context(allowing_types(types_of([*avals, *made])))
+        context.enter_context(x64_if_needed(dtypes_of([*avals, *made])))
         # The user's rules for promotion are for the user's own code.
         context.enter_context(jax.numpy_dtype_promotion("standard"))
         context.enter_context(jax.numpy_rank_promotion("allow"))
@@ -217,21 +217,21 @@ def as_if(
 
 
 def as_function(jaxpr: Jaxpr) -> Callable[..., Any]:
-    inner, constants = opened(jaxpr)
+    inner, constants = unpack_jaxpr(jaxpr)
     return partial(_jax_core.eval_jaxpr, inner, constants)
 
 
 def retraced(jaxpr: Jaxpr, function: Callable[..., Any]) -> Jaxpr:
     """A function that takes and gives what the jaxpr does, under the same names."""
-    inner = opened(jaxpr)[0]
+    inner = unpack_jaxpr(jaxpr)[0]
     new = _traced(function, (var.aval for var in inner.invars))
-    named = opened(new)[0].replace(debug_info=inner.debug_info)
-    return named if opened(new)[0] is new else new.replace(jaxpr=named)
+    named = unpack_jaxpr(new)[0].replace(debug_info=inner.debug_info)
+    return named if unpack_jaxpr(new)[0] is new else new.replace(jaxpr=named)
 
 
 def without_sources(jaxpr: Jaxpr) -> Jaxpr:
     """Wherever it is inlined, its equations then get their caller's line."""
-    inner, nowhere = opened(jaxpr)[0], source_info_util.new_source_info()
+    inner, nowhere = unpack_jaxpr(jaxpr)[0], source_info_util.new_source_info()
     new = inner.replace(eqns=[equation.replace(source_info=nowhere) for equation in inner.eqns])
     return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
 
@@ -285,7 +285,7 @@ def varying_axes(aval: Any) -> frozenset[str] | None:
 
 def mesh_within(jaxpr: Jaxpr) -> jax.sharding.Mesh | None:
     """One with devices that an operation names."""
-    for equation in all_equations(opened(jaxpr)[0].eqns):
+    for equation in all_equations(unpack_jaxpr(jaxpr)[0].eqns):
         parameters = equation.params.values() if equation.primitive.name in _WITH_SHARDINGS else ()
         for parameter in parameters:
             for thing in parameter if isinstance(parameter, tuple) else (parameter,):
@@ -323,7 +323,7 @@ def scopes_of(equation: core.JaxprEqn) -> list[str]:
 
 def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
     """Such as `state.params['w']`, one for each leaf."""
-    inner = opened(jaxpr)[0]
+    inner = unpack_jaxpr(jaxpr)[0]
     return inner.debug_info.safe_arg_names(len(inner.invars))
 
 

@@ -18,7 +18,7 @@ from jax._src import core as _jax_core
 from jax._src.interpreters import ad, mlir, partial_eval
 from jaxlib.mlir import ir, passmanager
 
-from .jaxpr import Jaxpr, allowing_types, opened, types_of
+from .jaxpr import Jaxpr, dtypes_of, unpack_jaxpr, x64_if_needed
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -61,7 +61,7 @@ class Lowering:
         meshes = (self.context_mesh, *(getattr(own, "mesh", None) for own in self.shardings))
         return any(isinstance(own, jax.sharding.AbstractMesh) and not own.empty for own in meshes)
 
-    def with_own_executables(self) -> "Lowering":
+    def with_separate_executables(self) -> "Lowering":
         """The same program, whose executables no plain call of `jax.jit` gets."""
         parameters = self._parameters | {"jaxpr": _copy(self.jaxpr)}
         return Lowering(self._lower, self._arguments, parameters)
@@ -168,7 +168,7 @@ def zero_arguments(computation: Any) -> list[Any]:
         if aval is None or aval.dtype == jax.dtypes.float0:
             arguments.append(aval and np.zeros(aval.shape, aval.dtype))
         else:
-            with allowing_types([aval.dtype]):
+            with x64_if_needed([aval.dtype]):
                 arguments.append(jax.numpy.zeros(aval.shape, aval.dtype, device=sharding))
     return arguments
 
@@ -183,9 +183,9 @@ def argument_sizes(computation: Any) -> list[int]:
     return sizes
 
 
-def is_jaxs_own(jaxpr: Jaxpr) -> bool:
+def is_jax_internal(jaxpr: Jaxpr) -> bool:
     """Whether it is traced from one of JAX's functions, as an eager operation is."""
-    source = opened(jaxpr)[0].debug_info.func_src_info
+    source = unpack_jaxpr(jaxpr)[0].debug_info.func_src_info
     # `jax.pmap` gives the user's function to `jit` inside one of its own.
     return _JAX_FOLDER in source and "pmap.py" not in source
 
@@ -200,7 +200,7 @@ def propagate_shardings(
 ) -> tuple[list[Any], list[list[tuple[str, ...]]]]:
     """The type of each result, and the mesh's axes along each of its own. Nothing is compiled."""
     with config.use_shardy_partitioner(True):
-        with allowing_types(types_of(arguments)):
+        with x64_if_needed(dtypes_of(arguments)):
             traced = jitted.trace(*arguments)
         module = traced.lower().compiler_ir()
     with module.context:

@@ -1,25 +1,25 @@
 """The compiler's passes. Each is a pure function, and none touches a device."""
 
 from .attention import fuse_attention
-from .emit import emit
+from .emit import emit_jaxpr
 from .estimate import estimate_costs
 from .fuse import fusion_groups
 from .packing import packed_need
 from .pipeline import POLICIES, Planner, Policy, check_policy
-from .respell import OTHER_PICKS, ops_to_compile
+from .retune import LEANER_ALGORITHMS, ops_to_compile
 from .segments import rows_of
 from .simplify import select_among_branches
 from .workspace import Kernel, Kernels, kernel_key
 
 __all__ = [
-    "OTHER_PICKS",
+    "LEANER_ALGORITHMS",
     "POLICIES",
     "Kernel",
     "Kernels",
     "Planner",
     "Policy",
     "check_policy",
-    "emit",
+    "emit_jaxpr",
     "estimate_costs",
     "fuse_attention",
     "fusion_groups",

@@ -40,14 +40,14 @@ from .._ir import (
     wait_for,
     with_jaxprs,
 )
-from .respell import ops_to_compile
+from .retune import ops_to_compile
 from .segments import rows_of, segments_of, small_kernels
 
 _TOKEN = -1
 """Where the copies' token lies among the values. Below it lie the scalars of a segment's fills."""
 
 
-def emit(candidate: Candidate, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
+def emit_jaxpr(candidate: Candidate, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
     """`jaxpr` is the one that the candidate's graph came from. The new one doesn't read streamed
     arguments, and has an empty array for each result that stays on the host."""
     return _emit(candidate, jaxpr, count(), is_body=False)
@@ -61,11 +61,11 @@ def _emit(
     loops = {}
     for op, bodies in candidate.bodies.items():
         if not all(body.is_unchanged for body in bodies):
-            with _jax.as_if(op.equation, region_in(op.callers)):
+            with _jax.equation_context(op.equation, region_in(op.callers)):
                 pairs = zip(bodies, jaxprs_of(op), strict=True)
                 loops[op] = with_jaxprs(op, [_emit(*pair, slots, is_body=True) for pair in pairs])
-    types = [var.aval for var in _jax.opened(jaxpr)[0].outvars]
-    with _jax.allowing_types(_jax.types_of(candidate.graph.avals)):
+    types = [var.aval for var in _jax.unpack_jaxpr(jaxpr)[0].outvars]
+    with _jax.x64_if_needed(_jax.dtypes_of(candidate.graph.avals)):
         return _jax.retraced(jaxpr, _Emitter(candidate, types, loops, slots, is_body).run)
 
 
@@ -182,7 +182,7 @@ class _Emitter:
 
     def _transfer(self, position: int, copy: Copy) -> None:
         graph, env, in_flight = self._graph, self._env, self._in_flight
-        value, move, form = copy.value, copy.move, graph.form(copy.value)
+        value, move, form = copy.value, copy.move, graph.sharded_aval(copy.value)
         slot = Slot(self._slots[value], _place_on_host(graph, value), self._rows.get(position, 0))
 
         def on_one_device(token: Any, x: Any) -> tuple[Any, Any]:
@@ -200,7 +200,7 @@ class _Emitter:
             options = {"mesh": form.sharding.mesh, "in_specs": specs, "out_specs": specs}
             perform = jax.shard_map(perform, **options, check_vma=False)
         operand = env[value] if move is Move.OFFLOAD else in_flight.pop(value, None)
-        with _jax.as_part_of(graph.makers[value].origins if value in graph.makers else ()):
+        with _jax.source_context(graph.makers[value].origins if value in graph.makers else ()):
             env[_TOKEN], x = perform(env[_TOKEN], operand)
         if move in (Move.OFFLOAD, Move.PREFETCH):
             in_flight[value] = x
@@ -226,7 +226,7 @@ def _stored_fills(graph: Graph, ops: Sequence[Op], writes: Sequence[Value]) -> l
 def _place_on_host(graph: Graph, value: Value) -> HostPlace:
     if value not in graph.slices:
         return (
-            HostPlace() if graph.is_passing(value) else HostPlace(graph.aliases.get(value, value))
+            HostPlace() if graph.is_temporary(value) else HostPlace(graph.aliases.get(value, value))
         )
     array, axis, start = graph.slices[value]
     shape = graph.shape_on_device(array)

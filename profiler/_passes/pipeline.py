@@ -25,9 +25,9 @@ from .effort import (
     waits_for_last_resort,
 )
 from .packing import guessed_holes, packed_need
-from .scans import Way, choose_checkpoints, remat_scans, unroll_short_scans
+from .resident_state import kept_state
+from .scans import Strategy, choose_checkpoints, remat_scans, unroll_short_scans
 from .scheduler import Limits, Scheduler, body_limits
-from .state import kept_state
 from .tilings import Tiling, in_rows, loops_over_more, tiled, tilings_for, tilings_like
 from .workspace import Kernels
 
@@ -292,10 +292,10 @@ class Planner:
             if not self._plan_body(body, body_limits(body, free_bytes / share, host_bytes), False):
                 return
         total = sum(pair.residual_bytes for pair in pairs)
-        ways: list[Way] = ["nest"]
+        ways: list[Strategy] = ["nest"]
         ways += ("offload", "offload more", "nest and offload") if host_bytes else ("keep",)
         shares = sorted(_STACK_SHARES + _SHARES_FOR_SLOTS, reverse=True) if pairs else []
-        for share, way in product(shares, ways):
+        for share, strategy in product(shares, ways):
             choices = []
             for pair in pairs:
                 own = pair.residual_bytes / total
@@ -305,7 +305,7 @@ class Planner:
                         int(own * share * free_bytes),
                         self.hardware,
                         recompute=self._recomputes,
-                        way=way,
+                        strategy=strategy,
                         host_bytes=int(own * host_bytes),
                     )
                 )

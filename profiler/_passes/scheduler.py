@@ -9,9 +9,9 @@ from typing import NamedTuple
 from .._ir import Candidate, Graph, Group, Hardware, Value, bodies_of, iterations_of
 from .estimate import estimate_costs, own_bytes, stored_in_passing
 from .fuse import fusion_groups
+from .heuristics import fastest_schedule, heuristics_for
 from .order import order_for_memory
 from .scans import scan_pairs
-from .search import fastest_schedule, heuristics_for
 from .tilings import rounded_down
 from .workspace import Kernels, with_algorithms
 

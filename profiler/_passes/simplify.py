@@ -48,5 +48,5 @@ def select_among_branches(op: Op, builder: Builder) -> None:
     results = [builder.inline(own, operands, callers) for own in op.equation.params["branches"]]
     for output, *cases in zip(op.outputs, *results, strict=True):
         choice = builder.trace(lax.select_n, [index, *cases], callers)
-        (chosen,) = builder.inline(choice, [index, *cases], callers, as_it_is=True)
+        (chosen,) = builder.inline(choice, [index, *cases], callers, verbatim=True)
         builder.ops.append(Op(None, (chosen,), (output,), callers))

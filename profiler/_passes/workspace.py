@@ -70,7 +70,9 @@ class Algorithms:
 def kernel_key(graph: Graph, op: Op) -> Hashable:
     """Operations that agree in this have the same algorithms."""
     assert op.equation
-    forms = (graph.aval_of(x) if not isinstance(x, Value) else graph.form(x) for x in op.operands)
+    forms = (
+        graph.aval_of(x) if not isinstance(x, Value) else graph.sharded_aval(x) for x in op.operands
+    )
     return op.name, tuple(forms), repr(op.equation.params)
 
 
@@ -81,7 +83,10 @@ def with_algorithms(graph: Graph, costs: Costs, known: Kernels) -> Algorithms:
         if not has_own_kernel(op := group.ops[-1]):
             continue
         kernels = known.get(kernel_key(graph, op)) if known else None
-        own = [group, *(replace(group, pick=pick) for pick in range(1, len(kernels or ())))]
+        own = [
+            group,
+            *(replace(group, algorithm=algorithm) for algorithm in range(1, len(kernels or ()))),
+        ]
         time = costs.seconds[group] / _SLOWDOWN_PER_PICK
         for form, kernel in zip(own, kernels or [_guessed(graph, op, costs)], strict=True):
             seconds[form] = time = kernel.seconds or time * _SLOWDOWN_PER_PICK

@@ -66,7 +66,7 @@ def refused_call(
     if not is_served or not hasattr(jitted, "_fun"):
         return None
     traced, arena = jitted.trace(*args, **kwargs), arena_of(device)
-    is_eager = _jax.is_jaxs_own(traced.jaxpr) and traced.fun_name not in LOOPS
+    is_eager = _jax.is_jax_internal(traced.jaxpr) and traced.fun_name not in LOOPS
     if is_eager or _jax.mesh_within(traced.jaxpr):
         return None
     # Not by the pool's count: on a GPU, XLA keeps the blocks that a refused launch has got.

@@ -40,7 +40,7 @@ def test_the_lean_algorithm_is_taken_only_where_memory_is_short():
         candidate = planner.plan(graph, graph.given_bytes + activations * ACTIVATION)
         replay(candidate)
         assert candidate.peak_bytes <= activations * ACTIVATION
-        picks = [own.pick for _, own in candidate.groups() if own.main.name == CONVOLUTION]
+        picks = [own.algorithm for _, own in candidate.groups() if own.main.name == CONVOLUTION]
         return sum(picks), len(picks)
 
     assert lean_and_all(40)[0] == 0

@@ -86,17 +86,17 @@ def check(step, inputs):
     programs = []
 
     def emit(*arguments):
-        programs.append(_passes.emit(*arguments))
+        programs.append(_passes.emit_jaxpr(*arguments))
         return programs[-1]
 
     with (
-        mock.patch.object(dispatch, "as_it_is", return_value=None),
+        mock.patch.object(dispatch, "compile_if_it_fits", return_value=None),
         mock.patch.object(verify.Program, "_fits_as_jit", return_value=False),
-        mock.patch.object(compiler, "emit", emit),
+        mock.patch.object(compiler, "emit_jaxpr", emit),
     ):
         results = fit(step, "1GiB")(inputs, IS_TOKEN)
     assert_close(results, jax.jit(step)(inputs, IS_TOKEN))
-    return kernels_in(_jax.opened(programs[-1])[0].eqns)
+    return kernels_in(_jax.unpack_jaxpr(programs[-1])[0].eqns)
 
 
 def written_out(logits=lambda s, _: s, softmax=jax.nn.softmax, weights=lambda w: w):

@@ -57,7 +57,7 @@ def test_a_random_recurrence(seed, way):
     length, carries = pair.forward.length, pair.stack_bytes(pair.forward.inner_carry)
     if way in WAYS[:3]:
         most = {"some": pair.residual_bytes - 1, "carry": carries}.get(way, carries // 2)
-        options = {"recompute": True, "way": "offload", "host_bytes": (way == "host") << 30}
+        options = {"recompute": True, "strategy": "offload", "host_bytes": (way == "host") << 30}
         choice = choose_checkpoints(pair, most, HARDWARE["cpu"], **options)
         assert bool(choice.offloaded) == (way == "host")
         assert (pair.stack_bytes(choice.saved) > carries) == (way == "some")

@@ -9,7 +9,7 @@ from jax.experimental import pallas
 from jax.lax import linalg
 from tilings import check_rules
 
-from shoehorn.profiler._fit.dispatch import step_into_jit
+from shoehorn.profiler._fit.dispatch import hook_into_jit
 
 on_gpu = jax.default_backend() == "gpu"
 
@@ -168,7 +168,7 @@ KERNELS = [
 
 @pytest.mark.parametrize(("name", "kernel"), KERNELS)
 def test_a_custom_kernel_is_tiled_only_along_the_axes_of_vmap(name, kernel):
-    step_into_jit()
+    hook_into_jit()
     x, y = normal(5, 4, 7, 4), normal(4, 4)
     jnp.linalg.cholesky(positive(y))  # loads LAPACK
     twice = jax.vmap(jax.jit(jax.vmap(kernel, (1, None))), (0, None))

@@ -164,7 +164,7 @@ def _with_fused_bodies(
     jaxprs, savings = list(jaxprs_of(loop)), list[Saving]()
     for number, body in enumerate(_bodies_with_constants(graph, loop)):
         if (fused := fuse_attention(body, is_supported)) is not body:
-            with _jax.as_if(loop.equation, None, body.avals):
+            with _jax.equation_context(loop.equation, None, body.avals):
                 jaxprs[number] = _jax.retraced(jaxprs[number], partial(_run, fused))
             savings += fused.savings
     if not savings:

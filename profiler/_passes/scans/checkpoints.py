@@ -24,7 +24,7 @@ from ..._ir import (
 )
 from .revolve import forward_steps
 
-Way = Literal["keep", "nest", "offload", "offload more", "nest and offload"]
+Strategy = Literal["keep", "nest", "offload", "offload more", "nest and offload"]
 """To nest is to cut the scans into chunks. "More" takes far longer to compute than to copy."""
 
 _COPIES_WORTH_A_VALUE = 4
@@ -117,7 +117,7 @@ def choose_checkpoints(
     hardware: Hardware,
     *,
     recompute: bool,
-    way: Way,
+    strategy: Strategy,
     host_bytes: int,
 ) -> Checkpoints | None:
     """Aims at stacks of that size. None leaves the pair as it is.
@@ -136,12 +136,12 @@ def choose_checkpoints(
 
     wanted = (*scan.inner_finals, *pair.residuals.values())
     can_rerun = all(op.is_repeatable for op in scan.ops_between((), wanted, effects=False))
-    host_bytes *= pair.runs_backwards and "offload" in way
-    if recompute and "nest" in way and can_rerun and scan.length >= _LEAST_CHUNKS:
+    host_bytes *= pair.runs_backwards and "offload" in strategy
+    if recompute and "nest" in strategy and can_rerun and scan.length >= _LEAST_CHUNKS:
         found = _on_host(pair, most_bytes, host_bytes, hardware) if host_bytes else None
         if found := found or _in_chunks(pair, most_bytes, hardware):
             return found
-    if way == "offload more":
+    if strategy == "offload more":
         least = _with_values_worth_a_copy(pair, least, host_bytes, hardware)
     offloaded = frozenset(v for v in least if body.can_offload(v) and not body.is_small(v))
     if 0 < pair.stack_bytes(offloaded) <= host_bytes:

@@ -12,7 +12,7 @@ from ..._ir import (
 from .base import Rewrite
 from .checkpoints import Checkpoints, offloaded_stacks
 from .chunks import Binomial, InChunks
-from .saving_less import SavingLess
+from .per_iteration import PerIteration
 
 
 def remat_scans(graph: Graph, choices: Sequence[Checkpoints]) -> Graph:
@@ -21,7 +21,7 @@ def remat_scans(graph: Graph, choices: Sequence[Checkpoints]) -> Graph:
     rewrites: dict[Op, Callable[[Builder], None]] = {}
     made: list[Rewrite] = []
     for choice in choices:
-        kind = Binomial if choice.slots else InChunks if choice.chunk else SavingLess
+        kind = Binomial if choice.slots else InChunks if choice.chunk else PerIteration
         made.append(rewrite := kind(choice))
         rewrites[choice.pair.forward.op] = rewrite.add_forward
         rewrites[choice.pair.backward.op] = rewrite.add_backward

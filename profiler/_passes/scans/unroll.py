@@ -18,7 +18,7 @@ def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
         return graph
     large = {v for v, size in enumerate(graph.sizes) if size > most_bytes} - graph.given
     scans = {op for op in _short_scans(graph, _MOST_OPS) if not large.isdisjoint(op.inputs)}
-    return unroll(graph, scans) if scans else graph
+    return unroll_scans(graph, scans) if scans else graph
 
 
 def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, set[Value]]:
@@ -34,7 +34,7 @@ def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, 
     if graph.bytes_of(stacks & from_host) <= least_bytes:
         return graph, set()
     return (
-        (unroll(graph, scans), stacks)
+        (unroll_scans(graph, scans), stacks)
         if scans <= _short_scans(graph, _MOST_OPS)
         else (graph, set())
     )
@@ -44,7 +44,7 @@ def unroll_short_scans(graph: Graph, effort: float) -> Graph:
     """Each value of each iteration can then be kept, dropped or offloaded by itself."""
     # Unrolling a scan brings out those in its body.
     while scans := _short_scans(graph, effort * _MOST_OPS):
-        graph = unroll(graph, scans)
+        graph = unroll_scans(graph, scans)
     return graph
 
 
@@ -58,7 +58,7 @@ def _short_scans(graph: Graph, most_ops: float) -> set[Op]:
     return set(runs) if sum(runs.values()) <= most_ops else set()
 
 
-def unroll(graph: Graph, scans: Container[Op]) -> Graph:
+def unroll_scans(graph: Graph, scans: Container[Op]) -> Graph:
     builder, rows = Builder(graph), dict[Value, list[Operand]]()
     for op in graph.ops:
         if op.equation and op.name == "scan":
@@ -80,7 +80,7 @@ def _add_iterations(
     def call(function: Callable[..., Any], *operands: Operand) -> Operand:
         if (key := (function, *map(builder.aval_of, operands))) not in traced:
             traced[key] = builder.trace(function, operands, op.origins)
-        return builder.inline(traced[key], operands, op.origins, as_it_is=True)[0]
+        return builder.inline(traced[key], operands, op.origins, verbatim=True)[0]
 
     def row(x: Operand, index: int) -> Operand:
         if isinstance(x, Value) and x in rows:

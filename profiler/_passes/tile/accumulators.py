@@ -24,7 +24,7 @@ _SCATTERS = {
 }
 
 
-def partial_result(call: Call, form: Any, start: Any, *operands: Any) -> Any:
+def partial_result(call: Call, static: Any, start: Any, *operands: Any) -> Any:
     """The `run` of a tiling rule whose tiles are added up."""
     return unrounded(call, *operands)
 
@@ -66,7 +66,7 @@ def _product(call: Call, left: Any, right: Any) -> Any:
     if on_cpu:
         # Up to JAX 0.11, it lacks a kernel for some bfloat16 products with a float32 result.
         left, right = widened(left), widened(right)
-    with _jax.allowing_types([wide]):
+    with _jax.x64_if_needed([wide]):
         return call.bind(left, right, precision=precision, preferred_element_type=wide)
 
 

@@ -45,7 +45,7 @@ class Division(NamedTuple):
 class Cut(NamedTuple):
     rule: TilingRule
     division: Division
-    run: int
+    chain: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Cuts:
 
 
 @dataclass
-class Run:
+class Chain:
     axes: dict[Value, int] = field(default_factory=dict)
     rules: dict[Op, TilingRule] = field(default_factory=dict)
 
@@ -75,7 +75,7 @@ def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
 
 
 @once_per_graph
-def cuts_between_edges(graph: Graph, most_bytes: int, finer: int, is_wide: bool) -> Cuts:
+def cuts_of_intermediates(graph: Graph, most_bytes: int, finer: int, is_wide: bool) -> Cuts:
     """As `choose_cuts`, but arguments and results stay whole.
 
     With `finer`, the large values get so many times the tiles, as do smaller ones between them.
@@ -122,12 +122,14 @@ class CutSearch:
         for seed in sorted(self._large, key=lambda value: (-graph.sizes[value], value)):
             if seed in self._axes:
                 continue
-            if run := self._best_run(seed):
-                division = self._division(run)
-                self._axes |= run.axes
-                divisions |= dict.fromkeys(run.axes, division)
-                if self._is_in_memory(run):
-                    self._cuts |= {op: Cut(rule, division, seed) for op, rule in run.rules.items()}
+            if chain := self._best_chain(seed):
+                division = self._division(chain)
+                self._axes |= chain.axes
+                divisions |= dict.fromkeys(chain.axes, division)
+                if self._is_in_memory(chain):
+                    self._cuts |= {
+                        op: Cut(rule, division, seed) for op, rule in chain.rules.items()
+                    }
 
         arguments = {v: (self._axes[v], divisions[v]) for v in self._sliced_arguments()}
         assembled = frozenset(v for v in graph.results if self._is_assembled(v, arguments))
@@ -144,40 +146,40 @@ class CutSearch:
         whole = frozenset(value for value in made if self._is_needed_whole(value, assembled))
         return Cuts(self._cuts, arguments, assembled, whole)
 
-    def _best_run(self, seed: Value) -> Run | None:
+    def _best_chain(self, seed: Value) -> Chain | None:
         axes = [axis for axis, size in enumerate(self._graph.avals[seed].shape) if size > 1]
         return min((self._follow(seed, axis) for axis in axes), key=self._cost, default=None)
 
-    def _follow(self, seed: Value, axis: int) -> Run:
-        sizes, run = self._graph.sizes, Run({seed: axis})
+    def _follow(self, seed: Value, axis: int) -> Chain:
+        sizes, chain = self._graph.sizes, Chain({seed: axis})
         queue = [(-sizes[seed], seed)]
 
-        def reach(value: Value, axis: int | None) -> None:
-            is_new = value in self._followed and value not in run.axes and value not in self._axes
+        def visit(value: Value, axis: int | None) -> None:
+            is_new = value in self._followed and value not in chain.axes and value not in self._axes
             if is_new and axis is not None:
-                run.axes[value] = axis
+                chain.axes[value] = axis
                 heapq.heappush(queue, (-sizes[value], value))
 
         def left_whole(op: Op, rule: TilingRule) -> int:
-            return max((sizes[value] for value in self._misfits(op, rule, run)), default=0)
+            return max((sizes[value] for value in self._misfits(op, rule, chain)), default=0)
 
         while queue:
             _, value = heapq.heappop(queue)
-            reach(self._aliased.get(value, value), run.axes[value])
+            visit(self._aliased.get(value, value), chain.axes[value])
             for op in self._touching(value):
-                if op in run.rules or op in self._cuts:
+                if op in chain.rules or op in self._cuts:
                     continue
                 rules = (
-                    w for w in self._rules_of(op) if (value, run.axes[value]) in _places(op, w)
+                    w for w in self._rules_of(op) if (value, chain.axes[value]) in _places(op, w)
                 )
                 rule = min(
                     rules, key=lambda rule: (left_whole(op, rule), -rule.length), default=None
                 )
                 if rule and left_whole(op, rule) <= sizes[value]:
-                    run.rules[op] = rule
+                    chain.rules[op] = rule
                     for place in _places(op, rule):
-                        reach(*place)
-        return run
+                        visit(*place)
+        return chain
 
     def _rules_of(self, op: Op) -> list[TilingRule]:
         is_inside = self._is_wide and op.name in LOOPS
@@ -186,45 +188,47 @@ class CutSearch:
     def _touching(self, value: Value) -> list[Op]:
         return ([self._makers[value]] if value in self._makers else []) + self._readers[value]
 
-    def _misfits(self, op: Op, rule: TilingRule, run: Run) -> Iterator[Value]:
+    def _misfits(self, op: Op, rule: TilingRule, chain: Chain) -> Iterator[Value]:
         """The large values that this rule would need whole."""
         for value, axis in _places(op, rule):
-            chosen = run.axes.get(value, self._axes.get(value, axis))
+            chosen = chain.axes.get(value, self._axes.get(value, axis))
             if value in self._large and (axis is None or axis != chosen):
                 yield value
 
-    def _count(self, run: Run) -> int:
-        places = (place for op, rule in run.rules.items() for place in _places(op, rule))
+    def _count(self, chain: Chain) -> int:
+        places = (place for op, rule in chain.rules.items() for place in _places(op, rule))
         largest = max((self._graph.sizes[v] for v, axis in places if axis is not None), default=0)
         return min(_MOST_TILES, 1 << (-(-largest // self._tile_bytes) - 1).bit_length())
 
-    def _division(self, run: Run) -> Division:
+    def _division(self, chain: Chain) -> Division:
         """A reshape would have to copy a tile that starts inside one of the axes it merges."""
         lengths = [
             self._graph.avals[value].shape[axis]
-            for op, rule in run.rules.items()
+            for op, rule in chain.rules.items()
             for value, axis in _places(op, rule)
             if op.name == "reshape" and axis is not None and value in self._large
         ]
-        count, groups = self._count(run), math.gcd(*lengths)
+        count, groups = self._count(chain), math.gcd(*lengths)
         if len(set(lengths)) < 2 or groups < count:
             return Division(count)
         return Division(min(_MOST_TILES, -(-groups // (groups // count))), groups)
 
-    def _cost(self, run: Run) -> tuple[int, int, bool, int]:
-        graph, count, moved = self._graph, self._count(run), 0
-        whole = {value for op, rule in run.rules.items() for value in self._misfits(op, rule, run)}
-        whole.update(self._rolled(run))
+    def _cost(self, chain: Chain) -> tuple[int, int, bool, int]:
+        graph, count, moved = self._graph, self._count(chain), 0
+        whole = {
+            value for op, rule in chain.rules.items() for value in self._misfits(op, rule, chain)
+        }
+        whole.update(self._rolled(chain))
         left = {}
-        for value in self._large.intersection(run.axes):
-            axis = run.axes[value]
+        for value in self._large.intersection(chain.axes):
+            axis = chain.axes[value]
             is_stuck = value in graph.streamed and not _can_be_fetched(graph, value, axis)
-            if is_stuck or any(op not in run.rules for op in self._touching(value)):
+            if is_stuck or any(op not in chain.rules for op in self._touching(value)):
                 whole.add(value)
             elif (length := graph.avals[value].shape[axis]) < count:
                 left[value] = graph.sizes[value] // length
         left |= {value: graph.sizes[value] for value in whole}
-        for op, rule in run.rules.items():
+        for op, rule in chain.rules.items():
             moved += count * graph.bytes_of(v for v, axis in rule.reads(op) if axis is None)
             moved += 3 * count * graph.bytes_of(v for v, axis in rule.writes(op) if axis is None)
             # Such a statistic is likely to be applied to what it was taken of, in another pass.
@@ -232,26 +236,26 @@ class CutSearch:
                 moved += 2 * graph.bytes_of(op.inputs)
         is_thin = any(
             op.name == CONVOLUTION and rule.operands[0] is None and rule.length < _THIN * count
-            for op, rule in run.rules.items()
+            for op, rule in chain.rules.items()
         )
         return max(self._tile_bytes, *left.values(), 0), sum(left.values()), is_thin, moved
 
-    def _rolled(self, run: Run) -> Iterator[Value]:
+    def _rolled(self, chain: Chain) -> Iterator[Value]:
         """The large values whose two ends one tile would read."""
-        for op, rule in run.rules.items():
-            if op.name == "concatenate" and rule.reach:
+        for op, rule in chain.rules.items():
+            if op.name == "concatenate" and rule.halo:
                 makers = (self._makers.get(value) for value in op.inputs)
                 sliced = [own.inputs for own in makers if own and own.name == "slice"]
                 if len(sliced) > 1 and len(set(sliced)) == 1:
                     yield from self._large.intersection(sliced[0], self._makers)
 
-    def _is_in_memory(self, run: Run) -> bool:
+    def _is_in_memory(self, chain: Chain) -> bool:
         """Cheap work between arguments and results is one kernel, and has no large value."""
         graph = self._graph
         return any(
             value in graph.streamed
             or (value in self._makers and any(op.name not in CHEAP for op in self._touching(value)))
-            for value in run.axes
+            for value in chain.axes
         )
 
     def _sliced_arguments(self) -> Iterator[Value]:
@@ -317,7 +321,11 @@ class CutSearch:
             for value, axis in cut.rule.writes(op):
                 for reader in self._readers[value]:
                     later = self._cuts.get(reader) or bridges.get(reader)
-                    if later and later.run == cut.run and (value, axis) in later.rule.reads(reader):
+                    if (
+                        later
+                        and later.chain == cut.chain
+                        and (value, axis) in later.rule.reads(reader)
+                    ):
                         bridges[op] = cut
         return bridges
 

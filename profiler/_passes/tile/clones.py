@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..._ir import CHEAP, LOOPS, Builder, Graph, Op, Saving, Value, once_per_graph
-from .axes import Cuts, cuts_between_edges
+from .axes import Cuts, cuts_of_intermediates
 
 _LONGEST_CHAIN = 40
 
@@ -38,7 +38,7 @@ def with_clones(graph: Graph, most_bytes: int) -> Graph:
 @once_per_graph
 def with_crosswise_clones(graph: Graph, most_bytes: int) -> Graph:
     """For the readers that leave a value above that size whole, since they cut another axis."""
-    cuts, readers = cuts_between_edges(graph, most_bytes, 1, False), _count_readers(graph.ops)
+    cuts, readers = cuts_of_intermediates(graph, most_bytes, 1, False), _count_readers(graph.ops)
     if not (whole := _left_whole(graph, cuts, most_bytes)):
         return graph
     clones: _Clones = defaultdict(dict)
@@ -53,7 +53,7 @@ def with_crosswise_clones(graph: Graph, most_bytes: int) -> Graph:
                 clones[op][value] = chain
     if (cloned := _cloned(graph, clones)) is graph:
         return graph
-    left = _left_whole(cloned, cuts_between_edges(cloned, most_bytes, 1, False), most_bytes)
+    left = _left_whole(cloned, cuts_of_intermediates(cloned, most_bytes, 1, False), most_bytes)
     return cloned if cloned.bytes_of(left) < graph.bytes_of(whole) else graph
 
 

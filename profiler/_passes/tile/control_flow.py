@@ -32,7 +32,7 @@ from ..._ir import (
     read,
     region_in,
 )
-from .rule import TilingRule, scaled_reach
+from .rule import TilingRule, scaled_spans
 from .rules import call_of, is_usable, tiling_rules
 
 Place = Hashable
@@ -183,7 +183,7 @@ class _Batch:
             tuple(map(self._axes.get, nest.operands)),
             tuple(map(self._axes.get, outputs)),
             partial(self._run_loop, graph, op, nest.operands),
-            scaled_reach([self._scales.get(place, 1) for place in nest.operands]),
+            scaled_spans([self._scales.get(place, 1) for place in nest.operands]),
             reads_start=True,
             summed=tuple(n for n, place in enumerate(outputs) if place in self._shares),
         )
@@ -211,7 +211,7 @@ class _Batch:
         forms = set()
         for row in () if rest else (0, 1, self._length - 1):
             tile = rule.tile(range(row * scale, (row + 1) * scale))
-            forms.add(tile.form)
+            forms.add(tile.static)
             for place, span in zip(_places(body, op.operands), tile.spans, strict=True):
                 own = self._scales.get(place)
                 if own and span != range(row * own, (row + 1) * own):
@@ -265,7 +265,7 @@ class _Batch:
         for op in body.ops:
             places, outputs = _places(body, op.operands), _places(body, op.outputs)
             operands = [read(env, operand) for operand in op.operands]
-            with _jax.as_if(op.equation and _jax.inlined(op.equation, op.callers)):
+            with _jax.equation_context(op.equation and _jax.inlined(op.equation, op.callers)):
                 for number in _summands(op):
                     operands[number] = self._passed(
                         start, operands[number], places[number], outputs[0]
@@ -274,8 +274,8 @@ class _Batch:
                     made = self._run_loop(body, op, places, length, start, *operands)
                 elif (rule := self._rules.get(op)) and rule.run:
                     scale = rule.length // self._length
-                    form = rule.tile(range(length * scale)).form
-                    made = jax.tree.leaves(rule.run(form, start * np.uint32(scale), *operands))
+                    static = rule.tile(range(length * scale)).static
+                    made = jax.tree.leaves(rule.run(static, start * np.uint32(scale), *operands))
                 else:
                     made = _jax.bind(op.equation, operands) if op.equation else operands
                     if not rule:

@@ -19,23 +19,23 @@ def static_slice(call: Call) -> Iterator[TilingRule]:
     starts, limits = call.parameters["start_indices"], call.parameters["limit_indices"]
     strides = call.parameters["strides"] or (1,) * len(starts)
 
-    def reach(axis: int, span: range) -> Tile:
+    def halo(axis: int, span: range) -> Tile:
         first, last = (starts[axis] + span[end] * strides[axis] for end in (0, -1))
         return Tile((range(first, last + 1),), None)
 
-    def run(axis: int, form: None, _: Any, x: jax.Array) -> jax.Array:
+    def run(axis: int, static: None, _: Any, x: jax.Array) -> jax.Array:
         stops = with_item(limits, axis, x.shape[axis])
         return call.bind(x, start_indices=with_item(starts, axis, 0), limit_indices=stops)
 
     for axis, length in enumerate(call.shape):
-        yield TilingRule(length, (axis,), (axis,), partial(run, axis), partial(reach, axis))
+        yield TilingRule(length, (axis,), (axis,), partial(run, axis), partial(halo, axis))
 
 
 def dynamic_slice(call: Call) -> Iterator[TilingRule]:
     """A start that is known is that of a tile of a scan, or of an earlier tiling."""
     shape = call.operands[0].shape
 
-    def reach(offset: int, span: range) -> Tile:
+    def halo(offset: int, span: range) -> Tile:
         return Tile((range(span.start + offset, span.stop + offset),) * (1 + len(shape)), len(span))
 
     for axis, length in enumerate(call.shape):
@@ -45,7 +45,7 @@ def dynamic_slice(call: Call) -> Iterator[TilingRule]:
             # A start is clamped, so it is 0 along an axis that is taken in full.
             run = call.resizing("slice_sizes", axis)
             yield TilingRule(
-                length, (axis, *(None,) * len(shape)), (axis,), run, partial(reach, offset)
+                length, (axis, *(None,) * len(shape)), (axis,), run, partial(halo, offset)
             )
 
 

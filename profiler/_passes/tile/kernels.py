@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import _jax
 from ..._ir import draws_without_key
-from .rule import Call, TilingRule, scaled_reach, with_item
+from .rule import Call, TilingRule, scaled_spans, with_item
 
 _BIAS, _OFFSETS_AND_PAGES, _STATISTIC = 3, slice(6, 10), 10
 _HEAD_AXES = {0: 2, 1: 1}
@@ -33,7 +33,7 @@ def attention(call: Call) -> Iterator[TilingRule]:
             1 if a is None else x.shape[a] // length for x, a in zip(operands, reads, strict=True)
         ]
         outputs = tuple(writes[: len(call.outputs)])
-        yield TilingRule(length, tuple(reads), outputs, call.unchanged, scaled_reach(scales))
+        yield TilingRule(length, tuple(reads), outputs, call.unchanged, scaled_spans(scales))
 
 
 def foreign_call(call: Call) -> Iterator[TilingRule]:

@@ -72,7 +72,7 @@ class TileLoop:
             if axis is not None
         )
         longest = max(self.rules[op].length for op in self.sinks)
-        if any(rule.reach for rule in self.rules.values()):
+        if any(rule.halo for rule in self.rules.values()):
             longest = max(self._units, min(longest, _MOST_UNEVEN_TILES))
         count = -(-largest // max(1, tile_bytes))
         # In powers of two, so that nearby budgets share graphs.
@@ -84,7 +84,7 @@ class TileLoop:
 
     def shrinks(self, count: int, most_bytes: int) -> bool:
         """Not if a tile needs nearly all of a value above that size, as at the edge of a roll."""
-        for series in self._series(count) if any(own.reach for own in self.rules.values()) else ():
+        for series in self._series(count) if any(own.halo for own in self.rules.values()) else ():
             for op, span in self._with_halos(self._own_spans(series.number, count)).items():
                 is_large = self._graph.bytes_of(op.outputs) > most_bytes and op not in self.sinks
                 if is_large and len(span) > max(1, _MOST_ROWS_IN_A_TILE * self.rules[op].length):
@@ -145,7 +145,7 @@ class TileLoop:
         for op, span in spans.items():
             rule, tile = self.rules[op], self.rules[op].tile(span)
             starts[op] = span.start
-            code.append((op, len(span), tile.form))
+            code.append((op, len(span), tile.static))
             if op in own:
                 code.append((own[op].start - span.start, len(own[op])))
             for number, (axis, needed) in enumerate(zip(rule.operands, tile.spans, strict=True)):
@@ -200,7 +200,7 @@ class TileLoop:
             index, carry = state
             carry, starts = dict(carry), starts_at(index)
             for op, made in zip(own, compute(index, carry), strict=True):
-                with _jax.as_if(op.equation):
+                with _jax.equation_context(op.equation):
                     carry |= self._absorb(op, carry, made, own[op], spans[op], starts[op])
             return (index + np.uint32(1), carry), None
 
@@ -243,7 +243,7 @@ class TileLoop:
 
         for op, span in spans.items():
             rule, tile = self.rules[op], self.rules[op].tile(span)
-            with _jax.as_if(op.equation and _jax.inlined(op.equation, op.callers)):
+            with _jax.equation_context(op.equation and _jax.inlined(op.equation, op.callers)):
                 operands = []
                 for number, axis in enumerate(rule.operands):
                     if axis is None:
@@ -253,7 +253,7 @@ class TileLoop:
                 if _is_scatter(rule):
                     operands[0] = carry.get(op.outputs[0], operands[0])
                 if rule.run:
-                    outputs = jax.tree.leaves(rule.run(tile.form, starts[op], *operands))
+                    outputs = jax.tree.leaves(rule.run(tile.static, starts[op], *operands))
                 else:
                     outputs = list(_jax.bind(op.equation, operands)) if op.equation else operands
                 if not rule.totals:

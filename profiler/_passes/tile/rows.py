@@ -7,7 +7,7 @@ as if the layers had been written in a Python loop.
 from collections.abc import Set
 
 from ..._ir import Graph, Value
-from .axes import CutSearch, Division, Run
+from .axes import Chain, CutSearch, Division
 from .unroll import with_cuts
 
 
@@ -24,9 +24,9 @@ class _RowSearch(CutSearch):
         self._large = {v for v in self._large if not lengths.isdisjoint(graph.avals[v].shape)}
         self._followed = {v for v in self._followed if not lengths.isdisjoint(graph.avals[v].shape)}
 
-    def _best_run(self, seed: Value) -> Run | None:
+    def _best_chain(self, seed: Value) -> Chain | None:
         return self._follow(seed, 0) if seed in self._stacks else None
 
-    def _division(self, run: Run) -> Division:
-        seed = next(iter(run.axes))
+    def _division(self, chain: Chain) -> Division:
+        seed = next(iter(chain.axes))
         return Division(self._graph.avals[seed].shape[0])

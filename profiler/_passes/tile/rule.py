@@ -15,7 +15,7 @@ Axes = tuple[int | None, ...]
 class Tile(NamedTuple):
     spans: tuple[range, ...]
     """What it reads of each operand. An operand whose span is empty is left out."""
-    form: Hashable
+    static: Hashable
     """All that its code depends on, beside its operands' shapes."""
 
 
@@ -29,7 +29,7 @@ class TilingRule:
     """An output that has no axis is a total over the tiles."""
     run: Callable[..., Any] | None
     """Of a tile's form, its start and its operands. None for the equation as it is."""
-    reach: Callable[[range], Tile] | None = None
+    halo: Callable[[range], Tile] | None = None
     """None where a tile reads its own span of each operand. Its form is then its length."""
     fold: Callable[..., Any] | None = None
     """Adds all that a tile's `run` gives to the total, which starts as the first of that. Without
@@ -47,7 +47,7 @@ class TilingRule:
         return all(axis is None for axis in self.outputs)
 
     def tile(self, span: range) -> Tile:
-        return self.reach(span) if self.reach else Tile((span,) * len(self.operands), len(span))
+        return self.halo(span) if self.halo else Tile((span,) * len(self.operands), len(span))
 
     def reads(self, op: Op) -> Iterator[tuple[Value, int | None]]:
         pairs = zip(op.operands, self.operands, strict=True)
@@ -57,13 +57,13 @@ class TilingRule:
         return zip(op.outputs, self.outputs, strict=True)
 
 
-def scaled_reach(scales: Sequence[int]) -> Callable[[range], Tile] | None:
+def scaled_spans(scales: Sequence[int]) -> Callable[[range], Tile] | None:
     """Where each operand has so many rows for each of the rule's."""
 
-    def reach(span: range) -> Tile:
+    def halo(span: range) -> Tile:
         return Tile(tuple(range(span.start * n, span.stop * n) for n in scales), len(span))
 
-    return reach if any(scale > 1 for scale in scales) else None
+    return halo if any(scale > 1 for scale in scales) else None
 
 
 class Call:
@@ -80,7 +80,7 @@ class Call:
     def bind(self, *operands: Any, **changes: Any) -> Any:
         return _jax.bind_with(self.equation, operands, changes)
 
-    def unchanged(self, form: Hashable, start: Any, *operands: Any) -> Any:
+    def unchanged(self, static: Hashable, start: Any, *operands: Any) -> Any:
         return self.bind(*operands)
 
     def resizing(self, name: str, axis: int) -> Callable[..., Any]:

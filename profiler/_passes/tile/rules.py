@@ -146,20 +146,20 @@ def _index_of_extreme(call: Call) -> Iterator[TilingRule]:
     is_max = call.parameters.get("is_max", call.name == "argmax")
     extreme = lax.reduce_max if is_max else lax.reduce_min
 
-    def run(form: Any, start: Any, x: Any) -> Any:
-        with _jax.allowing_types([integer]):
+    def run(static: Any, start: Any, x: Any) -> Any:
+        with _jax.x64_if_needed([integer]):
             best = lax.bitcast_convert_type(extreme(x.astype(wide), (axis,)), integer)
             index = lax.add(call.bind(x).astype(integer), start.astype(integer))
             return lax.concatenate([lax.expand_dims(own, (0,)) for own in (best, index)], 0)
 
     def fold(total: Any, share: Any) -> Any:
-        with _jax.allowing_types([integer]):
+        with _jax.x64_if_needed([integer]):
             both = lax.concatenate([lax.slice_in_dim(own, 0, 1) for own in (total, share)], 0)
             is_better = call.bind(lax.bitcast_convert_type(both, wide), axes=(0,)).astype(bool)
             return lax.select(lax.broadcast(is_better, (2,)), share, total)
 
     def finish(total: Any) -> Any:
-        with _jax.allowing_types([integer]):
+        with _jax.x64_if_needed([integer]):
             return lax.index_in_dim(total, 1, keepdims=False).astype(index_type)
 
     yield TilingRule(
@@ -202,15 +202,15 @@ def _reshape(call: Call) -> Iterator[TilingRule]:
     if call.parameters["dimensions"] is not None:
         return
 
-    def reach(source: int, axis: int, span: range) -> Tile:
+    def halo(source: int, axis: int, span: range) -> Tile:
         groups = math.gcd(old[source], new[axis])
         old_rows, new_rows = old[source] // groups, new[axis] // groups
         first, stop = span.start // new_rows, -(-span.stop // new_rows)
-        form = (stop - first) * new_rows, span.start - first * new_rows, len(span)
-        return Tile((range(first * old_rows, stop * old_rows),), form)
+        static = (stop - first) * new_rows, span.start - first * new_rows, len(span)
+        return Tile((range(first * old_rows, stop * old_rows),), static)
 
-    def run(axis: int, form: tuple[int, int, int], _: Any, x: jax.Array) -> jax.Array:
-        rows, skipped, length = form
+    def run(axis: int, static: tuple[int, int, int], _: Any, x: jax.Array) -> jax.Array:
+        rows, skipped, length = static
         covering = lax.reshape(x, with_item(new, axis, rows))
         return (
             lax.slice_in_dim(covering, skipped, skipped + length, axis=axis)
@@ -223,7 +223,7 @@ def _reshape(call: Call) -> Iterator[TilingRule]:
         source = sources.get(math.prod(new[:axis]))
         if source is not None and math.gcd(old[source], length) > 1:
             yield TilingRule(
-                length, (source,), (axis,), partial(run, axis), partial(reach, source, axis)
+                length, (source,), (axis,), partial(run, axis), partial(halo, source, axis)
             )
 
 
@@ -231,7 +231,7 @@ def _concatenate(call: Call) -> Iterator[TilingRule]:
     own = call.parameters["dimension"]
     ends = np.cumsum([0, *(x.shape[own] for x in call.operands)]).tolist()
 
-    def reach(span: range) -> Tile:
+    def halo(span: range) -> Tile:
         spans = (
             range(max(span.start, start) - start, min(span.stop, stop) - start)
             for start, stop in pairwise(ends)
@@ -239,7 +239,7 @@ def _concatenate(call: Call) -> Iterator[TilingRule]:
         return Tile(tuple(spans), None)
 
     yield from _beside("dimension", call)
-    yield TilingRule(call.shape[own], (own,) * len(call.operands), (own,), call.unchanged, reach)
+    yield TilingRule(call.shape[own], (own,) * len(call.operands), (own,), call.unchanged, halo)
 
 
 def _stack(call: Call) -> Iterator[TilingRule]:

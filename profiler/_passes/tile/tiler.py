@@ -25,10 +25,10 @@ from ..._ir import (
     once_per_graph,
 )
 from ..fuse import fusion_groups
-from .axes import Cuts, cuts_between_edges
+from .axes import Cuts, cuts_of_intermediates
 from .clones import with_clones, with_crosswise_clones
+from .grouping import group_into_loops
 from .loop import TileLoop
-from .sweeps import in_sweeps
 
 _MOST_REPEATS = 1.5
 """For each operation in a loop, how often it may run in further ones."""
@@ -109,12 +109,12 @@ def _loops(graph: Graph, options: LoopOptions) -> _Loops | None:
     is_enough = narrow and not narrow.repeats
     if is_enough and all(op.name not in LOOPS for op in graph.ops):
         return None
-    cuts = cuts_between_edges(graph, most_bytes, 1, is_wide)
+    cuts = cuts_of_intermediates(graph, most_bytes, 1, is_wide)
     if not cuts.ops or (is_enough and all(op.name not in LOOPS for op in cuts.ops)):
         return None
     tiler, steps, needs = _Tiler(graph, cuts, options), list[Op | TileLoop](), {}
     most_repeats = _MOST_REPEATS * sum(op.name not in CHEAP for op in cuts.ops)
-    for sweep in in_sweeps(graph, cuts.ops, is_wide):
+    for sweep in group_into_loops(graph, cuts.ops, is_wide):
         if isinstance(sweep, Op):
             steps.append(sweep)
         elif not (loop := tiler.loop_for(sweep)):

@@ -26,9 +26,9 @@ from ..._ir import (
     plus_zero,
     region_in,
 )
-from .axes import Cuts, choose_cuts, cuts_between_edges
+from .axes import Cuts, choose_cuts, cuts_of_intermediates
+from .grouping import group_into_loops
 from .rule import TilingRule, with_item
-from .sweeps import in_sweeps
 
 # A tile that is still too large is tiled again, along another axis.
 _PASSES = 2
@@ -39,7 +39,7 @@ _MOST_UNROLLED = 16
 def unroll_tiles(graph: Graph, most_bytes: int, most_tiles: int, finer: int = 1) -> Graph:
     """Aims at no value over that size, beside the arguments and the results. The graph itself, if
     that takes no tiles, or more of all its operations together than `most_tiles`."""
-    cuts = cuts_between_edges(graph, most_bytes, finer, False)
+    cuts = cuts_of_intermediates(graph, most_bytes, finer, False)
     finest = max((cut.division.tiles for cut in cuts.ops.values()), default=0)
     is_worth_it = 0 < finest <= _MOST_UNROLLED and cuts.tiles <= most_tiles
     return _unrolled_between_edges(graph, most_bytes, finer) if is_worth_it else graph
@@ -47,7 +47,7 @@ def unroll_tiles(graph: Graph, most_bytes: int, most_tiles: int, finer: int = 1)
 
 @once_per_graph
 def _unrolled_between_edges(graph: Graph, most_bytes: int, finer: int) -> Graph:
-    return with_cuts(graph, cuts_between_edges(graph, most_bytes, finer, False))
+    return with_cuts(graph, cuts_of_intermediates(graph, most_bytes, finer, False))
 
 
 def slice_arguments(graph: Graph, most_bytes: int, most_tiles: int) -> Graph:
@@ -107,7 +107,7 @@ class _Unroller:
 
         results = [value for value in old.results if value not in self._cuts.assembled]
         aliases = {new: old.aliases[new] for new in results if new in old.aliases}
-        for ops in in_sweeps(old, self._cuts.ops):
+        for ops in group_into_loops(old, self._cuts.ops):
             if isinstance(ops, Op):
                 builder.ops.append(ops)
             else:
@@ -182,7 +182,7 @@ class _Unroller:
         outputs: Sequence[Operand]
         if rule.run:
             outputs = self._call(
-                op, (rule.run, tile.form), self._builder.index(span.start), *operands
+                op, (rule.run, tile.static), self._builder.index(span.start), *operands
             )
         else:
             outputs = [self._new_tile(op.outputs[0], rule.outputs[0] or 0, span)]
@@ -264,7 +264,7 @@ class _Unroller:
         ) not in traces:
             jaxpr = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
             traces[key] = _jax.without_sources(jaxpr) if is_shared else jaxpr
-        return builder.inline(traces[key], operands, op.origins, as_it_is=True)
+        return builder.inline(traces[key], operands, op.origins, verbatim=True)
 
     def _typed_as(self, op: Op, value: Value, made: Operand) -> Operand:
         wanted, own = self._old.avals[value], self._builder.aval_of(made)

@@ -77,7 +77,7 @@ def pooling(call: Call) -> Iterator[TilingRule]:
     parameters, shape = call.parameters, call.operands[0].shape
     ones = (1,) * len(shape)
 
-    def reach(axis: int, span: range) -> Tile:
+    def halo(axis: int, span: range) -> Tile:
         stride, low = parameters["window_strides"][axis], parameters["padding"][axis][0]
         spacing = parameters.get("window_dilation", ones)[axis]
         first = span[0] * stride - low
@@ -88,25 +88,25 @@ def pooling(call: Call) -> Iterator[TilingRule]:
 
     for axis, length in enumerate(call.shape):
         yield TilingRule(
-            length, (axis,), (axis,), partial(_repadded, call, axis), partial(reach, axis)
+            length, (axis,), (axis,), partial(_repadded, call, axis), partial(halo, axis)
         )
 
 
 def pooling_spread(call: Call) -> Iterator[TilingRule]:
     parameters, pooled = call.parameters, call.operands[0].shape
 
-    def reach(axis: int, span: range) -> Tile:
+    def halo(axis: int, span: range) -> Tile:
         stride, low = parameters["window_strides"][axis], parameters["padding"][axis][0]
         back = max(stride, parameters["window_dimensions"][axis]) - 1
         windows, _ = _covering(span[0] + low - back, span[-1] + low, pooled[axis], stride)
         return Tile((windows, windows), (len(span), span[0] + low - windows[0] * stride))
 
-    def run(axis: int, form: tuple[int, int], _: Any, *operands: Any) -> Any:
-        padding = with_item(parameters["padding"], axis, (form[1], 0))
-        return call.bind(*operands, shape=with_item(call.shape, axis, form[0]), padding=padding)
+    def run(axis: int, static: tuple[int, int], _: Any, *operands: Any) -> Any:
+        padding = with_item(parameters["padding"], axis, (static[1], 0))
+        return call.bind(*operands, shape=with_item(call.shape, axis, static[0]), padding=padding)
 
     for axis, length in enumerate(call.shape):
-        yield TilingRule(length, (axis, axis), (axis,), partial(run, axis), partial(reach, axis))
+        yield TilingRule(length, (axis, axis), (axis,), partial(run, axis), partial(halo, axis))
 
 
 def pooling_gradient(call: Call) -> Iterator[TilingRule]:
@@ -130,7 +130,7 @@ def beside_windows(call: Call) -> Iterator[TilingRule]:
 def pad(call: Call) -> Iterator[TilingRule]:
     edges, shape = call.parameters["padding_config"], call.operands[0].shape
 
-    def reach(axis: int, span: range) -> Tile:
+    def halo(axis: int, span: range) -> Tile:
         low, _, between = map(int, edges[axis])
         rows, padding = _covering(span[0] - low, span[-1] - low, shape[axis], between + 1)
         return Tile((rows, span), (*padding, between))
@@ -139,4 +139,4 @@ def pad(call: Call) -> Iterator[TilingRule]:
         return call.bind(*operands, padding_config=with_item(edges, axis, own))
 
     for axis, length in enumerate(call.shape):
-        yield TilingRule(length, (axis, None), (axis,), partial(run, axis), partial(reach, axis))
+        yield TilingRule(length, (axis, None), (axis,), partial(run, axis), partial(halo, axis))

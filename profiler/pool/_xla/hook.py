@@ -52,7 +52,7 @@ def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
     is_cuda = _jax.backend_of(device) == "cuda"
     # One byte off, because the CPU would use an aligned NumPy array in place.
     with jax.transfer_guard("allow"):
-        proof = _jax.put_at_once(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)
+        proof = _jax.raw_device_put(np.zeros(_PROOF_BYTES + 1, np.uint8)[1:], device)
     address = proof.block_until_ready().unsafe_buffer_pointer()
     gpu = device.local_hardware_id if is_cuda else None
     arena = Arena.on_device(gpu) if gpu is not None else host

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._ir import Candidate, Group, edge_bytes
+from .._ir import Candidate, Group, read_write_bytes
 from .overlap import finish_before_callbacks, overlap_copies
 from .packing import packed_need
 from .remat import Heuristic, rematerialise
@@ -23,19 +23,19 @@ _GROUPS_PER_EFFORT = 200
 _MOST_GROUPS_SIMULATED = 12_000
 """By all the heuristics together."""
 
-Try = tuple[Heuristic, float]
+Attempt = tuple[Heuristic, float]
 """With the share of the free bytes that it leaves to copies in flight."""
 
 
 def heuristics_for(
     start: Candidate, recompute: bool, host_bytes: int, *, thorough: bool, has_rival: bool
-) -> list[Try]:
+) -> list[Attempt]:
     """Without a rival, the first is the likeliest to fit."""
     graph, groups = start.graph, len(start.schedule)
     count = max(1, _MOST_GROUPS_SIMULATED // max(1, groups)) if thorough else 1
     share = _SHARE_FOR_COPIES if thorough and host_bytes else 0
     per_ranking = 1 + groups // _GROUPS_PER_EFFORT
-    tries: list[Try] = []
+    tries: list[Attempt] = []
     for distance, dependents, offload in _WEIGHTS[:count]:
         heuristic = Heuristic(
             recompute, host_bytes, distance, dependents, offload, per_ranking, gives_up=bool(tries)
@@ -57,7 +57,7 @@ def heuristics_for(
 def fastest_schedule(
     start: Candidate,
     algorithms: Algorithms,
-    tries: Sequence[Try],
+    tries: Sequence[Attempt],
     to_beat: float,
     packed_bytes: float,
 ) -> Candidate | None:
@@ -65,7 +65,10 @@ def fastest_schedule(
     A schedule whose holes take it over `packed_bytes` is returned only if all do."""
     graph, costs, free_bytes = start.graph, start.costs, start.free_bytes
     orders = algorithms.starting_points([a for a in start.schedule if isinstance(a, Group)])
-    if any(edge_bytes(graph, group) + costs.workspaces[group] > free_bytes for group in orders[-1]):
+    if any(
+        read_write_bytes(graph, group) + costs.workspaces[group] > free_bytes
+        for group in orders[-1]
+    ):
         return None
     best: Candidate | None = None
     with_holes: Candidate | None = None

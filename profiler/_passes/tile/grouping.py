@@ -14,16 +14,16 @@ from .axes import Cut
 _LONGEST_MOVED_CHAIN = 64
 
 
-def in_sweeps(
+def group_into_loops(
     graph: Graph, cuts: Mapping[Op, Cut], is_wide: bool = False
 ) -> Iterator[Op | list[Op]]:
     """All operations in an order in which they can run, with the tiled ones in lists.
     With `is_wide`, heavy work moves up too, if that lets a sweep go on."""
     heavy = frozenset() if is_wide else LIBRARY_CALLS | LOOPS
-    runs: dict[int, list[Op]] = defaultdict(list)
+    chains: dict[int, list[Op]] = defaultdict(list)
     for op in graph.ops:
         if op in cuts:
-            runs[cuts[op].run].append(op)
+            chains[cuts[op].chain].append(op)
     waiting = {value: op for op in graph.ops for value in op.outputs}
     done: set[Op] = set()
 
@@ -45,7 +45,7 @@ def in_sweeps(
         if op not in cuts:
             yield from with_sources(op)
             continue
-        left = [later for later in runs[cuts[op].run] if later not in done]
+        left = [later for later in chains[cuts[op].chain] if later not in done]
         sweep = _worth_joining(_able_to_join(left, cuts, waiting, heavy))
         for value in (value for member in sweep for value in member.inputs):
             if value in waiting and waiting[value] not in cuts:

@@ -18,7 +18,7 @@ from .base import AGAIN, Env, Rewrite, initial_carry, pick
 from .checkpoints import Checkpoints
 
 
-class SavingLess(Rewrite):
+class PerIteration(Rewrite):
     """The first scan stacks or offloads the saved values, and the second starts from those."""
 
     def __init__(self, choice: Checkpoints) -> None:

@@ -12,7 +12,7 @@ from jax.lax import Precision
 
 from .._ir import Group, Op
 
-OTHER_PICKS = (1, 2, 3)
+LEANER_ALGORITHMS = (1, 2, 3)
 
 _DEFAULT, _HIGH, _HIGHEST = Precision.DEFAULT, Precision.HIGH, Precision.HIGHEST
 _WITH_TF32 = ((_DEFAULT, _HIGH), (_HIGH, _DEFAULT), (_HIGH, _HIGH), (_DEFAULT, _DEFAULT))
@@ -21,12 +21,12 @@ _WITHOUT = ((_HIGHEST, _HIGH), (_HIGH, _HIGHEST), (_HIGHEST, _DEFAULT), (_DEFAUL
 
 def ops_to_compile(group: Group) -> list[Op]:
     *before, last = group.ops
-    return [*before, _respelled(last, group.pick) if group.pick else last]
+    return [*before, _respelled(last, group.algorithm) if group.algorithm else last]
 
 
-def _respelled(op: Op, pick: int) -> Op:
+def _respelled(op: Op, algorithm: int) -> Op:
     assert op.equation
     own = op.equation.params["precision"] or (_DEFAULT, _DEFAULT)
     others = [pair for pair in (_WITHOUT if _HIGHEST in own else _WITH_TF32) if pair != own]
-    parameters = {**op.equation.params, "precision": others[pick - 1]}
+    parameters = {**op.equation.params, "precision": others[algorithm - 1]}
     return replace(op, equation=op.equation.replace(params=parameters))

@@ -14,7 +14,7 @@ from .executable import Executable, Summary
 from .facts import facts_as_jit
 from .plan import Plan
 from .scratch import calls_with_scratch
-from .verify import Options
+from .verify import FitOptions
 
 _MOST_FUSED_AWAY = 1.5
 """A program whose unfused peak is more, for its budget, is estimated before it is compiled."""
@@ -24,7 +24,9 @@ memory is measured."""
 _LEAST_BYTES_TO_PLAN = 256 << 10
 
 
-def as_it_is(lowering: _jax.Lowering, devices: Devices, options: Options) -> Executable | None:
+def compile_if_it_fits(
+    lowering: _jax.Lowering, devices: Devices, options: FitOptions
+) -> Executable | None:
     """None unless it is plain that the program fits."""
     unfused = unfused_peak(lowering.jaxpr, lowering.donated)
     peak = unfused // (devices.mesh.size if devices.mesh else 1)
@@ -37,7 +39,7 @@ def as_it_is(lowering: _jax.Lowering, devices: Devices, options: Options) -> Exe
     }:
         return None
     is_tight = _TRIALS_IN_NEED * peak > most
-    if is_tight and calls_with_scratch(_jax.opened(lowering.jaxpr)[0].eqns, devices):
+    if is_tight and calls_with_scratch(_jax.unpack_jaxpr(lowering.jaxpr)[0].eqns, devices):
         return None
 
     computation = lowering.lower(lowering.jaxpr, lowering.options)
