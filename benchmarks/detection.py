@@ -20,10 +20,8 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from shoehorn.nets._detect._backbones import BACKBONES
-from shoehorn.nets._detect._start import Options, start
-from shoehorn.nets._detect._train import DetectionJob
-from shoehorn.nets._memory import Memory
+from shoehorn.nets._detection import BACKBONES, DetectionJob, DetectionOptions, prepare_detection
+from shoehorn.nets._training import MemoryOptions
 from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler._report.analysis import Analysis
 
@@ -46,8 +44,10 @@ class Work:
     def __init__(self, network: str, data: str, steps: int, image_size: int | None) -> None:
         with tempfile.TemporaryDirectory() as out:
             given = {"network": network, "data": data, "out": Path(out), "image_size": image_size}
-            unset = dict.fromkeys(field.name for field in fields(Options))
-            job = DetectionJob(*start(Options(**unset | given | {"recipe": {}})))
+            unset = dict.fromkeys(field.name for field in fields(DetectionOptions))
+            job = DetectionJob(
+                *prepare_detection(DetectionOptions(**unset | given | {"recipe": {}}))
+            )
         self._train_step, self.canvas = job.detector.train_step, job.feed.canvases[0]
         self.shapes = job.detector.abstract_arguments(self.canvas, job.feed.most_objects)
         batches = (batch for step in count() for batch in job.batches(range(step, step + 1)))
@@ -58,7 +58,7 @@ class Work:
     def fitted(self, budget: Any = None) -> Any:
         return fit(self._train_step, budget, offload_state=bool(budget), donate_argnums=0)
 
-    def run(self, step: Any, memory: Memory) -> Run:
+    def run(self, step: Any, memory: MemoryOptions) -> Run:
         state, losses, seconds = memory.place(self._initial_state), [], []
         with profile() as recording:
             for batch in self._batches:
@@ -121,7 +121,7 @@ def _streamed(budget: Any, on_gpu: bool, **options: Any) -> tuple[Work, Any, Run
         planning_seconds = time.perf_counter() - begun
         install(limit=plan.budget_bytes).trim()
     with _card_memory(on_gpu) as training:
-        run = work.run(step, Memory(offload_state=True))
+        run = work.run(step, MemoryOptions(offload_state=True))
     rows = {
         "Device": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}",
         "Image": "x".join(map(str, work.canvas)),
@@ -208,7 +208,7 @@ def compare(budget: str, plot: Path | None, gpu: bool, **options: Any) -> None:
     """A budgeted run against one without a budget."""
     work, fitted, ours = _streamed(budget, gpu, **options)
     install(limit=2**62)
-    whole, plain = work.fitted(), Memory()
+    whole, plain = work.fitted(), MemoryOptions()
     # Two runs without a budget show how far a GPU drifts by itself.
     theirs, *again = (work.run(whole, plain) for _ in range(1 + gpu))
     scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory())

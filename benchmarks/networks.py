@@ -14,9 +14,8 @@ import numpy as np
 from cases import Case
 from methods import WARM_UP_STEPS, Measurement, Phases, need_of, run_steps
 
-from shoehorn.nets._data import synthetic
-from shoehorn.nets._model import Model
-from shoehorn.nets._networks import NETWORKS
+from shoehorn.nets._data import synthetic_data
+from shoehorn.nets._models import NETWORKS, Model
 from shoehorn.profiler import BudgetError, fit, install, profile
 
 _COLUMNS = "Network|Batch|`jax.jit`, MiB|ms|Budget|Peak, MiB|ms|Time|First losses"
@@ -34,7 +33,7 @@ def both(name: str, steps: int) -> Phases:
     except BudgetError as refusal:
         plan = (budgeted := fitted(refusal.minimum_bytes)).plan(*shapes)
     budget, need = plan.budget_bytes, need_of(whole)
-    batch = synthetic(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
+    batch = synthetic_data(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
     on_host = model.initial_state(), *batch
 
     def timed(step: Any, count: int) -> tuple[float, float]:

@@ -62,16 +62,15 @@ def loader(name: str, data: Path, steps: int, turns: int) -> None:
     them, and one batch that stays on the device."""
     import jax
 
-    from shoehorn.nets import _data, _loader
-    from shoehorn.nets._descent import Descent
-    from shoehorn.nets._model import Model
-    from shoehorn.nets._networks import NETWORKS
+    from shoehorn.nets._data import open_folder, shuffled_batches, synthetic_data
+    from shoehorn.nets._models import NETWORKS, Model
+    from shoehorn.nets._training import TrainingLoop
     from shoehorn.profiler import fit
 
-    network, real = NETWORKS[name], _data.open_folder(data)
+    network, real = NETWORKS[name], open_folder(data)
     recipe = replace(network.recipe, rate=1e-3, crop=0, flip=False)
     model = Model(replace(network, recipe=recipe), real.image_shape, len(real.classes))
-    noise = _data.synthetic(real.image_shape, len(real.classes), recipe.batch_size, 0).train
+    noise = synthetic_data(real.image_shape, len(real.classes), recipe.batch_size, 0).train
     step = fit(model.train_step, donate_argnums=0)
     states, resident = (
         [model.initial_state()],
@@ -79,16 +78,16 @@ def loader(name: str, data: Path, steps: int, turns: int) -> None:
     )
 
     def seconds(batches: Any) -> float:
-        descent = Descent(step, [], steps, states.append, save_every=steps)
-        descent.run(states.pop, batches)
-        return descent.seconds / steps
+        loop = TrainingLoop(step, [], steps, states.append, save_every=steps)
+        loop.run(states.pop, batches)
+        return loop.seconds / steps
 
     times = [
         (
             seconds(
-                _loader.shuffled(real.train, replace(recipe, crop=4, flip=True), range(steps), seed)
+                shuffled_batches(real.train, replace(recipe, crop=4, flip=True), range(steps), seed)
             ),
-            seconds(_loader.shuffled(noise, recipe, range(steps), seed)),
+            seconds(shuffled_batches(noise, recipe, range(steps), seed)),
             seconds(repeat(resident, steps)),
         )
         for seed in range(1 + turns)

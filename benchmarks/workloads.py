@@ -12,10 +12,8 @@ import numpy as np
 import optax
 from jax import lax
 
-from shoehorn.nets._combinators import Chain
-from shoehorn.nets._layers import Built, Layer, Rng
-from shoehorn.nets._model import Model
-from shoehorn.nets._networks import NETWORKS
+from shoehorn.nets._layers import Built, Chain, Layer, Rng
+from shoehorn.nets._models import NETWORKS, Model
 
 Tree = Any
 Mark = Callable[[Callable[..., Any]], Callable[..., Any]]

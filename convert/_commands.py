@@ -1,6 +1,6 @@
 """The data tools' command lines.
 
-Each imports its own module, since NumPy and Pillow take as long to load as CIFAR-10 to convert.
+Each imports only what it uses, since NumPy and Pillow take as long to load as CIFAR-10 to convert.
 """
 
 import re
@@ -11,8 +11,9 @@ from pathlib import Path
 
 import click
 
-from ._container import describe
-from ._damage import DataError
+from . import _datasets
+from ._errors import DataError
+from ._format import shape_text
 from ._output import Shard
 
 _SOURCE = click.Path(exists=True, path_type=Path)
@@ -38,12 +39,10 @@ def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...], force: bool) 
 
     SRC is cifar-10-binary.tar.gz, the folder that it unpacks to, or a folder that holds either.
     """
-    from . import _cifar
-
     if len(shards) not in (0, 2):
         raise click.UsageError("Give both TRAIN_SHARDS and TEST_SHARDS, or neither.")
     with _errors_as_messages(out):
-        _list(out, _cifar.convert_cifar10(src, out, *(shards or (1, 1)), force=force))
+        _list(out, _datasets.convert_cifar10(src, out, *(shards or (1, 1)), force=force))
 
 
 @click.command()
@@ -55,10 +54,8 @@ def convert_cifar100(src: Path, out: Path, force: bool) -> None:
 
     SRC is cifar-100-binary.tar.gz, the folder that it unpacks to, or a folder that holds either.
     """
-    from . import _cifar
-
     with _errors_as_messages(out):
-        _list(out, _cifar.convert_cifar100(src, out, force=force))
+        _list(out, _datasets.convert_cifar100(src, out, force=force))
 
 
 @click.command()
@@ -71,10 +68,8 @@ def convert_mnist(src: Path, out: Path, force: bool) -> None:
     SRC is the folder of the four IDX files, gzipped or not. Where it holds several data sets, name
     one of the files. EMNIST's images are turned upright, and its letters are counted from 0.
     """
-    from . import _mnist
-
     with _errors_as_messages(out):
-        _list(out, _mnist.convert_mnist(src, out, force=force))
+        _list(out, _datasets.convert_mnist(src, out, force=force))
 
 
 @click.command()
@@ -106,10 +101,8 @@ def convert_jpeg(
     read by its columns. To train on OUT, convert one list with the PREFIX train, and one with test
     or val.
     """
-    from . import _jpeg
-
     with _errors_as_messages(out):
-        written = _jpeg.convert_jpeg(
+        written = _datasets.convert_jpeg(
             src,
             listing,
             out,
@@ -161,10 +154,8 @@ def convert_folders(
 
     SRC holds the classes' folders, or train and test (or val) folders that hold them.
     """
-    from . import _folders
-
     with _errors_as_messages(out):
-        written = _folders.convert_folders(
+        written = _datasets.convert_folders(
             src, out, shape=shape, test_fraction=test_fraction, seed=seed, force=force
         )
         _list(out, written)
@@ -181,7 +172,7 @@ def compute_image_mean(images: tuple[Path, ...], out: Path, picture: Path | None
     with _errors_as_messages(out):
         mean = _mean.compute_image_mean(images, out, picture=picture)
     channels = ", ".join(f"{value:.3f}" for value in mean.mean((1, 2)))
-    _echo(f"{out}: {describe(mean.shape)}, channel means {channels}")
+    _echo(f"{out}: {shape_text(mean.shape)}, channel means {channels}")
 
 
 @click.command()
@@ -194,13 +185,13 @@ def compute_image_mean(images: tuple[Path, ...], out: Path, picture: Path | None
 )
 def inspect(path: Path, out: Path | None) -> None:
     """Show the shapes and class counts of converted data, and draw a contact sheet."""
-    from . import _inspect, _sheet
+    from . import _inspect
 
     sheet = out or (path / "contact_sheet.png" if path.is_dir() else path.with_suffix(".png"))
     with _errors_as_messages(path):
         contents = _inspect.read_contents(path)
         _echo(str(contents))
-        if _sheet.write_sheet(contents, sheet):
+        if _inspect.write_sheet(contents, sheet):
             _echo(f"\nContact sheet: {sheet}")
 
 
@@ -224,7 +215,7 @@ def download(name: str, folder: Path, mirror: str | None, force: bool) -> None:
 def _list(out: Path, shards: Sequence[Shard]) -> None:
     for shard in shards:
         header = shard.header
-        _echo(f"{out / shard.images_name}: {header.records:,} images of {describe(header.shape)}")
+        _echo(f"{out / shard.images_name}: {header.records:,} images of {shape_text(header.shape)}")
 
 
 def _echo(text: str) -> None:

@@ -7,12 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._container import HEADER, LONGEST_SIDE, describe, images_header, parse_header
-from ._damage import DataError
-from ._output import CHUNK_BYTES
-from ._readers import MEAN
-from ._sheet import check_png, to_picture, write_png
-from ._staging import write_file
+from ._errors import DataError
+from ._files import CHUNK_BYTES, write_file
+from ._format import HEADER, LONGEST_SIDE, MEAN_DTYPE, images_header, parse_header, shape_text
+from ._pictures import check_png, to_picture, write_png
 from ._terminal import progress
 
 _MOST_VALUES = 4 * LONGEST_SIDE**2
@@ -29,21 +27,21 @@ def compute_image_mean(
     for path, header in zip(paths, headers, strict=True):
         if header.shape != shape:
             raise DataError(
-                f"{path} has {describe(header.shape)} images, and {paths[0]} has "
-                f"{describe(shape)}.\nName shards of one data set."
+                f"{path} has {shape_text(header.shape)} images, and {paths[0]} has "
+                f"{shape_text(shape)}.\nName shards of one data set."
             )
     records = sum(header.records for header in headers)
     if not records:
         raise DataError(f"{paths[0]} has no images, so there is no mean.")
     if (pixels := math.prod(shape)) > _MOST_VALUES:
         raise DataError(
-            f"{paths[0]} has {describe(shape)} images, and the limit is {_MOST_VALUES:,} values "
+            f"{paths[0]} has {shape_text(shape)} images, and the limit is {_MOST_VALUES:,} values "
             "an image.\nConvert the data to a smaller size."
         )
     _refuse_to_replace_data(out)
     if picture:
         # An earlier mean's picture has that mean's size, in grey or in colour.
-        values = out.stat().st_size // MEAN.itemsize if out.is_file() else 0
+        values = out.stat().st_size // MEAN_DTYPE.itemsize if out.is_file() else 0
         check_png(picture, lambda w, h: (h, w) == shape[1:] or values in (h * w, 3 * h * w))
         if picture.resolve() == out.resolve():
             raise DataError(f"{out} is named for both the mean and its picture.\nGive two names.")
@@ -61,7 +59,7 @@ def compute_image_mean(
     mean = (total / records).reshape(shape)
     if picture:
         write_png(picture, to_picture(mean.round().astype(np.uint8)))
-    write_file(out, mean.astype(MEAN).tobytes())
+    write_file(out, mean.astype(MEAN_DTYPE).tobytes())
     return mean
 
 
@@ -81,7 +79,7 @@ def _refuse_to_replace_data(out: Path) -> None:
 
 def _could_be_mean(content: bytes) -> bool:
     """A mean has no header, but other bytes seldom pass for floats in its range."""
-    if len(content) % MEAN.itemsize:
+    if len(content) % MEAN_DTYPE.itemsize:
         return False
-    values = np.frombuffer(content, MEAN)
+    values = np.frombuffer(content, MEAN_DTYPE)
     return bool(((values == 0) | ((values >= _LEAST_MEAN) & (values <= 255))).all())

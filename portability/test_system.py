@@ -327,17 +327,17 @@ def test_training_keeps_its_budget_and_resumes_to_the_same_weights(folder):
     # No other process can send Ctrl-C to just this one on Windows.
     program = """
         import signal
-        from shoehorn.nets import _checkpoint
+        from shoehorn.nets._training import runner
         from shoehorn.profiler._commands import main
 
-        def save(run, checkpoint, save=_checkpoint.save):
+        def save(run, checkpoint, save=runner.save_checkpoint):
             save(run, checkpoint)
             if len(checkpoint.losses) == 2:
                 print("saved", flush=True)
                 input()
                 signal.raise_signal(signal.SIGINT)
 
-        _checkpoint.save = save
+        runner.save_checkpoint = save
         main()
     """
     interrupted = [sys.executable, script(program), *train, "--out", "run"]

@@ -19,7 +19,7 @@ def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(python, tmp_path
         check=True,
     )
     program = f"""
-        import shoehorn.nets._commands
+        import shoehorn.nets._commands.classification
         from shoehorn.profiler import fit, profile
         from shoehorn.profiler.pool._bindings.library import native
 

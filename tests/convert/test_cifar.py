@@ -20,7 +20,8 @@ from data_files import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoehorn.convert import _cifar, _mean
+from shoehorn.convert import _mean
+from shoehorn.convert._datasets import cifar
 
 FILES = cifar10_files()
 FILES_100 = {"train.bin": cifar_batch(300, 20, 100), "test.bin": cifar_batch(7, 20, 100, seed=1)}
@@ -168,7 +169,7 @@ def test_memory_does_not_grow_with_the_data(tmp_path):
     archive = write(tmp_path / ARCHIVE, tar_gz(files))
     tracemalloc.start()
     try:
-        _cifar.convert_cifar10(archive, tmp_path, 1, 1)
+        cifar.convert_cifar10(archive, tmp_path, 1, 1)
         _mean.compute_image_mean([tmp_path / "cifar10_test_image_0.bin"], tmp_path / "mean")
         _, peak = tracemalloc.get_traced_memory()
     finally:

@@ -192,8 +192,9 @@ def test_no_data_tool_imports_jax_and_cifar_needs_no_heavy_module(python, cifar_
 
         convert_cifar10([{str(cifar_sample)!r}, {str(tmp_path)!r}], standalone_mode=False)
         print(sorted(sys.modules.keys() & {{"numpy", "PIL", "tqdm"}}))
-        for module in pkgutil.iter_modules(package.__path__, "shoehorn.convert."):
-            importlib.import_module(module.name)
+        for module in pkgutil.walk_packages(package.__path__, "shoehorn.convert."):
+            if not module.name.endswith("windows"):
+                importlib.import_module(module.name)
         print("PIL" in sys.modules, "jax" in sys.modules)
     """
     assert python(program).splitlines()[-2:] == ["[]", "True False"]

@@ -20,8 +20,10 @@ from data_files import (
     write_all,
 )
 
-from shoehorn.convert import _commands, _download, _transfer
-from shoehorn.convert._staging import resumed
+from shoehorn.convert import _commands
+from shoehorn.convert._download import transfer
+from shoehorn.convert._download.published import DATA_SETS
+from shoehorn.convert._files.staging import resumed
 
 ARCHIVE = "cifar-10-binary.tar.gz"
 
@@ -73,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(_transfer, "_RETRY", _transfer._RETRY.new(total=2, backoff_factor=0))
+    monkeypatch.setattr(transfer, "_RETRY", transfer._RETRY.new(total=2, backoff_factor=0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.asked, server.starts = {}, [], []
         server.mirror = "--mirror", f"http://127.0.0.1:{server.server_port}/sets/"
@@ -87,7 +89,7 @@ def publish(server, monkeypatch):
     """Puts small files on the server, and their checksums in place of the real files'."""
 
     def publish(name):
-        published = _download.DATA_SETS[name]
+        published = DATA_SETS[name]
         server.files = {
             file: tar_gz(cifar10_files()) if name == "cifar10" else f"{name} {file}".encode()
             for file in published.checksums
@@ -96,17 +98,17 @@ def publish(server, monkeypatch):
             file: hashlib.new(published.algorithm, content).hexdigest()
             for file, content in server.files.items()
         }
-        monkeypatch.setitem(_download.DATA_SETS, name, published._replace(checksums=checksums))
+        monkeypatch.setitem(DATA_SETS, name, published._replace(checksums=checksums))
         return dict(server.files)
 
     return publish
 
 
 def test_the_command_offers_every_data_set():
-    assert list(_commands.download.params[0].type.choices) == list(_download.DATA_SETS)
+    assert list(_commands.download.params[0].type.choices) == list(DATA_SETS)
 
 
-@pytest.mark.parametrize("name", _download.DATA_SETS)
+@pytest.mark.parametrize("name", DATA_SETS)
 def test_only_what_is_missing_or_wrong_is_fetched(server, publish, tmp_path, name):
     files = publish(name)
     for _ in range(2):
@@ -151,9 +153,9 @@ ANSWERS = {
 
 @pytest.mark.parametrize("cause", ANSWERS)
 def test_a_bad_answer_is_named_and_replaces_nothing(server, tmp_path, monkeypatch, cause):
-    monkeypatch.setattr(_transfer, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(transfer, "_MOST_BYTES", 1000)
     if cause == "timed out":
-        monkeypatch.setattr(_transfer, "_TIMEOUT_SECONDS", 0.1)
+        monkeypatch.setattr(transfer, "_TIMEOUT_SECONDS", 0.1)
     server.files[ARCHIVE] = ANSWERS[cause]
     write(tmp_path / ARCHIVE, b"earlier")
     assert_refused(run("download", "cifar10", tmp_path, *server.mirror), ARCHIVE, cause)

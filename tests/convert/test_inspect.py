@@ -13,7 +13,7 @@ from data_files import (
 )
 from PIL import Image
 
-from shoehorn.convert import _sheet
+from shoehorn.convert._inspect import contact_sheet
 
 
 def pair(split, labels, end="", word="image", channels=3):
@@ -38,12 +38,14 @@ def words(result):
     return [" ".join(line.split()) for line in result.stdout.splitlines() if line]
 
 
-def tiles(path, rows, block=0, left=_sheet._MARGIN):
+def tiles(path, rows, block=0, left=contact_sheet._MARGIN):
     """The grey in the middle of the first four tiles of each row. White is no tile."""
     with Image.open(path) as sheet:
         assert sheet.format == "PNG"
-        pixels = np.asarray(sheet)[_sheet._HEADING + 32 :, left + block * _sheet._BLOCK + 32 :, 0]
-    return pixels[:: _sheet._STEP, :: _sheet._STEP][:rows, :4].tolist()
+        pixels = np.asarray(sheet)[
+            contact_sheet._HEADING + 32 :, left + block * contact_sheet._BLOCK + 32 :, 0
+        ]
+    return pixels[:: contact_sheet._STEP, :: contact_sheet._STEP][:rows, :4].tolist()
 
 
 def test_a_folder(tmp_path):

@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -20,7 +21,8 @@ from data_files import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoehorn.convert import DataError, _decoding, _lists, read_images, read_labels, read_picture
+from shoehorn.convert import DataError, read_images, read_labels, read_picture
+from shoehorn.convert._datasets.lists import read_list
 
 NAMES = ["a.jpg", "my cat 2.JPEG", "猫/кот.jpg", "été/b, c.png", "d/e/f.jpg", "g.jpg", "h.jpg"]
 CLEAN = "".join(f"{name} {label}\n" for label, name in enumerate(NAMES))
@@ -60,10 +62,10 @@ def test_the_seed_alone_sets_the_order(convert, tmp_path):
 
 def test_the_bytes_do_not_depend_on_the_number_of_cores(convert, source, tmp_path, monkeypatch):
     convert(CLEAN * 20, out="one", shards=3)
-    monkeypatch.setattr(_decoding, "_WORTH_WORKERS_FILES", 1)
+    monkeypatch.setattr("shoehorn.convert._output.pictures._WORTH_WORKERS_FILES", 1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     # Workers import their own, so none of the decoding can happen in this process.
-    monkeypatch.setattr(_decoding, "read_picture", None)
+    monkeypatch.setattr("shoehorn.convert._output.pictures.read_picture", None)
     assert convert(CLEAN * 20, out="two", shards=3).exit_code == 0
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
     write(source / "g.jpg", b"")
@@ -86,7 +88,7 @@ def test_the_bytes_do_not_depend_on_the_number_of_cores(convert, source, tmp_pat
 def test_a_list_as_people_save_it(source, tmp_path, start, header, line, end, last_end, spell):
     lines = [line.format(spell(name), label) for label, name in enumerate(NAMES)]
     text = start + (header + "\n".join(lines) + "\n" * last_end).replace("\n", end)
-    found = _lists.read_list(write(tmp_path / "list", text.encode()), source)
+    found = read_list(write(tmp_path / "list", text.encode()), source)
     assert [(Path(path), label) for path, label in found] == [
         (source / name, label) for label, name in enumerate(NAMES)
     ]
@@ -120,7 +122,7 @@ def test_a_table_is_read_by_its_columns(
     order, text = rng.sample(list(columns), len(columns)), io.StringIO()
     rows = [[columns[name](row) for name in order] for row in range(len(NAMES))]
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([order, *rows])
-    found = _lists.read_list(write(tmp_path / "list", (title + text.getvalue()).encode()), source)
+    found = read_list(write(tmp_path / "list", (title + text.getvalue()).encode()), source)
     assert found == [(str(source / name), label) for label, name in enumerate(NAMES)]
 
 
@@ -137,7 +139,7 @@ def test_a_table_is_read_by_its_columns(
     ],
 )
 def test_other_headers(source, tmp_path, text):
-    found = _lists.read_list(write(tmp_path / "list", text.encode()), source)
+    found = read_list(write(tmp_path / "list", text.encode()), source)
     assert found == [(str(source / "my cat 2.JPEG"), 3)]
 
 
@@ -147,7 +149,7 @@ def test_other_headers(source, tmp_path, text):
 )
 def test_any_list_is_read_or_refused_by_name(source, tmp_path, start, content):
     try:
-        outcome = _lists.read_list(write(tmp_path / "list", start + content), source)
+        outcome = read_list(write(tmp_path / "list", start + content), source)
     except DataError as error:
         outcome = f"{tmp_path / 'list'}" in str(error)
     assert outcome
@@ -293,7 +295,7 @@ def test_d_deletes_nothing_after_a_failure(convert, source, tmp_path, monkeypatc
 
 
 def test_output_that_cannot_fit_is_refused_before_decoding(convert, monkeypatch):
-    usage = _decoding.shutil.disk_usage(".")._replace(free=419)
-    monkeypatch.setattr(_decoding.shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(_decoding, "read_picture", None)
+    usage = shutil.disk_usage(".")._replace(free=419)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr("shoehorn.convert._output.pictures.read_picture", None)
     assert_refused(convert(), "needs 420 bytes")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from shoehorn.convert import DataError, read_picture
-from shoehorn.convert._pictures import check_picture
+from shoehorn.convert._pictures.decoding import check_picture
 
 RGB, GREY = noise(6, 8, 3), noise(6, 8)
 GREY_AS_RGB = np.dstack([GREY] * 3)

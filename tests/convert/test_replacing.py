@@ -20,8 +20,10 @@ from data_files import (
     write_all,
 )
 
-from shoehorn.convert import _jpeg, read_images, read_mean
-from shoehorn.convert._record import RECORD_FILE
+from shoehorn.convert import read_images, read_mean
+from shoehorn.convert._datasets.listed import convert_jpeg
+from shoehorn.convert._output.pictures import write_pictures
+from shoehorn.convert._output.record import RECORD_FILE
 
 NAMES = [f"{name}/{number}.png" for name in "ab" for number in range(3)]
 PICTURES = ["convert_jpeg", "convert_folders"]
@@ -107,17 +109,17 @@ def test_d_holds_back_no_other_prefix_and_no_emptied_folder(convert, tmp_path, o
 
 def test_a_run_that_finishes_during_another_is_kept(convert, tmp_path, out, monkeypatch):
     first, second = (make("convert_jpeg", tmp_path / str(seed), seed) for seed in (0, 1))
-    write_pictures, kept = _jpeg.write_pictures, {}
+    kept = {}
 
     def overtaken(*arguments):
         monkeypatch.undo()
         names = "".join(f"{name} 0\n" for name in NAMES).encode()
         options = {"prefix": "train", "shape": (3, 4, 4), "shards": 1, "seed": 0, "delete": True}
-        _jpeg.convert_jpeg(second, write(tmp_path / "other", names), out, **options)
+        convert_jpeg(second, write(tmp_path / "other", names), out, **options)
         kept.update({path.name: path.read_bytes() for path in out.glob("*.bin")})
         return write_pictures(*arguments)
 
-    monkeypatch.setattr(_jpeg, "write_pictures", overtaken)
+    monkeypatch.setattr("shoehorn.convert._datasets.listed.write_pictures", overtaken)
     assert_refused(convert("convert_jpeg", first), "only copy")
     assert contents(out) == kept != {}
 

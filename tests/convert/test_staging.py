@@ -10,8 +10,8 @@ import pytest
 from data_files import assert_refused, cifar10_files, contents, converted, run, write_all
 
 from shoehorn.convert import DataError, read_images, read_labels
-from shoehorn.convert._cifar import convert_cifar10
-from shoehorn.convert._staging import staged, write_file
+from shoehorn.convert._datasets.cifar import convert_cifar10
+from shoehorn.convert._files.staging import staged, write_file
 
 
 @pytest.fixture

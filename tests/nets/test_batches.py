@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoehorn.convert import DataError
-from shoehorn.convert._cifar import convert_cifar10
-from shoehorn.nets import _loader
-from shoehorn.nets._data import Split, open_folder, synthetic
-from shoehorn.nets._recipe import Recipe
+from shoehorn.convert._datasets.cifar import convert_cifar10
+from shoehorn.nets._data.batches import ordered_batches, shuffled_batches
+from shoehorn.nets._data.datasets import Split, synthetic_data
+from shoehorn.nets._data.folder import open_folder
+from shoehorn.nets._models.recipe import Recipe
 
 
 def batches(split, steps, seed=0, **recipe):
-    made = _loader.shuffled(split, Recipe(batch_size=8, rate=1, **recipe), steps, seed)
+    made = shuffled_batches(split, Recipe(batch_size=8, rate=1, **recipe), steps, seed)
     return [np.array(part) for part in zip(*made, strict=True)]
 
 
@@ -31,7 +32,7 @@ def test_each_epoch_is_another_order_across_the_shards():
     assert len(set(first)) == len(set(second)) == 48
     assert sorted(first) != first != second
     assert epochs(seed=1) == [first, second] != epochs(seed=2)
-    tested = np.concatenate([labels for _, labels in _loader.in_order(split, 8)])
+    tested = np.concatenate([labels for _, labels in ordered_batches(split, 8)])
     assert (len(tested), tested[:50].tolist()) == (56, numbers.tolist())
 
 
@@ -79,10 +80,10 @@ def test_class_names_as_windows_saves_them(cifar_sample, tmp_path, end):
 
 @given(start=st.integers(0, 19), length=st.integers(1, 11), bytes_at_once=st.integers(1, 2000))
 def test_a_run_that_starts_late_gets_the_same_batches(start, length, bytes_at_once):
-    split = synthetic((1, 5, 6), 10, 7, seed=0).train
+    split = synthetic_data((1, 5, 6), 10, 7, seed=0).train
     whole = batches(split, range(30), crop=2, flip=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_loader, "_BYTES_AT_ONCE", bytes_at_once)
+        patch.setattr("shoehorn.nets._data.batches._BYTES_AT_ONCE", bytes_at_once)
         late = batches(split, range(start, start + length), crop=2, flip=True)
     for part, of_whole in zip(late, whole, strict=True):
         np.testing.assert_array_equal(part, of_whole[start : start + length])

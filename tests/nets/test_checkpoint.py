@@ -11,9 +11,15 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from shoehorn.convert import DataError
-from shoehorn.nets import _checkpoint
-from shoehorn.nets._checkpoint import FILE, Checkpoint, Settings, copy_to_host, load, save
-from shoehorn.nets._recipe import Recipe
+from shoehorn.nets._models.recipe import Recipe
+from shoehorn.nets._training.checkpoint import (
+    CHECKPOINT_FILE,
+    Checkpoint,
+    Settings,
+    copy_to_host,
+    load_checkpoint,
+    save_checkpoint,
+)
 
 
 def checkpoint_of(solver):
@@ -49,13 +55,13 @@ def checkpoint_of(solver):
 )
 def test_format_1_holds_the_whole_state(tmp_path, solver, parts):
     checkpoint, state = checkpoint_of(solver)
-    save(tmp_path, checkpoint)
-    loaded = load(tmp_path)
+    save_checkpoint(tmp_path, checkpoint)
+    loaded = load_checkpoint(tmp_path)
     assert (loaded.settings, loaded.losses) == (checkpoint.settings, (3, 2, 1))
     restored = loaded.restore(loaded.model().abstract_state)
     jax.tree.map(np.testing.assert_array_equal, restored, state)
 
-    with safe_open(tmp_path / FILE, "numpy") as file:
+    with safe_open(tmp_path / CHECKPOINT_FILE, "numpy") as file:
         names, metadata = set(file.keys()), file.metadata()
     assert names == {"losses", "mean"} | {
         f"{part}/{layer}/{name}"
@@ -73,8 +79,8 @@ def test_format_1_holds_the_whole_state(tmp_path, solver, parts):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    save(folder := tmp_path_factory.mktemp("run"), checkpoint_of("sgd")[0])
-    return (folder / FILE).read_bytes()
+    save_checkpoint(folder := tmp_path_factory.mktemp("run"), checkpoint_of("sgd")[0])
+    return (folder / CHECKPOINT_FILE).read_bytes()
 
 
 @given(place=st.integers(0, 1500) | st.integers(0, 200_000), bit=st.integers(0, 7) | st.none())
@@ -82,27 +88,30 @@ def test_a_file_that_is_cut_or_changed_anywhere_is_refused(saved, tmp_path, plac
     damaged = bytearray(saved[:place] if bit is None else saved)
     if bit is not None:
         damaged[place] ^= 1 << bit
-    (tmp_path / FILE).write_bytes(damaged)
+    (tmp_path / CHECKPOINT_FILE).write_bytes(damaged)
     with pytest.raises(DataError, match=r"(?i)checkpoint"):
-        (loaded := load(tmp_path)).restore(loaded.model().abstract_state)
+        (loaded := load_checkpoint(tmp_path)).restore(loaded.model().abstract_state)
 
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_checkpoint, "FORMAT", 2)
-        save(tmp_path, checkpoint_of("sgd")[0])
+        patch.setattr("shoehorn.nets._training.checkpoint.FORMAT", 2)
+        save_checkpoint(tmp_path, checkpoint_of("sgd")[0])
     with pytest.raises(DataError, match=r"format 2.*\nUpgrade"):
-        load(tmp_path)
+        load_checkpoint(tmp_path)
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint(saved, tmp_path):
-    (tmp_path / FILE).write_bytes(saved)
+    (tmp_path / CHECKPOINT_FILE).write_bytes(saved)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     checkpoint = checkpoint_of("adamw")[0]
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved), limits[1]))
     try:
         with pytest.raises(DataError, match="can't be written"):
-            save(tmp_path, checkpoint)
+            save_checkpoint(tmp_path, checkpoint)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (os.listdir(tmp_path), (tmp_path / FILE).read_bytes()) == ([FILE], saved)
+    assert (os.listdir(tmp_path), (tmp_path / CHECKPOINT_FILE).read_bytes()) == (
+        [CHECKPOINT_FILE],
+        saved,
+    )

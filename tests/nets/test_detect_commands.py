@@ -14,15 +14,15 @@ from PIL import Image
 from test_checkpoint import checkpoint_of
 from test_voc import make, thing, xml
 
-from shoehorn.nets._checkpoint import load, save
-from shoehorn.nets._combinators import Chain
-from shoehorn.nets._detect._backbones import BACKBONES
-from shoehorn.nets._detect._evaluate import _usual
-from shoehorn.nets._detect._feed import Feed
-from shoehorn.nets._detect._finder import detector_of
-from shoehorn.nets._detect._folder import Folder
-from shoehorn.nets._detect._voc import Example, read_split
-from shoehorn.nets._layers import Conv, Dense, Dropout, Relu
+from shoehorn.nets._detection.data.examples import Example, read_split
+from shoehorn.nets._detection.data.folder import VocFolder
+from shoehorn.nets._detection.data.loader import ImageLoader
+from shoehorn.nets._detection.evaluation import default_test_examples
+from shoehorn.nets._detection.inference import detector_of
+from shoehorn.nets._detection.model.backbones import BACKBONES
+from shoehorn.nets._layers.basic import Conv, Dense, Dropout, Relu
+from shoehorn.nets._layers.combinators import Chain
+from shoehorn.nets._training.checkpoint import load_checkpoint, save_checkpoint
 from shoehorn.profiler import install
 from shoehorn.profiler._commands import main
 
@@ -90,13 +90,13 @@ def run(train, tmp_path_factory):
     """Beside it lies `killed`, with the checkpoint that a kill near its end would have left."""
 
     def keeping(run, checkpoint):
-        save(run, checkpoint)
+        save_checkpoint(run, checkpoint)
         if len(checkpoint.losses) == KILLED:
             shutil.copytree(run, run.with_name("killed"))
 
     run = tmp_path_factory.mktemp("runs") / "unbroken"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shoehorn.nets._checkpoint.save", keeping)
+        patch.setattr("shoehorn.nets._training.runner.save_checkpoint", keeping)
         result = shoehorn(*train, "--out", run, "--checkpoint-every", KILLED)
     assert "at IoU 0.5, on test" in result.stdout, result.stderr
     return run
@@ -121,7 +121,7 @@ def test_a_run_that_is_killed_ends_as_the_unbroken_one(train, run):
     # The settings are the checkpoint's.
     assert shoehorn(*train[:5], "--out", killed, "--resume").exit_code == 0
     assert summary_of(killed).keys() == summary_of(run).keys()
-    ours, theirs = load(killed), load(run)
+    ours, theirs = load_checkpoint(killed), load_checkpoint(run)
     np.testing.assert_allclose(ours.losses[: KILLED + 1], theirs.losses[: KILLED + 1], rtol=1e-3)
     # A GPU's convolutions add in no fixed order.
     if ON_CPU:
@@ -141,13 +141,13 @@ def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeyp
     result = shoehorn("detect", "train", "zf", *options, "--budget", budget, "--offload-state")
     assert "10% of it is held out" in result.stderr
     assert "on the held-out images" in result.stdout, result.stderr
-    summary, saved = summary_of(tmp_path / "run"), load(tmp_path / "run")
+    summary, saved = summary_of(tmp_path / "run"), load_checkpoint(tmp_path / "run")
     assert summary["peak_bytes"] <= summary["budget_bytes"] == budget
     assert sum(array.nbytes for array in saved.arrays.values()) > 56 << 20
 
-    split, held = _usual(Folder(data), saved.settings)
-    examples = [own for own in read_split(Folder(data), "all") if own.image != held[0].image]
-    feed, detector = Feed(examples, saved.settings), detector_of(saved.settings)
+    split, held = default_test_examples(VocFolder(data), saved.settings)
+    examples = [own for own in read_split(VocFolder(data), "all") if own.image != held[0].image]
+    feed, detector = ImageLoader(examples, saved.settings), detector_of(saved.settings)
     assert (split, len(held), sorted(feed.canvases)) == (None, 1, [(32, 48), (48, 32)])
     install(limit=2**62)
     state = detector.initial_state(0)
@@ -165,7 +165,7 @@ def test_a_cut_jpeg_is_left_out_before_training_and_testing(train, run, data, tm
     assert (result.exit_code, result.stderr.count("cut.jpg")) == (0, 2), result.stderr
     summary = summary_of(tmp_path / "run")
     assert (len(summary["losses"]), summary["classes"]) == (14, list(COLOURS))
-    split, examples = _usual(Folder(other), load(run).settings)
+    split, examples = default_test_examples(VocFolder(other), load_checkpoint(run).settings)
     assert (split, [own.image.stem for own in examples]) == ("test", ["13", "14", "15", "16", "17"])
     result = shoehorn("detect", "demo", run, other / "test/cut.jpg", "--out", tmp_path / "drawn")
     assert "cut.jpg can't be decoded" in result.stderr
@@ -184,7 +184,7 @@ def test_demo_draws_on_copies(run, data, tmp_path):
     names = [os.path.basename(result["drawn"]) for result in results]
     assert names == ["a.boxes-2.jpg", "a.boxes-3.jpg", "a.boxes.boxes.jpg"]
 
-    example, best = read_split(Folder(data), "test")[0], results[0]["objects"][0]
+    example, best = read_split(VocFolder(data), "test")[0], results[0]["objects"][0]
     centre = np.reshape(best["box"], (2, 2)).mean(0)
     around = ((example.boxes[:, :2] < centre) & (centre < example.boxes[:, 2:])).all(1)
     assert np.array(example.names)[around].tolist() == [best["name"]]
@@ -195,7 +195,7 @@ def test_demo_draws_on_copies(run, data, tmp_path):
 
 
 def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
-    feed = Feed(read_split(Folder(data), "train"), load(run).settings)
+    feed = ImageLoader(read_split(VocFolder(data), "train"), load_checkpoint(run).settings)
     batches, sides = list(feed.shuffled(range(26))), set()
     for picture, objects in batches:
         assert picture.pixels.shape == (3, 96, 140)
@@ -221,8 +221,8 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
     ],
 )
 def test_canvases(run, sizes, canvases):
-    settings = replace(load(run).settings, image_shape=(3, 600, 1000))
-    assert Feed([Example(run, *size) for size in sizes], settings).canvases == canvases
+    settings = replace(load_checkpoint(run).settings, image_shape=(3, 600, 1000))
+    assert ImageLoader([Example(run, *size) for size in sizes], settings).canvases == canvases
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
 
 
 def test_the_other_kind_of_run_names_its_command(train, run, data, tmp_path):
-    save(tmp_path, checkpoint_of("sgd")[0])
+    save_checkpoint(tmp_path, checkpoint_of("sgd")[0])
     image = data / "test/13.png"
     for words, command in [
         (("eval", run), "shoehorn detect eval"),

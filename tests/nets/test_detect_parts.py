@@ -11,13 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shoehorn.nets._detect import _boxes, _proposals
-from shoehorn.nets._detect._align import align
-from shoehorn.nets._detect._nms import suppress
-from shoehorn.nets._detect._precision import Found, average_precision, scores
-from shoehorn.nets._detect._targets import DIFFICULT, Objects, sample_anchors, sample_regions
-from shoehorn.nets._detect._voc import Example
-from shoehorn.nets._layers import LocalResponseNorm
+from shoehorn.nets._detection.data.examples import Example
+from shoehorn.nets._detection.metrics import Found, average_precision, detector_scores
+from shoehorn.nets._detection.model import box_ops
+from shoehorn.nets._detection.model.nms import suppress
+from shoehorn.nets._detection.model.proposals import TESTING, make_anchors, propose
+from shoehorn.nets._detection.model.roi_align import align
+from shoehorn.nets._detection.model.targets import (
+    DIFFICULT,
+    Objects,
+    sample_anchors,
+    sample_regions,
+)
+from shoehorn.nets._layers.basic import LocalResponseNorm
 
 
 @pytest.fixture(autouse=True)
@@ -52,17 +58,17 @@ def test_overlaps_count_the_cells_that_boxes_share():
     cells = [set(itertools.product(range(b[0], b[2]), range(b[1], b[3]))) for b in boxes]
     expected = [[len(a & b) / max(1, len(a | b)) for b in cells] for a in cells]
     assert set() in cells
-    np.testing.assert_allclose(jax.jit(_boxes.overlaps)(*np.float32([boxes] * 2)), expected, 1e-6)
+    np.testing.assert_allclose(jax.jit(box_ops.overlaps)(*np.float32([boxes] * 2)), expected, 1e-6)
 
 
 def test_box_coding():
     rng = np.random.default_rng(0)
     boxes, references = random_boxes(rng, 20), random_boxes(rng, 20)
     boxes[0], references[0] = (10, 10, 50, 20), (0, 0, 20, 20)
-    offsets = jax.jit(_boxes.encode)(boxes, references)
+    offsets = jax.jit(box_ops.encode)(boxes, references)
     np.testing.assert_allclose(offsets[0], [1, 0.25, math.log(2), -math.log(2)], 1e-6)
     np.testing.assert_allclose(offsets, list(map(offsets_of, boxes, references)), atol=1e-5)
-    decode = jax.jit(_boxes.decode)
+    decode = jax.jit(box_ops.decode)
     np.testing.assert_allclose(decode(offsets, references), boxes, atol=1e-4)
     assert np.isfinite(decode(np.full((20, 4), 1e4, np.float32), references)).all()
 
@@ -150,14 +156,14 @@ def test_normalisation_within_a_channel():
 def test_anchors_go_row_by_row_and_propose_nothing_from_the_padding():
     @jax.jit
     def proposed(extent):
-        anchors = _proposals.make_anchors(4, 6, 8)
+        anchors = make_anchors(4, 6, 8)
         logits, offsets = jnp.arange(len(anchors), dtype=np.float32), jnp.zeros_like(anchors)
-        return anchors, *_proposals.propose(anchors, logits, offsets, extent, _proposals.TESTING)
+        return anchors, *propose(anchors, logits, offsets, extent, TESTING)
 
     anchors, regions, real, sources = map(np.asarray, proposed(np.float32([50, 64])))
     by_cell = anchors.reshape(4, 6, 5, 3, 4)
     np.testing.assert_allclose(by_cell[1, 2, 1, 1], [40 - 32, 24 - 32, 40 + 32, 24 + 32])
-    width, height = _boxes.sides(by_cell[3, 5]).transpose(2, 0, 1)
+    width, height = box_ops.sides(by_cell[3, 5]).transpose(2, 0, 1)
     np.testing.assert_allclose(width * height, [[4**n] * 3 for n in range(5, 10)], 1e-5)
     np.testing.assert_allclose(height / width, [[0.5, 1, 2]] * 5, 1e-5)
     assert set(sources[real] // 15 % 6) == {0, 1, 2}
@@ -233,7 +239,7 @@ def test_scores_of_a_worked_example():
         [("cat", 0.6, a), ("fox", 0.9, a)],
     ]
     found = [[Found(*own) for own in each] for each in found]
-    result = scores(examples, found, ["cat", "dog", "fox"])
+    result = detector_scores(examples, found, ["cat", "dog", "fox"])
     # The cats go right, wrong, wrong, right, wrong, wrong.
     assert [tuple(own.values()) for own in result["classes"]] == [
         ("cat", 3, (1 + 2 / 4) / 3, (4 * 1 + 3 * 2 / 4) / 11),

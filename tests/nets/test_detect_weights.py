@@ -12,12 +12,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import save_file
 
 from shoehorn.convert import DataError
-from shoehorn.nets._combinators import Chain
-from shoehorn.nets._detect import _backbones, _pretrained
-from shoehorn.nets._detect._backbones import BACKBONES
-from shoehorn.nets._detect._detector import Detector
-from shoehorn.nets._detect._pretrained import read_pretrained
-from shoehorn.nets._layers import Dense, Dropout, Relu
+from shoehorn.nets._detection.model import backbones, pretrained
+from shoehorn.nets._detection.model.backbones import BACKBONES
+from shoehorn.nets._detection.model.faster_rcnn import Detector
+from shoehorn.nets._detection.model.pretrained import read_pretrained
+from shoehorn.nets._layers.basic import Dense, Dropout, Relu
+from shoehorn.nets._layers.combinators import Chain
 
 
 def windows(x, size, stride, margin, fill=0):
@@ -106,7 +106,7 @@ def test_resnet18_from_the_hub(resnet, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("library", ["timm", "torchvision"])
 def test_vgg16_with_fewer_channels(tmp_path, monkeypatch, library):
-    for module in _backbones, _pretrained:
+    for module in backbones, pretrained:
         monkeypatch.setattr(module, "VGG_STAGES", [(6, depth) for _, depth in module.VGG_STAGES])
     rng, weights = np.random.default_rng(0), {}
     x = y = rng.standard_normal((3, 112, 112), np.float32)
@@ -134,7 +134,7 @@ def test_vgg16_with_fewer_channels(tmp_path, monkeypatch, library):
         vector = (weight.reshape(8, -1) @ vector + bias).clip(0)
     save_file(weights, path := tmp_path / "weights")
     head = Chain(*(Dense(8), Relu(), Dropout(0.5)) * 2)
-    assert_computes((y, vector), path, "vgg16", _backbones._vgg16(), head, x)
+    assert_computes((y, vector), path, "vgg16", backbones._vgg16(), head, x)
 
 
 def detector_of(name):

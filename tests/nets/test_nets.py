@@ -8,13 +8,13 @@ import pytest
 from steps import assert_same
 
 from shoehorn.convert import DataError
-from shoehorn.nets._architectures import bottleneck_resnet
-from shoehorn.nets._checkpoint import Checkpoint, copy_to_host
-from shoehorn.nets._data import synthetic
-from shoehorn.nets._layers import BatchNorm, Dropout, LocalResponseNorm, Pool
-from shoehorn.nets._memory import Memory
-from shoehorn.nets._model import Model
-from shoehorn.nets._networks import NETWORKS
+from shoehorn.nets._data.datasets import synthetic_data
+from shoehorn.nets._layers.basic import BatchNorm, Dropout, LocalResponseNorm, Pool
+from shoehorn.nets._models.architectures import bottleneck_resnet
+from shoehorn.nets._models.model import Model
+from shoehorn.nets._models.networks import NETWORKS
+from shoehorn.nets._training.budget import MemoryOptions
+from shoehorn.nets._training.checkpoint import Checkpoint, copy_to_host
 from shoehorn.profiler import profile
 
 
@@ -71,7 +71,7 @@ def test_a_step_keeps_its_state_in_float32_and_multiplies_in_bfloat16(name):
 )
 def test_a_network_learns_a_batch(name, dtype):
     model = model_of(name, dtype=dtype)
-    batch = synthetic(NETWORKS[name].image_shape, 10, 16, seed=0).test.take(np.arange(16))
+    batch = synthetic_data(NETWORKS[name].image_shape, 10, 16, seed=0).test.take(np.arange(16))
     step, state, losses = jax.jit(model.train_step), model.initial_state(), []
     for _ in range(30):
         state, loss = step(state, *batch)
@@ -80,7 +80,7 @@ def test_a_network_learns_a_batch(name, dtype):
 
 
 def test_lenet_follows_its_rates_with_nesterov_momentum_and_l2():
-    solver = NETWORKS["lenet"].recipe.make_solver(1111)
+    solver = NETWORKS["lenet"].recipe.make_optimiser(1111)
     one = np.ones(1, np.float32)
     parameters, gradients = {"weight": one, "bias": one}, {"weight": 0 * one, "bias": one}
 
@@ -107,7 +107,7 @@ def test_batch_norm_learns_the_statistics_that_it_tests_with(per_activation, axe
 
 
 def test_the_mean_is_subtracted():
-    images, labels = synthetic((1, 28, 28), 10, 4, seed=0).test.take(np.arange(4))
+    images, labels = synthetic_data((1, 28, 28), 10, 4, seed=0).test.take(np.arange(4))
     mean = np.random.default_rng(0).integers(0, 100, (1, 28, 28), np.uint8)
     plain = model_of("lenet")
     centred = Model(NETWORKS["lenet"], (1, 28, 28), 10, mean=mean.astype(np.float32))
@@ -156,15 +156,15 @@ def test_state_is_placed_in_no_more_than_its_own_size(pool, offset):
     array = np.frombuffer(mmap.mmap(-1, 8 << 20), np.float32)[offset:]
     before = pool.stats().live_bytes
     with profile() as recording:
-        placed = Memory().place({"weight": array})["weight"].block_until_ready()
+        placed = MemoryOptions().place({"weight": array})["weight"].block_until_ready()
     assert array.nbytes <= pool.stats().live_bytes - before
     assert recording.peak_bytes - before < 1.1 * array.nbytes
     np.testing.assert_array_equal(placed, array)
 
 
 def test_blocks_in_loops_train_and_are_saved_as_blocks_apart_are(monkeypatch):
-    monkeypatch.setattr("shoehorn.nets._rolling._MOST_UNROLLED_BLOCKS", 3)
-    monkeypatch.setattr("shoehorn.nets._rolling._MOST_BLOCKS_IN_LOOP", 2)
+    monkeypatch.setattr("shoehorn.nets._layers.scanned._MOST_UNROLLED_BLOCKS", 3)
+    monkeypatch.setattr("shoehorn.nets._layers.scanned._MOST_BLOCKS_IN_LOOP", 2)
     network = replace(NETWORKS["resnet50"], layers=partial(bottleneck_resnet, (4,)))
     rng = np.random.default_rng(0)
     batch = rng.integers(0, 256, (4, 3, 16, 16), np.uint8), np.arange(4, dtype=np.int32)

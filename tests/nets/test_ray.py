@@ -11,7 +11,7 @@ ray = pytest.importorskip("ray")
 @pytest.mark.parametrize("address", [None, "127.0.0.1:6379"])
 @pytest.mark.parametrize("is_under_uv", [True, False])
 def test_the_working_folder_is_never_packed(address, is_under_uv):
-    from shoehorn.nets._asynchronous import _ray
+    from shoehorn.nets._distributed.parameter_server import connection
 
     settled, worker = [], ray._private.worker
     hooks = "ray._private.runtime_env.uv_runtime_env_hook"
@@ -24,8 +24,8 @@ def test_the_working_folder_is_never_packed(address, is_under_uv):
         mock.patch(f"{hooks}._get_uv_run_cmdline", return_value=["uv", "run"] * is_under_uv),
         mock.patch(f"{hooks}.hook", return_value={"working_dir": "."}),
         mock.patch.multiple(ray, init=init, shutdown=mock.DEFAULT),
-        mock.patch.object(_ray, "_check_answers"),
+        mock.patch.object(connection, "_check_answers"),
     ):
         init()
-        with _ray.connected(address):
+        with connection.connected(address):
             assert settled == [{"working_dir": "."}, None]

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoehorn.nets._model import Model
-from shoehorn.nets._networks import NETWORKS
-from shoehorn.nets._recipe import SOLVERS, Recipe
+from shoehorn.nets._models.model import Model
+from shoehorn.nets._models.networks import NETWORKS
+from shoehorn.nets._models.recipe import OPTIMISERS, Recipe
 
 GRADIENTS = 0.5, -2.0, 1.0
 
@@ -40,7 +40,7 @@ def by_hand(solver, weight, decay):
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adamw"])
 def test_a_solver_follows_its_rule_and_decays_only_weights(name):
-    solver = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3).make_solver(3)
+    solver = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3).make_optimiser(3)
     parameters = {"weight": np.float32(2), "bias": np.float32(2)}
     state, update = solver.init(parameters), jax.jit(solver.update)
     for gradient in GRADIENTS:
@@ -82,16 +82,16 @@ def test_a_schedule_is_refused_or_gives_rates(schedule):
     assert outcome
 
 
-@pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.parametrize("name", OPTIMISERS)
 def test_a_state_made_in_numpy_is_the_solvers_own(name):
     recipe = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3)
     state = Model(replace(NETWORKS["lenet"], recipe=recipe), (1, 16, 16), 2).initial_state()
-    expected = recipe.make_solver(9).init(state.parameters)
+    expected = recipe.make_optimiser(9).init(state.parameters)
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), state.solver, expected)
 
 
 def test_clipping_scales_all_gradients_down_together():
-    solver = Recipe(batch_size=1, solver="sgd", rate=1, clip=5).make_solver(3)
+    solver = Recipe(batch_size=1, solver="sgd", rate=1, clip=5).make_optimiser(3)
     for scale, expected in ((0.1, 0.1), (100, 1)):
         gradients = {"weight": np.float32(3 * scale), "bias": np.float32(4 * scale)}
         updates = solver.update(gradients, solver.init(gradients))[0]

@@ -19,10 +19,10 @@ from PIL import Image
 from recordings import files_of, full_disk, shoehorn, summary_of
 
 from shoehorn.convert import read_images, read_labels
-from shoehorn.convert._cifar import convert_cifar10
-from shoehorn.nets._checkpoint import FILE, load
-from shoehorn.nets._evaluate import Classifier
-from shoehorn.nets._scores import scores
+from shoehorn.convert._datasets.cifar import convert_cifar10
+from shoehorn.nets._classification.inference import Predictor
+from shoehorn.nets._classification.metrics import classifier_scores
+from shoehorn.nets._training.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from shoehorn.profiler import fit
 
 # 1,000 images make an epoch of 15 steps.
@@ -59,7 +59,7 @@ def run(unbroken, tmp_path):
 
 
 def assert_same_run(run, other, **tolerance):
-    ours, theirs = load(run), load(other)
+    ours, theirs = load_checkpoint(run), load_checkpoint(other)
     assert summary_of(run)["losses"] == list(ours.losses)
     np.testing.assert_allclose(ours.losses, theirs.losses, **tolerance)
     assert ours.arrays.keys() == theirs.arrays.keys()
@@ -82,7 +82,7 @@ def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
             while process.poll() is None:
                 # Held still, so that a slow reader can't miss the run.
                 process.send_signal(signal.SIGSTOP)
-                if (run / FILE).exists() and len(load(run).losses) >= after:
+                if (run / CHECKPOINT_FILE).exists() and len(load_checkpoint(run).losses) >= after:
                     process.send_signal(number)
                     process.send_signal(signal.SIGCONT)
                     break
@@ -94,13 +94,17 @@ def test_a_run_that_is_killed_and_stopped_ends_as_the_unbroken_one(
     # Whole pages of a GPU take more than this small step does.
     message, status = interrupted(signal.SIGTERM, 17, "--budget", "75%" if ON_CPU else "64MiB")
     assert status == 128 + signal.SIGTERM, message
-    assert f"Stopped after step {len(load(run).losses)}. Add --resume" in message
+    assert f"Stopped after step {len(load_checkpoint(run).losses)}. Add --resume" in message
     stopped = summary_of(run)
     assert stopped["peak_bytes"] <= stopped["budget_bytes"]
     assert (stopped["budget_bytes"] < stopped["jit_bytes"]) == ON_CPU
     assert shoehorn(*train, "--out", run, "--resume").exit_code == 0
-    np.testing.assert_allclose(load(run).losses, load(unbroken).losses, rtol=2e-2)
-    np.testing.assert_allclose(load(run).losses[:8], load(unbroken).losses[:8], rtol=1e-4)
+    np.testing.assert_allclose(
+        load_checkpoint(run).losses, load_checkpoint(unbroken).losses, rtol=2e-2
+    )
+    np.testing.assert_allclose(
+        load_checkpoint(run).losses[:8], load_checkpoint(unbroken).losses[:8], rtol=1e-4
+    )
     assert sorted(os.listdir(run)) == sorted(os.listdir(unbroken))
 
 
@@ -113,11 +117,11 @@ def test_a_run_that_dies_at_either_end(train, unbroken, tmp_path, monkeypatch, v
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
         if victim == "the test":
-            patch.setattr(Classifier, "confusion", die)
+            patch.setattr(Predictor, "confusion", die)
         else:
-            patch.setattr("shoehorn.nets._loader._varied", die)
+            patch.setattr("shoehorn.nets._data.batches._varied", die)
         assert "dead" in shoehorn(*train, "--out", run).stderr
-    assert len(load(run).losses) == STEPS * (victim == "the test")
+    assert len(load_checkpoint(run).losses) == STEPS * (victim == "the test")
     # The settings are the checkpoint's.
     assert shoehorn(*train[:4], "--out", run, "--resume").exit_code == 0
     assert_same_run(run, unbroken, atol=ROUNDING)
@@ -156,16 +160,16 @@ def test_a_finished_run_stays_as_it_is(train, run, monkeypatch, options, cause):
 
 
 def test_a_run_without_a_checkpoint_stays_as_it_is(train, run):
-    (run / FILE).unlink()
+    (run / CHECKPOINT_FILE).unlink()
     (run / "summary.json").unlink()
     before = files_of(run)
     assert "without a checkpoint" in shoehorn(*train, "--out", run, "--resume").stderr
-    assert f"has no {FILE}" in shoehorn("eval", run).stderr
+    assert f"has no {CHECKPOINT_FILE}" in shoehorn("eval", run).stderr
     assert files_of(run) == before
 
 
 @pytest.mark.parametrize("resume", [[], ["--resume"]])
-@pytest.mark.parametrize("name", ["summary.json", "report.html", "recording", FILE])
+@pytest.mark.parametrize("name", ["summary.json", "report.html", "recording", CHECKPOINT_FILE])
 def test_a_link_to_nowhere_is_not_replaced(train, tmp_path, name, resume):
     (tmp_path / name).symlink_to("elsewhere")
     assert f"files of your own: {name}" in shoehorn(*train, "--out", tmp_path, *resume).stderr
@@ -180,13 +184,13 @@ def unplanned(monkeypatch):
         step = fit(lambda loss: loss + 1)
         return (lambda state, *batch: (state, step(0.0))), lambda _: {"confusion_matrix": [[7]]}
 
-    monkeypatch.setattr("shoehorn.nets._train.Classification.plan", plan)
+    monkeypatch.setattr("shoehorn.nets._classification.job.ClassificationJob.plan", plan)
 
 
-@pytest.mark.parametrize("name", ["summary.json", "report.html", FILE])
+@pytest.mark.parametrize("name", ["summary.json", "report.html", CHECKPOINT_FILE])
 def test_resuming_replaces_no_file_of_the_users(train, run, unplanned, name):
-    if name == FILE:
-        (run / FILE).symlink_to((run / FILE).rename(run / "best"))
+    if name == CHECKPOINT_FILE:
+        (run / CHECKPOINT_FILE).symlink_to((run / CHECKPOINT_FILE).rename(run / "best"))
     else:
         (run / name).write_text('{"mine": 1}')
     before = files_of(run)
@@ -200,7 +204,7 @@ def test_resuming_replaces_no_file_of_the_users(train, run, unplanned, name):
 def test_a_full_disk_leaves_the_summary_until_a_whole_one_follows(
     train, run, unplanned, monkeypatch, short_of
 ):
-    size, before = (run / FILE).stat().st_size, summary_of(run)
+    size, before = (run / CHECKPOINT_FILE).stat().st_size, summary_of(run)
     events = 256 if short_of == "the checkpoint" else size
     resume = *train, "--out", run, "--resume", "--steps", STEPS + 1
     with monkeypatch.context() as patch, full_disk(size + (-99 if events == 256 else 99)):
@@ -208,10 +212,10 @@ def test_a_full_disk_leaves_the_summary_until_a_whole_one_follows(
         result = shoehorn(*resume)
     assert (result.exit_code, summary_of(run)) == (1, before)
     assert "add --resume" in result.stderr
-    assert len(load(run).losses) == STEPS + (short_of == "the recording")
+    assert len(load_checkpoint(run).losses) == STEPS + (short_of == "the recording")
     assert shoehorn(*resume).exit_code == 0
     assert summary_of(run)["losses"] == [*before["losses"], 1]
-    assert sorted(os.listdir(run)) == [FILE, "recording", "report.html", "summary.json"]
+    assert sorted(os.listdir(run)) == [CHECKPOINT_FILE, "recording", "report.html", "summary.json"]
 
 
 @settings(max_examples=12)
@@ -225,7 +229,10 @@ def test_resuming_a_damaged_summary_keeps_it_or_makes_it_again(
     (run / "summary.json").write_text(text := mutated(summary, rng, within=name))
     result = shoehorn(*train, "--out", run, "--resume")
     if (run / "summary.json").read_text() != text:
-        assert (result.exit_code, summary_of(run)["losses"]) == (0, list(load(run).losses))
+        assert (result.exit_code, summary_of(run)["losses"]) == (
+            0,
+            list(load_checkpoint(run).losses),
+        )
     else:
         assert f"at step {STEPS}" in result.stdout or "summary.json wasn't" in result.stderr
 
@@ -235,7 +242,7 @@ def test_two_runs_never_share_a_folder(train, tmp_path, monkeypatch):
         monkeypatch.undo()
         raise ValueError(shoehorn(*train, "--out", tmp_path, "--resume").stderr)
 
-    monkeypatch.setattr("shoehorn.nets._train.start", second_run)
+    monkeypatch.setattr("shoehorn.nets._classification.job.prepare_classification", second_run)
     assert "still training" in shoehorn(*train, "--out", tmp_path).stderr
 
 
@@ -245,8 +252,8 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_sound_checkpoint(tmp_path)
     assert result.exit_code == 1
     assert "Training diverged" in result.stderr
     assert len(summary_of(tmp_path)["losses"]) < 9
-    assert len(load(tmp_path).losses) >= 4
-    assert all(np.isfinite(array).all() for array in load(tmp_path).arrays.values())
+    assert len(load_checkpoint(tmp_path).losses) >= 4
+    assert all(np.isfinite(array).all() for array in load_checkpoint(tmp_path).arrays.values())
 
 
 def test_validation_leaves_the_test_set_alone(data, tmp_path):
@@ -294,7 +301,7 @@ def test_predict_agrees_with_the_test(unbroken, data, tmp_path):
 
 def test_scores_of_a_worked_example():
     confusion = np.array([[3, 1, 0, 0], [2, 2, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]])
-    result = scores(confusion, "abcd")
+    result = classifier_scores(confusion, "abcd")
     each = [[own[score] for own in result["classes"]] for score in ("precision", "recall", "f1")]
     expected = [[3 / 6, 2 / 3, 0, 0], [3 / 4, 2 / 4, 0, 0], [6 / 10, 4 / 7, 0, 0]]
     np.testing.assert_allclose(each, expected)

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from pipelines import cluster
 
-from shoehorn.nets._checkpoint import FILE, load
+from shoehorn.nets._training.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from shoehorn.profiler._commands import main
 
 TRAIN = "train", "lenet", "--data", "synthetic", "--batch-size", 8, "--out", "run"
@@ -26,7 +26,7 @@ def alone(tmp_path_factory):
     run = tmp_path_factory.mktemp("alone")
     result = CliRunner().invoke(main, map(str, (*TRAIN[:-1], run, "--steps", STEPS)))
     assert result.exit_code == 0, result.output
-    return load(run)
+    return load_checkpoint(run)
 
 
 @pytest.fixture
@@ -47,13 +47,13 @@ def ended(process, status=0):
 
 
 def wait_for_step(run, step, process):
-    while not (run / FILE).exists() or len(load(run).losses) < step:
+    while not (run / CHECKPOINT_FILE).exists() or len(load_checkpoint(run).losses) < step:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)
 
 
 def assert_as_alone(run, alone):
-    ours = load(run)
+    ours = load_checkpoint(run)
     np.testing.assert_allclose(ours.losses, alone.losses, rtol=1e-4)
     assert ours.arrays.keys() == alone.arrays.keys()
     # Rounding can tip a ReLU or a maximum, which changes a few gradients by more than rounding.
@@ -85,11 +85,11 @@ def test_a_killed_process_ends_the_other_and_one_device_resumes(
     processes.pop(killed).kill()
     assert "has lost another process" in processes[0].communicate(timeout=200)[1]
     assert processes[0].returncode
-    losses = load(tmp_path / "run").losses
+    losses = load_checkpoint(tmp_path / "run").losses
     np.testing.assert_allclose(losses[:STEPS], alone.losses, rtol=1e-4)
     resumed = *TRAIN[:-1], tmp_path / "run", "--resume", "--steps", len(losses) + 1
     assert CliRunner().invoke(main, map(str, resumed)).exit_code == 0
-    assert load(tmp_path / "run").losses[:-1] == losses
+    assert load_checkpoint(tmp_path / "run").losses[:-1] == losses
 
 
 TOO_LARGE_FOR_ONE = """
@@ -158,13 +158,13 @@ def test_a_lost_worker_is_replaced_and_a_lost_server_leaves_a_checkpoint(spawn, 
     while not (workers := actors(master, "Worker.work")):
         time.sleep(0.001)
     os.kill(workers[0], signal.SIGKILL)
-    wait_for_step(run, len(load(run).losses) + 10, master)
+    wait_for_step(run, len(load_checkpoint(run).losses) + 10, master)
     os.kill(actors(master, "Server")[0], signal.SIGKILL)
     said = ended(master, status=1)
     assert "A worker was lost" in said
     assert "A parameter server was lost" in said
     assert "--resume" in said
-    assert len(load(run).losses) >= 15
+    assert len(load_checkpoint(run).losses) >= 15
 
 
 @pytest.mark.parametrize(

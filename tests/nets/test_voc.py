@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shoehorn.convert import DataError, read_picture
-from shoehorn.nets._detect import _annotation, _folder
-from shoehorn.nets._detect._annotation import read_annotation
-from shoehorn.nets._detect._folder import Folder
-from shoehorn.nets._detect._splits import holding_out, usual_test_split, usual_train_split
-from shoehorn.nets._detect._voc import fingerprint, read_listed, read_split
+from shoehorn.nets._detection.data.annotation import read_annotation
+from shoehorn.nets._detection.data.examples import fingerprint, read_listed, read_split
+from shoehorn.nets._detection.data.folder import VocFolder
+from shoehorn.nets._detection.data.splits import holding_out, usual_test_split, usual_train_split
 
 
 def box(*corners):
@@ -50,7 +49,7 @@ def make(root, files):
 
 def pairs(root, split="all"):
     return [
-        (*own.names, str(own.image.relative_to(root))) for own in read_split(Folder(root), split)
+        (*own.names, str(own.image.relative_to(root))) for own in read_split(VocFolder(root), split)
     ]
 
 
@@ -108,7 +107,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 )
 def test_the_usual_splits(tmp_path, files, splits):
     names = [f"ImageSets/Main/{n}" if n.endswith(".txt") else n for n in files.split(",")]
-    folder = Folder(make(tmp_path, dict.fromkeys([*names, "a.xml"], "a")))
+    folder = VocFolder(make(tmp_path, dict.fromkeys([*names, "a.xml"], "a")))
     tested = usual_test_split(folder)
     assert (usual_train_split(folder, tested), tested) == splits
 
@@ -127,7 +126,7 @@ def test_boxes_as_they_are_written(tmp_path, capsys):
     ]
     size = "<size><width>0</width><height></height></size>"
     (example,) = read_split(
-        Folder(make(tmp_path, {"a.xml": xml(size, *objects), "a.png": None})), "all"
+        VocFolder(make(tmp_path, {"a.xml": xml(size, *objects), "a.png": None})), "all"
     )
     assert (example.width, example.height) == (40, 30)
     assert example.names == (
@@ -159,11 +158,11 @@ def test_boxes_as_they_are_written(tmp_path, capsys):
 
 def test_a_damaged_image_is_left_out_and_moves_no_other_between_the_splits(tmp_path, capsys):
     make(tmp_path, ",".join(f"{n}.xml,{n}.jpg" for n in range(8)))
-    whole = read_listed(Folder(tmp_path), "all")
+    whole = read_listed(VocFolder(tmp_path), "all")
     os.truncate(tmp_path / "3.jpg", (tmp_path / "3.jpg").stat().st_size - 12)
     assert pairs(tmp_path) == [(f"{n}.xml", f"{n}.jpg") for n in range(8) if n != 3]
     assert f"Left out a damaged picture: {tmp_path}/3.jpg" in capsys.readouterr().err
-    listed = read_listed(Folder(tmp_path), "all")
+    listed = read_listed(VocFolder(tmp_path), "all")
     assert fingerprint(listed) == fingerprint(whole)
     for ours, theirs in zip(holding_out(listed, 0.5), holding_out(whole, 0.5), strict=True):
         assert [own.image for own in ours] == [o.image for o in theirs if o.image.stem != "3"]
@@ -188,7 +187,7 @@ def test_boxes_lie_on_the_upright_image(tmp_path, orientation, suffix):
     for wide, high, corners in ways:
         size = f"<size><width>{wide}</width><height>{high}</height></size>"
         (example,) = read_split(
-            Folder(make(tmp_path, {"a.xml": xml(size, thing("a", corners))})), "all"
+            VocFolder(make(tmp_path, {"a.xml": xml(size, thing("a", corners))})), "all"
         )
         assert (example.width, example.height, *example.boxes.tolist()) == (width, height, shown)
 
@@ -258,8 +257,8 @@ LIST = "ImageSets/Main/train.txt"
     ],
 )
 def test_a_fault_names_its_file(tmp_path, monkeypatch, files, cause):
-    monkeypatch.setattr(_annotation, "MOST_BYTES", 2000)
-    monkeypatch.setattr(_folder, "MOST_FILES", 20)
+    monkeypatch.setattr("shoehorn.nets._detection.data.annotation.MOST_BYTES", 2000)
+    monkeypatch.setattr("shoehorn.nets._detection.data.folder.MOST_FILES", 20)
     make(tmp_path, "set/a.xml,set/a.jpg,secret.xml,secret.jpg")
     files = {
         name: text.replace("ROOT", str(tmp_path)) if isinstance(text, str) else text
@@ -290,7 +289,7 @@ def test_a_damaged_annotation_is_refused_or_gives_sound_boxes(tmp_path, place, l
     sound = ('<?xml version="1.0" encoding="utf-8"?>' + xml(thing())).encode()
     make(tmp_path, {"a.xml": sound[:place] + added + sound[place + lost :], "a.png": None})
     try:
-        (example,) = read_split(Folder(tmp_path), "all")
+        (example,) = read_split(VocFolder(tmp_path), "all")
     except DataError as error:
         message = str(error)
     else:
@@ -305,7 +304,7 @@ STEMS = ["000005", "a", "a 1", "my photo", "b.v2", "é"]
 @pytest.fixture(scope="module")
 def listed(tmp_path_factory):
     files = {f"Annotations/{stem}.xml": "" for stem in STEMS} | {LIST: "a"}
-    return Folder(make(tmp_path_factory.mktemp("listed"), files))
+    return VocFolder(make(tmp_path_factory.mktemp("listed"), files))
 
 
 @settings(max_examples=60)
@@ -330,7 +329,7 @@ def test_any_list_is_refused_or_stays_in_the_folder(listed, data):
 
 @pytest.mark.skipif("SHOEHORN_BCCD" not in os.environ, reason="SHOEHORN_BCCD is not set")
 def test_bccd(capsys):
-    folder = Folder(Path(os.environ["SHOEHORN_BCCD"]))
+    folder = VocFolder(Path(os.environ["SHOEHORN_BCCD"]))
     train, test = read_split(folder, "trainval"), read_split(folder, "test")
     assert (len(train), len(test)) == (292, 72)
     assert {(own.width, own.height) for own in train + test} == {(640, 480)}

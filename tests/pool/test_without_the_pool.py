@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 from pipelines import cluster
 
-from shoehorn.nets._checkpoint import load
+from shoehorn.nets._training.checkpoint import load_checkpoint
 from shoehorn.profiler._commands import main
 from shoehorn.profiler._jax import backend_of
 
@@ -238,7 +238,7 @@ def test_training_leaves_a_run_without_a_recording(shoehorn, situation, tmp_path
     assert names == {"checkpoint.safetensors", "summary.json", "report.html"}
     assert summary["peak_bytes"] is None
     assert 0 < summary["planned_peak_bytes"] <= summary["budget_bytes"] <= summary["jit_bytes"]
-    assert summary["losses"] == pytest.approx(list(load(run).losses))
+    assert summary["losses"] == pytest.approx(list(load_checkpoint(run).losses))
     assert len(summary["losses"]) == 3
 
     assert "no memory recording" in CliRunner().invoke(main, ["report", str(run)]).output

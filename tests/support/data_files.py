@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from shoehorn.convert import _commands
-from shoehorn.convert._record import RECORD_FILE
+from shoehorn.convert._output.record import RECORD_FILE
 
 WEB_PAGE = b"\n<!DOCTYPE html>\n<html><body><h1>403 Forbidden</h1></body></html>\n"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 9\n" % (b"0" * 64)

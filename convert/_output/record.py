@@ -1,0 +1,88 @@
+"""The record of what a folder's shards were converted from.
+
+`docs/reference/data.md` has the format.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from .._errors import DataError
+
+RECORD_FILE, _VERSION = ".shoehorn-sources.json", 1
+_SAMPLE = 1000
+_STAMPED_BYTES = 64 << 10
+
+_Item = TypeVar("_Item")
+
+
+class Stamp(NamedTuple):
+    """Tells a file from another that has taken its name, and survives a copy."""
+
+    size: int
+    start_crc: int
+
+
+class Conversion(NamedTuple):
+    data_set: str
+    sources: dict[str, Stamp]
+    """A sample of them, by absolute path."""
+    deleted: bool
+    files: dict[str, Stamp]
+    """Those that it wrote, by name."""
+
+    def lost_sources(self) -> list[str]:
+        return [path for path, own in self.sources.items() if stamp(Path(path)) != own]
+
+
+class Record(NamedTuple):
+    conversions: dict[str, Conversion]
+    """By the prefix of their files."""
+    classes_prefix: str | None = None
+    """The conversion that last wrote `classes.txt`, or took it away."""
+    classes_crc: int | None = None
+    """Of what that wrote."""
+
+
+def read_record(folder: Path) -> Record:
+    """A damaged record counts as none, which only makes the converters more careful."""
+    path = folder / RECORD_FILE
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("version") <= _VERSION:
+            conversions = {}
+            for prefix, own in fields.pop("conversions").items():
+                data_set, sources, deleted, files = Conversion(**own)
+                conversions[prefix] = Conversion(
+                    data_set, _stamps(sources), deleted, _stamps(files)
+                )
+            return Record(conversions, **fields)
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return Record({})
+    raise DataError(f"{path} was written by a later Shoehorn.\nUpgrade, or name another folder.")
+
+
+def write_record(folder: Path, record: Record) -> None:
+    conversions = {prefix: own._asdict() for prefix, own in record.conversions.items()}
+    fields = {"version": _VERSION, **record._asdict(), "conversions": conversions}
+    (folder / RECORD_FILE).write_text(json.dumps(fields), "ascii")
+
+
+def stamp(path: Path) -> Stamp:
+    try:
+        with path.open("rb") as file:
+            return Stamp(os.fstat(file.fileno()).st_size, zlib.crc32(file.read(_STAMPED_BYTES)))
+    except OSError:
+        return Stamp(-1, 0)
+
+
+def sample(items: Sequence[_Item]) -> Sequence[_Item]:
+    """Evenly spaced, and all of them if they are few."""
+    return items[:: 1 + len(items) // (_SAMPLE + 1)]
+
+
+def _stamps(fields: Any) -> dict[str, Stamp]:
+    return {name: Stamp(*map(int, own)) for name, own in fields.items()}

@@ -1,0 +1,73 @@
+"""Scores a trained detector on a split of a Pascal VOC folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shoehorn.convert import DataError
+
+from .._training import Checkpoint, MemoryOptions, Settings
+from .data import (
+    ALL,
+    Example,
+    ImageLoader,
+    VocFolder,
+    fingerprint,
+    holding_out,
+    read_listed,
+    read_split,
+    undamaged,
+    usual_test_split,
+    warn,
+)
+from .inference import DetectionPredictor, detector_of
+from .metrics import detector_scores
+
+
+def evaluate_detector(
+    checkpoint: Checkpoint, data: str | None, split: str | None, memory: MemoryOptions
+) -> dict[str, Any]:
+    settings = checkpoint.settings
+    if not data and not Path(settings.data).is_dir():
+        raise DataError(f"The run's data is no longer in {settings.data}.\nName it with --data.")
+    folder = VocFolder(Path(data or settings.data))
+    split, examples = (
+        (split, read_split(folder, split)) if split else default_test_examples(folder, settings)
+    )
+    check_scorable(examples, settings.classes, folder)
+    found = DetectionPredictor(detector_of(settings), ImageLoader(examples, settings), memory).find(
+        checkpoint
+    )
+    about = {"steps": len(checkpoint.losses), "split": split}
+    return about | detector_scores(examples, found, settings.classes)
+
+
+def check_scorable(examples: Sequence[Example], classes: Sequence[str], folder: VocFolder) -> None:
+    names = {
+        name
+        for example in examples
+        for name, difficult in zip(example.names, example.difficult, strict=True)
+        if not difficult
+    }
+    if not names.intersection(classes):
+        raise DataError(
+            f"The images to test on in {folder.root} have no object to find of the run's classes, "
+            f"such as {classes[0]}.\nName other data or another split, or hold out more images."
+        )
+    if unknown := sorted(names.difference(classes)):
+        warn(f"No training image has these classes, so they score 0: {', '.join(unknown)}.")
+
+
+def default_test_examples(
+    folder: VocFolder, settings: Settings
+) -> tuple[str | None, list[Example]]:
+    """The run's own split, or else the folder's. With neither, it avoids the training images."""
+    assert settings.detection
+    tested, trained = settings.detection.test_split, settings.detection.train_split
+    if split := tested if tested in folder.splits else usual_test_split(folder, trained):
+        return split, read_split(folder, split)
+    examples = read_listed(folder, split := trained if trained in folder.splits else ALL)
+    if settings.validation and fingerprint(examples) == settings.fingerprint:
+        return None, holding_out(examples, settings.validation)[1]
+    split = usual_test_split(folder) or ALL
+    return split, undamaged(examples) if split == trained else read_split(folder, split)

@@ -1,0 +1,56 @@
+"""What a trained detector finds in images."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from shoehorn.convert import DataError
+
+from .._training import Checkpoint, MemoryOptions, Settings, load_trained, use_pool
+from .data import ImageLoader
+from .metrics import Found
+from .model import BACKBONES, NOTHING, Detector
+
+
+def load_detector(run: Path) -> Checkpoint:
+    use_pool()
+    return load_trained(run, of_detector=True)
+
+
+def detector_of(settings: Settings) -> Detector:
+    if settings.network not in BACKBONES:
+        raise DataError(f"The run is of the backbone {settings.network}.\nUpgrade Shoehorn.")
+    backbone = BACKBONES[settings.network]
+    return Detector(backbone, len(settings.classes), settings.recipe, settings.steps)
+
+
+class DetectionPredictor:
+    def __init__(self, detector: Detector, feed: ImageLoader, memory: MemoryOptions) -> None:
+        self._feed, self._memory = feed, memory
+        self._like = detector.abstract_state._replace(solver=None)
+        self._steps: dict[tuple[int, ...], Any] = {}
+        for canvas in feed.canvases:
+            state, picture, _ = detector.abstract_arguments(canvas, 1)
+            self._steps[canvas], memory = memory.planned(
+                detector.detect, state.parameters, state.statistics, picture
+            )
+
+    def find(self, checkpoint: Checkpoint) -> Iterator[list[Found]]:
+        """For each of the feed's images, best first."""
+        parameters, statistics, _ = self._memory.place(checkpoint.restore(self._like))
+        examples, names = self._feed.examples, checkpoint.settings.classes
+        shown = tqdm(examples, "detect", unit=" images", leave=False, disable=None)
+        for example, picture in zip(shown, self._feed.in_order(), strict=True):
+            step = self._steps[picture.pixels.shape[1:]]
+            boxes, scores, labels = jax.tree.map(np.array, step(parameters, statistics, picture))
+            size = np.tile([example.width, example.height], 2)
+            boxes = boxes / np.tile(picture.extent, 2) * size
+            yield [
+                Found(names[label - 1], float(score), tuple(box.tolist()))
+                for box, score, label in zip(boxes, scores, labels, strict=True)
+                if label != NOTHING
+            ]

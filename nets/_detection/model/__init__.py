@@ -1,0 +1,18 @@
+"""Faster R-CNN (Ren et al., arXiv 1506.01497), its backbones and their pretrained weights."""
+
+from .backbones import BACKBONES
+from .faster_rcnn import Canvas, Detector, Picture
+from .pretrained import lasting_name, read_pretrained
+from .targets import DIFFICULT, NOTHING, Objects
+
+__all__ = [
+    "BACKBONES",
+    "DIFFICULT",
+    "NOTHING",
+    "Canvas",
+    "Detector",
+    "Objects",
+    "Picture",
+    "lasting_name",
+    "read_pretrained",
+]

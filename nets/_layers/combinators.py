@@ -1,0 +1,94 @@
+"""Layers that are made of layers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from .base import Built, Layer, Rng, Shape, Tree
+
+
+class Chain:
+    def __init__(self, *layers: Layer) -> None:
+        self.layers = layers
+
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        parts = []
+        for layer in self.layers:
+            parts.append(layer.build(shape, rng))
+            shape = parts[-1].shape
+        return _together(shape, parts)
+
+    def apply(
+        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
+        updated: list[Tree] = []
+        for layer, own, running in zip(self.layers, parameters, statistics, strict=True):
+            with jax.named_scope(f"{type(layer).__name__}_{len(updated)}"):
+                x, running = layer.apply(own, running, x, training)
+            updated.append(running)
+        return x, updated
+
+
+class TracedOnce:
+    """A layer that stands in many places, each with arrays of its own."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer, self._apply = layer, jax.jit(layer.apply, static_argnums=3)
+
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        return self._layer.build(shape, rng)
+
+    def apply(
+        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
+        return self._apply(parameters, statistics, x, training)
+
+
+class _Parallel:
+    def __init__(self, *branches: Layer) -> None:
+        self._branches = branches
+
+    def build(self, shape: Shape, rng: Rng) -> Built:
+        parts = [branch.build(shape, rng) for branch in self._branches]
+        return _together(self._joined_shape([part.shape for part in parts]), parts)
+
+    def apply(
+        self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
+    ) -> tuple[jax.Array, Tree]:
+        results = [
+            branch.apply(own, running, x, training)
+            for branch, own, running in zip(self._branches, parameters, statistics, strict=True)
+        ]
+        return self._join([y for y, _ in results]), [running for _, running in results]
+
+    def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
+        raise NotImplementedError
+
+    def _join(self, outputs: Sequence[jax.Array]) -> jax.Array:
+        raise NotImplementedError
+
+
+class Residual(_Parallel):
+    """The sum of a body and a shortcut."""
+
+    def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0]
+
+    def _join(self, outputs: Sequence[jax.Array]) -> jax.Array:
+        body, shortcut = outputs
+        return shortcut + body
+
+
+class Branches(_Parallel):
+    """Their channels, one after the other."""
+
+    def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
+        return *shapes[0][:-1], sum(shape[-1] for shape in shapes)
+
+    def _join(self, outputs: Sequence[jax.Array]) -> jax.Array:
+        return jnp.concatenate(outputs, -1)
+
+
+def _together(shape: Shape, parts: Sequence[Built]) -> Built:
+    return Built(shape, [part.parameters for part in parts], [part.statistics for part in parts])
