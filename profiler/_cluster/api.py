@@ -14,12 +14,12 @@ from .._fit import policy_on
 from .._passes import Policy, check_policy
 from .._sizes import Size, parse_size
 from ..pool._xla import install_where_supported
-from . import account
-from .choice import Choice, Chooser
-from .cluster import Cluster, Description, read_cluster
+from . import summary
+from .choice import Choice, Driver
+from .description import Cluster, Description, read_cluster
 from .pipeline import Pipeline, devices_of
-from .prices import Means
-from .search import Wanted
+from .prices import MemoryOptions
+from .search import FixedCounts
 from .trace import TrainingStep
 from .training import Training
 
@@ -29,8 +29,8 @@ _MOST_CPU_DEVICES = 64
 class Split:
     """Replicas of pipelined stages. It prints as a table."""
 
-    def __init__(self, chooser: Chooser, choice: Choice) -> None:
-        self._chooser, self._choice = chooser, choice
+    def __init__(self, driver: Driver, choice: Choice) -> None:
+        self._driver, self._choice = driver, choice
 
     @property
     def stages(self) -> int:
@@ -42,23 +42,23 @@ class Split:
 
     @property
     def microbatches(self) -> int:
-        """Of each replica."""
+        """The number that each replica runs in a step."""
         return self._choice.ranked[0].shape.microbatches
 
     @property
     def step_seconds(self) -> float:
-        """Predicted."""
+        """The predicted time of a step."""
         return self._choice.ranked[0].seconds
 
     @property
     def speedup(self) -> float:
-        """Over one such device with unlimited memory."""
+        """The predicted speed-up over one such device with unlimited memory."""
         return self._seconds_alone / self.step_seconds
 
     @property
     def rows(self) -> NDArray[np.int64]:
         """The examples of a batch that this process's replicas read."""
-        rows = np.arange(self._chooser.step.batch_size).reshape(self.replicas, -1)
+        rows = np.arange(self._driver.step.batch_size).reshape(self.replicas, -1)
         return rows[self._pipeline().local_replicas].reshape(-1)
 
     def start(self, state: Any) -> Training:
@@ -67,49 +67,49 @@ class Split:
 
     def to_dict(self) -> dict[str, Any]:
         """All that it prints, as JSON values."""
-        chooser, (best, *others) = self._chooser, self._choice.ranked
+        driver, (best, *others) = self._driver, self._choice.ranked
         pipeline, one_stage_needs = self._choice.pipeline, None
-        if not chooser.wanted.stages and all(own.stages > 1 for own in self._choice.ranked):
-            search = chooser.search_for(chooser.wanted._replace(stages=1))
-            whole = search.best(chooser.means)[:1]
+        if not driver.fixed.stages and all(own.stages > 1 for own in self._choice.ranked):
+            search = driver.search_for(driver.fixed._replace(stages=1))
+            whole = search.best(driver.options)[:1]
             others += [own for own in whole if own.seconds > best.seconds]
-            one_stage_needs = None if whole else search.leanest(chooser.means)[0]
-        plans = account.stage_plans(best, chooser.layers, pipeline.footprints if pipeline else None)
-        return account.figures(best, self._seconds_alone) | {
-            "batch_size": chooser.step.batch_size,
-            "microbatch_size": chooser.step.batch_size // best.shape.parts,
-            "changes_batch_statistics": chooser.step.has_batch_statistics and best.shape.parts > 1,
-            "devices": chooser.cluster.devices,
+            one_stage_needs = None if whole else search.leanest(driver.options)[0]
+        plans = summary.stage_plans(best, driver.layers, pipeline.footprints if pipeline else None)
+        return summary.figures(best, self._seconds_alone) | {
+            "batch_size": driver.step.batch_size,
+            "microbatch_size": driver.step.batch_size // best.shape.parts,
+            "changes_batch_statistics": driver.step.has_batch_statistics and best.shape.parts > 1,
+            "devices": driver.cluster.devices,
             "devices_used": self.stages * self.replicas,
-            "replicas_in_node": best.shape.abreast,
-            "budget_bytes": chooser.means.budget,
+            "replicas_in_node": best.shape.replicas_in_node,
+            "budget_bytes": driver.options.budget,
             "peak_bytes": max(plan["peak_bytes"] for plan in plans),
             "compiled": bool(pipeline),
-            "seconds_by_cause": account.seconds_by_cause(best),
+            "seconds_by_cause": summary.seconds_by_cause(best),
             "stage_plans": plans,
             "runners_up": [
-                account.figures(own, self._seconds_alone) | {"reason": account.reason(own, best)}
+                summary.figures(own, self._seconds_alone) | {"reason": summary.reason(own, best)}
                 for own in others
             ],
             "one_stage_needs_bytes": one_stage_needs,
         }
 
     def __str__(self) -> str:
-        return account.text(self.to_dict())
+        return summary.text(self.to_dict())
 
     @cached_property
     def _seconds_alone(self) -> float:
-        return self._chooser.search.alone().seconds
+        return self._driver.search.alone().seconds
 
     def _pipeline(self) -> Pipeline:
         """Compiling may show that another split has to be taken."""
-        if not devices_of(cluster := self._chooser.cluster):
+        if not devices_of(cluster := self._driver.cluster):
             raise ValueError(
                 f"The cluster has {cluster.devices:,} devices, and JAX sees {jax.device_count():,}."
                 "\nJoin its other processes with jax.distributed, or describe the devices here."
             )
         if not self._choice.pipeline:
-            self._choice = self._chooser.choose(compiles=True)
+            self._choice = self._driver.choose(compiles=True)
         assert self._choice.pipeline
         return self._choice.pipeline
 
@@ -138,25 +138,27 @@ def split(
         state: Arrays or `jax.ShapeDtypeStruct`s, as is the batch, which is the whole cluster's.
         budget: For each device, in place of the cluster's `device_memory`.
         policy: As in `fit`.
-        offload_state: Lets a stage keep its state below its device.
+        offload_state: Lets a stage keep its state in host memory.
         stages: Fixes their number, as `replicas` and `microbatches` do theirs.
         compile: Whether to compile the stages here, for their real memory. By default it does if a
             device here is like the cluster's, and has the pool.
 
     Raises `BudgetError` if nothing fits, with the memory that would.
     """
-    described, wanted = read_cluster(cluster), Wanted(stages, replicas, microbatches)
-    for name, count in wanted._asdict().items():
+    described, fixed = read_cluster(cluster), FixedCounts(stages, replicas, microbatches)
+    for name, count in fixed._asdict().items():
         if count is not None and (not isinstance(count, int) or count < 1):
             raise ValueError(f"{name} is {count!r}. Give a whole number from 1 up, or None.")
     memory = described.device_memory if budget is None else parse_size(budget, "budget")
-    means = Means(memory, _usable_policy(policy, offload_state, described), offload_state)
+    options = MemoryOptions(memory, _usable_policy(policy, offload_state, described), offload_state)
     _jax.ask_for_cpu_devices(described.devices, _MOST_CPU_DEVICES)
     install_where_supported()
     if compile:
-        means = replace(means, policy=policy_on(_jax.default_device(), means.policy, offload_state))
-    chooser = Chooser(TrainingStep(step, state, batch), described, means, wanted)
-    return Split(chooser, chooser.choose(compile))
+        options = replace(
+            options, policy=policy_on(_jax.default_device(), options.policy, offload_state)
+        )
+    driver = Driver(TrainingStep(step, state, batch), described, options, fixed)
+    return Split(driver, driver.choose(compile))
 
 
 def _usable_policy(policy: Policy, offload_state: bool, cluster: Cluster) -> Policy:

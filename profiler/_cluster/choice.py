@@ -8,12 +8,12 @@ import jax
 from .._fit import BudgetError
 from .._sizes import format_size
 from ..pool._xla import arena_of, is_installed
-from .cluster import Cluster
-from .fitting import TooSmallError
+from .description import Cluster
+from .fitted_stage import TooSmallError
 from .layers import find_layers
 from .pipeline import Pipeline
-from .prices import Means
-from .search import Candidate, Search, Wanted
+from .prices import MemoryOptions
+from .search import Candidate, FixedCounts, Search
 from .tables import tabulate
 from .trace import TrainingStep
 
@@ -27,63 +27,63 @@ _HEADROOM = 1.02
 class Choice:
     ranked: Sequence[Candidate]
     pipeline: Pipeline | None
-    """Of the first, if it was compiled."""
+    """The fastest candidate's, if it was compiled."""
 
 
-class Chooser:
-    def __init__(self, step: TrainingStep, cluster: Cluster, means: Means, wanted: Wanted) -> None:
-        self.step, self.cluster, self.means, self.wanted = step, cluster, means, wanted
+class Driver:
+    def __init__(
+        self, step: TrainingStep, cluster: Cluster, options: MemoryOptions, fixed: FixedCounts
+    ) -> None:
+        self.step, self.cluster, self.options, self.fixed = step, cluster, options, fixed
         self.layers = find_layers(step.probe)
         self._tables = tabulate(step, self.layers, cluster.hardware)
-        # The statistics of a single example would leave nothing of it.
+        # Batch normalisation would turn a microbatch of one example into zeros.
         self._least_examples = min(step.batch_size, 1 + step.has_batch_statistics)
-        self.search = self.search_for(wanted)
+        self.search = self.search_for(fixed)
         if not self.search.shapes:
-            fixed = ", ".join(
-                f"{count:,} {name}" for name, count in wanted._asdict().items() if count
+            counts = ", ".join(
+                f"{count:,} {name}" for name, count in fixed._asdict().items() if count
             )
             raise ValueError(
-                f"There is no split with {fixed} for a batch of {step.batch_size:,}, "
+                f"There is no split with {counts} for a batch of {step.batch_size:,}, "
                 f"{len(self.layers):,} layers and {cluster.devices:,} devices.\nReplicas times "
                 "microbatches has to divide the batch, and each stage takes a layer and a device."
             )
 
-    def search_for(self, wanted: Wanted) -> Search:
-        return Search(
-            self._tables, self.cluster, self.step.batch_size, self._least_examples, wanted
-        )
+    def search_for(self, fixed: FixedCounts) -> Search:
+        return Search(self._tables, self.cluster, self.step.batch_size, self._least_examples, fixed)
 
     def choose(self, compiles: bool | None) -> Choice:
-        means = allowed = self.means
+        options = allowed = self.options
         for _ in range(_MOST_TRIES):
             if not (ranked := self.search.best(allowed)):
                 break
             try:
-                return self._checked(ranked, means.budget, compiles)
+                return self._checked(ranked, options.budget, compiles)
             except TooSmallError as error:
-                # The estimates were that much too low for this stage, and will be for its like.
+                # The estimates were that much too low for this stage, and will be for similar ones.
                 estimate = ranked[0].prices[error.stage].least
-                allowed = replace(means, budget=int(estimate * means.budget / error.needed))
+                allowed = replace(options, budget=int(estimate * options.budget / error.needed))
 
-        least, leanest = self.search.leanest(means)
-        if not self._compiles(max(least, means.budget), compiles):
-            if least > means.budget:
+        least, leanest = self.search.leanest(options)
+        if not self._compiles(max(least, options.budget), compiles):
+            if least > options.budget:
                 raise self._refusal(least, leanest)
             return Choice([leanest], None)
         try:
-            return self._checked([leanest], means.budget, True)
+            return self._checked([leanest], options.budget, True)
         except TooSmallError as error:
             raise self._refusal(int(_HEADROOM * error.needed), leanest) from None
 
     def _checked(self, ranked: Sequence[Candidate], budget: int, compiles: bool | None) -> Choice:
         if not self._compiles(budget, compiles):
             return Choice(ranked, None)
-        return Choice(ranked, Pipeline(self.step, ranked[0], self.cluster, self.means))
+        return Choice(ranked, Pipeline(self.step, ranked[0], self.cluster, self.options))
 
-    def _compiles(self, budget: int, wish: bool | None) -> bool:
-        """Unless told, if a device here could be one of the cluster's, and the wait is short."""
-        if wish is not None or jax.process_count() > 1:
-            return wish is not False
+    def _compiles(self, budget: int, asked: bool | None) -> bool:
+        """By default, only if a device here is like the cluster's, and the wait is short."""
+        if asked is not None or jax.process_count() > 1:
+            return asked is not False
         is_alike = (jax.default_backend() == "cpu") == (
             self.cluster.device_tflops <= _MOST_CPU_TFLOPS
         )
@@ -96,15 +96,15 @@ class Chooser:
             advice.append("more devices")
         if not self.cluster.host_gb_per_s:
             advice.append("offload, which needs host_gb_per_s")
-        elif not self.means.offload_state:
+        elif not self.options.offload_state:
             advice.append("offload_state")
         state = self._tables.state
         largest = self.layers.mains[int(state.argmax())]
         return BudgetError(
             f"this step needs at least {format_size(least)} ({least} bytes) on each of these "
             f"devices, as {leanest.stages:,} stage{'s' * (leanest.stages > 1)}, and they have "
-            f"{format_size(self.means.budget)}.\nIts state holds {format_size(state.sum())}, with "
-            f"{format_size(state.max())} at the {largest.describe()}. "
+            f"{format_size(self.options.budget)}.\nIts state holds {format_size(state.sum())}, "
+            f"with {format_size(state.max())} at the {largest.describe()}. "
             f"{', or '.join(advice)}.",
             least,
         )

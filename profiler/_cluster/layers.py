@@ -22,16 +22,16 @@ from .roles import Role, Roles
 class Layers:
     roles: Roles
     mains: Sequence[Op]
-    """The operation that each is for."""
+    """Each layer's product, convolution or loop."""
     groups: Mapping[Group, int]
-    """All that run for each microbatch."""
+    """The layer of each fusion group that runs for every microbatch."""
     updates: Mapping[Op, int]
-    """With the operations that make results without the batch."""
+    """The layer of each operation of the update, and of other results that need no batch."""
     owners: Sequence[int]
     """For each leaf of the state, the layer that updates it."""
     readers: Mapping[Value, int]
     """For a leaf that the forward pass reads, the first layer that does."""
-    digests: Mapping[Op, int]
+    state_scalars: Mapping[Op, int]
     """Scalars that are made from the state alone, such as a penalty's terms. Each is worked out
     where its leaf is, so that the leaf need not travel."""
 
@@ -58,8 +58,8 @@ def find_layers(roles: Roles) -> Layers:
         for role in (Role.FORWARD, Role.BACKWARD, None)
     )
     placed, mains = _cut_forward_pass(graph, forward)
-    last, digests = len(mains) - 1, _digests(roles)
-    readers = _first_readers(roles, placed, digests)
+    last, state_scalars = len(mains) - 1, _state_scalars(roles)
+    readers = _first_readers(roles, placed, state_scalars)
     homes = _spread(roles, readers)
     made_in = {value: layer for group, layer in placed.items() for value in group.writes}
     placed |= _place_backward_pass(backward, homes | made_in, _goals(roles, readers))
@@ -80,7 +80,7 @@ def find_layers(roles: Roles) -> Layers:
         updates,
         owners,
         readers,
-        {op: owned[op.outputs[0]] for op in digests if op not in updates},
+        {op: owned[op.outputs[0]] for op in state_scalars if op not in updates},
     )
 
 
@@ -119,7 +119,7 @@ def _computes(op: Op) -> bool:
     return bool(op.equation and work(op.equation)[0])
 
 
-def _digests(roles: Roles) -> dict[Op, None]:
+def _state_scalars(roles: Roles) -> dict[Op, None]:
     graph, from_state, found = roles.graph, set(roles.state), dict[Op, None]()
     digested: set[Value] = set()
     for op in graph.ops:
@@ -128,14 +128,10 @@ def _digests(roles: Roles) -> dict[Op, None]:
         if not digested.isdisjoint(op.inputs):
             digested.update(op.outputs)
         elif not from_state.isdisjoint(op.inputs):
-            output, largest = (
-                graph.avals[op.outputs[0]],
-                max(graph.avals[v].size for v in op.inputs),
-            )
-            is_scalar = len(op.outputs) == output.size == 1 and jnp.issubdtype(
-                output.dtype, np.inexact
-            )
-            if is_scalar and largest > 1 and op.name not in CHEAP:
+            output = graph.avals[op.outputs[0]]
+            is_scalar = len(op.outputs) == output.size == 1
+            reduces = op.name not in CHEAP and any(graph.avals[v].size > 1 for v in op.inputs)
+            if is_scalar and reduces and jnp.issubdtype(output.dtype, np.inexact):
                 found[op] = None
                 digested.update(op.outputs)
             else:
@@ -144,21 +140,21 @@ def _digests(roles: Roles) -> dict[Op, None]:
 
 
 def _first_readers(
-    roles: Roles, forward: Mapping[Group, int], digests: Iterable[Op]
+    roles: Roles, forward: Mapping[Group, int], state_scalars: Iterable[Op]
 ) -> dict[Value, int]:
     first: dict[Value, int] = {}
     for group, layer in forward.items():
         for value in group.reads:
             first.setdefault(value, layer)
     for op in reversed(roles.graph.ops):
-        if op not in roles.of and op not in digests:
+        if op not in roles.of and op not in state_scalars:
             for layer in (first[value] for value in op.outputs if value in first):
                 first |= {value: min(layer, first.get(value, layer)) for value in op.inputs}
     return {leaf: first[leaf] for leaf in roles.state if leaf in first}
 
 
 def _spread(roles: Roles, of_leaves: Mapping[Value, int]) -> dict[Value, int]:
-    """What is made without the batch has the layer of its largest operand."""
+    """Gives each value that needs no batch the layer of its largest operand."""
     layers, sizes = dict(of_leaves), roles.graph.sizes
     for op in roles.graph.ops:
         if op not in roles.of and (known := [value for value in op.inputs if value in layers]):
@@ -192,7 +188,7 @@ def _place_backward_pass(
 
 
 def _place_update(roles: Roles, totals: Mapping[Value, int], last: int) -> dict[Op, int]:
-    """What joins equal operands from several layers, as a global norm does, goes to the last."""
+    """An operation with equal operands from several layers, such as a norm, goes to the last."""
     layers, avals, placed = dict(totals), roles.graph.avals, {}
     for op, role in roles.of.items():
         if role is Role.UPDATE:

@@ -9,11 +9,11 @@ from operator import attrgetter
 import jax
 
 from .._fit import Peers
-from .cluster import Cluster
-from .fitting import FittedStage, Footprint, TooSmallError
+from .collectives import is_local
+from .description import Cluster
+from .fitted_stage import FittedStage, Footprint, TooSmallError
 from .layers import find_layers
-from .links import is_local
-from .prices import Means
+from .prices import MemoryOptions
 from .program import Program
 from .search import Candidate
 from .tasks import make_tasks
@@ -21,11 +21,11 @@ from .trace import TrainingStep
 
 
 class Pipeline:
-    """All processes make it together. Without the devices, one of ours stands in for them all, and
-    it can say what it takes but can't run."""
+    """All processes build it together. If the cluster isn't present, every stage is compiled for
+    one local device, which gives its memory but can't be run."""
 
     def __init__(
-        self, step: TrainingStep, candidate: Candidate, cluster: Cluster, means: Means
+        self, step: TrainingStep, candidate: Candidate, cluster: Cluster, options: MemoryOptions
     ) -> None:
         shape, prices = candidate.shape, candidate.prices
         self.step, self.shape = step, shape
@@ -47,7 +47,7 @@ class Pipeline:
             ]
             for replica in range(shape.replicas)
         ]
-        """Of each replica, for each stage."""
+        """For each replica, the device of each stage."""
         self._rows = self.devices or [jax.local_devices()[:1] * len(prices)]
         self.own = [
             (replica, stage)
@@ -57,7 +57,7 @@ class Pipeline:
         ]
         """This process's replicas and stages."""
         self.fitted = cache(self._fit)
-        self._means, self._streams = means, [price.streams for price in prices]
+        self._options, self._streams = options, [price.streams for price in prices]
         lacks, own = [], []
         for stage, replica in {stage: replica for replica, stage in self.own}.items():
             try:
@@ -77,11 +77,11 @@ class Pipeline:
 
     def _fit(self, replica: int, stage: int) -> FittedStage:
         device, streams = self._rows[replica][stage], self._streams[stage]
-        return FittedStage(self.program, stage, device, self._means, streams)
+        return FittedStage(self.program, stage, device, self._options, streams)
 
 
 def devices_of(cluster: Cluster) -> Sequence[jax.Device]:
-    """An equal number from each process, in order. None if there are too few."""
+    """Takes an equal number of devices from each process. Empty if JAX has too few."""
     each = -(-cluster.devices // jax.process_count())
     process = attrgetter("process_index")
     by_process = groupby(sorted(jax.devices(), key=process), process)

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._passes import Policy
-from .cluster import Cluster
+from .description import Cluster
 from .tables import Floats, Tables
 
 Ints = NDArray[np.int64]
 
 # What a message takes however short it is.
 _INTRA_NODE_SECONDS, _INTER_NODE_SECONDS = 1e-5, 3e-5
-# The rest is for holes, and for the workspaces that only a compiler knows.
+# A stage's share of the budget. The rest is for holes, and workspaces that only XLA knows.
 _USABLE = 0.97
 # In a longer stage, `fit` recomputes whole segments, and each only once.
 _MOST_LAYERS_REDONE_OFTEN = 200
@@ -24,8 +24,8 @@ _MOST_LAYERS_REDONE_OFTEN = 200
 class Shape(NamedTuple):
     replicas: int
     microbatches: int
-    """Of each replica."""
-    abreast: int
+    """The number that each replica runs in a step."""
+    replicas_in_node: int
     """A node holds the same stages of this many replicas."""
 
     @property
@@ -33,24 +33,24 @@ class Shape(NamedTuple):
         return self.replicas * self.microbatches
 
     def stages_in_node(self, cluster: Cluster) -> int:
-        return cluster.devices_per_node // self.abreast
+        return cluster.devices_per_node // self.replicas_in_node
 
     def nodes_of_stage(self) -> int:
-        return -(-self.replicas // self.abreast)
+        return -(-self.replicas // self.replicas_in_node)
 
     def most_stages(self, cluster: Cluster) -> int:
         return cluster.nodes // self.nodes_of_stage() * self.stages_in_node(cluster)
 
     def device(self, cluster: Cluster, replica: int, depth: int) -> int:
-        """Its number in the cluster. A stage's depth counts from 1 for the last."""
+        """The device's number in the cluster. The last stage has the depth 1."""
         row, place = divmod(depth - 1, self.stages_in_node(cluster))
-        column, seat = divmod(replica, self.abreast)
+        column, seat = divmod(replica, self.replicas_in_node)
         node = row * self.nodes_of_stage() + column
-        return node * cluster.devices_per_node + place * self.abreast + seat
+        return node * cluster.devices_per_node + place * self.replicas_in_node + seat
 
 
 @dataclass(frozen=True)
-class Means:
+class MemoryOptions:
     """What a stage may do to fit."""
 
     budget: int
@@ -59,7 +59,7 @@ class Means:
 
 
 class Price(NamedTuple):
-    """In seconds for one microbatch, but for `ending`, and in bytes on one device."""
+    """What a stage costs: seconds for one microbatch, and bytes on its device."""
 
     computing: Any
     sending: Any
@@ -69,7 +69,7 @@ class Price(NamedTuple):
     """Once a step: adding up the replicas' gradients, and the update."""
     peak: Any
     least: Any
-    """The memory with which it would still run in this way."""
+    """The least memory in which it would run with the same `repeats` and `streams`."""
     repeats: Any
     """Whether its backward task runs the forward pass again, in place of keeping its values."""
     streams: Any
@@ -82,7 +82,7 @@ class Price(NamedTuple):
         return self.computing + self.sending + self.fitting
 
 
-class Sized:
+class RunningSums:
     """The tables for one size of microbatch, as running sums."""
 
     def __init__(self, tables: Tables, examples: int) -> None:
@@ -96,14 +96,14 @@ class Sized:
 
         self.sent_on, self.sent_back = tables.sent_on.at(examples), tables.sent_back.at(examples)
         self.sent_once, self.total_bytes = tables.sent_once, tables.totals.sum()
-        sized = tables.forward_seconds, tables.backward_seconds, tables.saved, tables.fed
+        running = tables.forward_seconds, tables.backward_seconds, tables.saved, tables.fed
         fixed = tables.update_seconds, tables.state, tables.parameters, tables.totals, tables.waits
-        amounts = *(table.at(examples) for table in sized), *fixed, self.sent_on[1:]
+        amounts = *(table.at(examples) for table in running), *fixed, self.sent_on[1:]
         self.sums = np.stack(list(map(summed, amounts)))
         self.computing: Floats = self.sums[0] + self.sums[1]
-        """Of the layers before each cut."""
+        """The seconds of all layers before each cut."""
         working = (most_by_layer(t.at(examples)) for t in (tables.working, tables.least_working))
-        # Level k has the most of each 2**k layers in a row.
+        # A sparse table for range maxima: level k has the maximum of 2**k layers in a row.
         levels = [np.stack([*working, tables.largest_total, tables.state])]
         for level in range(len(tables).bit_length() - 1):
             levels.append(np.maximum(levels[-1], np.roll(levels[-1], -(1 << level), 1)))
@@ -116,45 +116,49 @@ class Sized:
         )
 
 
-class Pricer:
-    def __init__(self, sized: Sized, cluster: Cluster, shape: Shape, means: Means) -> None:
-        self.sized, self.shape, self._cluster, self._means = sized, shape, cluster, means
-        self._hardware, self._layers = cluster.hardware, len(sized.sent_on) - 1
-        self._budget = _USABLE * means.budget
+class StageCosts:
+    def __init__(
+        self, running: RunningSums, cluster: Cluster, shape: Shape, options: MemoryOptions
+    ) -> None:
+        self.running, self.shape, self._cluster, self._options = running, shape, cluster, options
+        self._hardware, self._layers = cluster.hardware, len(running.sent_on) - 1
+        self._budget = _USABLE * options.budget
         self._intra, self._inter = (
             1e9 * cluster.intra_node_gb_per_s,
             1e9 * cluster.inter_node_gb_per_s,
         )
 
     def price(self, first: Ints, stop: Ints, depth: int) -> Price:
-        """Of the layers from `first` to before `stop`, in the fastest way that fits."""
-        ways = [
-            self._way(first, stop, depth, repeats=repeats, streams=streams)
-            for streams in (False, True)[: 1 + self._means.offload_state]
+        """Prices the layers from `first` to before `stop`, with the fastest plan that fits."""
+        choices = [
+            self._price_with(first, stop, depth, repeats=repeats, streams=streams)
+            for streams in (False, True)[: 1 + self._options.offload_state]
             for repeats in (False, True)[: 1 + (depth > 1 and self._may_recompute)]
         ]
-        best = ways[0]
-        for way in ways[1:]:
-            own, known = (self.shape.microbatches * p.fitting + p.ending for p in (way, best))
-            is_better = (own < known) | (np.isinf(known) & (way.least < best.least))
-            best = Price(*(np.where(is_better, *pair) for pair in zip(way, best, strict=True)))
+        best = choices[0]
+        for option in choices[1:]:
+            own, known = (self.shape.microbatches * p.fitting + p.ending for p in (option, best))
+            is_better = (own < known) | (np.isinf(known) & (option.least < best.least))
+            best = Price(*(np.where(is_better, *pair) for pair in zip(option, best, strict=True)))
         return best
 
     def least_ending(self, stages: int) -> float:
-        return float(self._reducing(self.sized.total_bytes / stages))
+        return float(self._reducing(self.running.total_bytes / stages))
 
     @property
     def _may_recompute(self) -> bool:
-        return self._means.policy in ("auto", "recompute")
+        return self._options.policy in ("auto", "recompute")
 
-    def _way(self, first: Ints, stop: Ints, depth: int, *, repeats: bool, streams: bool) -> Price:
-        sized, shape, hardware = self.sized, self.shape, self._hardware
-        sums = sized.sums[:, stop] - sized.sums[:, first]
+    def _price_with(
+        self, first: Ints, stop: Ints, depth: int, *, repeats: bool, streams: bool
+    ) -> Price:
+        running, shape, hardware = self.running, self.shape, self._hardware
+        sums = running.sums[:, stop] - running.sums[:, first]
         forward, backward, saved, fed, update, state, parameters, totals, waits, crossing = sums
-        working, least_working, largest_total, largest_state = sized.most(first, stop)
+        working, least_working, largest_total, largest_state = running.most(first, stop)
         in_flight, is_whole = min(shape.microbatches, depth), repeats or depth == 1
 
-        once = sized.sent_once[first] + sized.sent_once[stop]
+        once = running.sent_once[first] + running.sent_once[stop]
         # With one part, each gradient goes into its update as soon as it is made.
         held = (
             (largest_state if streams else state)
@@ -162,11 +166,11 @@ class Pricer:
             + totals * ((waits > 0) | (shape.parts > 1))
         )
         at_end = held + largest_total * (shape.replicas > 1)
-        held = held + in_flight * sized.sent_on[first] + fed + sized.sent_back[stop]
+        held = held + in_flight * running.sent_on[first] + fed + running.sent_back[stop]
         held = held + (0 if is_whole else (in_flight - 1) * saved)
         peak = least = np.maximum(held + saved + working, at_end)
         fitting = offloaded = recomputed = np.zeros_like(peak)
-        if is_whole and self._means.policy != "none":
+        if is_whole and self._options.policy != "none":
             lean = held + least_working
             checkpoints, passes = _recomputing(saved, crossing, stop - first, self._budget - lean)
             lacking = np.clip(held + saved + working - self._budget, 0, saved)
@@ -197,7 +201,7 @@ class Pricer:
 
     @property
     def _may_offload(self) -> bool:
-        return self._means.policy in ("auto", "offload")
+        return self._options.policy in ("auto", "offload")
 
     def _evicting(
         self, lacking: Floats, saved: Floats, forward: Floats, passes: Floats
@@ -218,16 +222,16 @@ class Pricer:
         """The rate and the latency between the stage at that depth and the one before it."""
         if depth % self.shape.stages_in_node(self._cluster) or self._cluster.nodes == 1:
             return self._intra, _INTRA_NODE_SECONDS
-        return self._inter / self.shape.abreast, _INTER_NODE_SECONDS
+        return self._inter / self.shape.replicas_in_node, _INTER_NODE_SECONDS
 
     def _sending(self, cut: Ints, depth: int) -> Floats:
         rate, latency = self._link(depth)
-        seconds = (self.sized.sent_on[cut] + self.sized.sent_back[cut]) / rate + 2 * latency
+        seconds = (self.running.sent_on[cut] + self.running.sent_back[cut]) / rate + 2 * latency
         return np.where((cut > 0) & (cut < self._layers), seconds, 0)
 
     def _reducing(self, size: Floats) -> Floats:
         """A ring within each node, and one across the nodes, whose link all their stages share."""
-        near, far = self.shape.abreast, self.shape.nodes_of_stage()
+        near, far = self.shape.replicas_in_node, self.shape.nodes_of_stage()
         sharers = self.shape.stages_in_node(self._cluster)
         each_byte = (1 - 1 / near) / self._intra + (1 - 1 / far) * sharers / self._inter
         latency = math.log2(near) * _INTRA_NODE_SECONDS + math.log2(far) * _INTER_NODE_SECONDS
@@ -235,13 +239,13 @@ class Pricer:
 
 
 def _recomputing(
-    saved: Floats, crossing: Floats, layers: Ints, room: Floats
+    saved: Floats, crossing: Floats, layers: Ints, free_bytes: Floats
 ) -> tuple[Floats, Floats]:
-    """The least room for checkpoints, and how often a dropped value is made again in this room.
+    """The least memory for checkpoints, and how often a value is recomputed in `free_bytes`.
 
-    Once is enough with the square root's worth of Chen et al. (arXiv 1604.06174).
+    Once is enough with a checkpoint every √n layers (Chen et al., arXiv 1604.06174).
     """
     checkpoint = crossing / layers
     for_once = 2 * np.sqrt(saved * checkpoint)
     least = np.where(layers > _MOST_LAYERS_REDONE_OFTEN, for_once, 2 * checkpoint)
-    return least, np.maximum(1, for_once / np.maximum(room, 1))
+    return least, np.maximum(1, for_once / np.maximum(free_bytes, 1))

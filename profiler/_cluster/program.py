@@ -16,7 +16,7 @@ from .roles import Role
 from .tasks import COUNT, Send, Task, Tasks
 
 Key = tuple[Value, int]
-"""With its microbatch, which is 0 for a value of the whole step."""
+"""A value and its microbatch, which is 0 for a value of the whole step."""
 
 _LEAST_BUCKET_BYTES = 1 << 20
 _BUCKETS = 8
@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 class AddUp(NamedTuple):
-    """Over the replicas."""
+    """An all-reduce of a stage's totals over the replicas."""
 
     stage: int
     values: tuple[Value, ...]
@@ -39,13 +39,13 @@ Instruction = Run | Send | AddUp
 
 @dataclass(frozen=True)
 class Occupancy:
-    """Of one stage's device, in bytes."""
+    """The bytes that the program holds on one stage's device, outside its tasks."""
 
     state: int
     beside: Mapping[Task, int]
     """The most that is live while a task runs, without what that reads."""
     between_tasks: int
-    """The most during any message."""
+    """The most that is live during any message."""
     arrays: int
 
 
@@ -83,12 +83,12 @@ class Program:
         return value, microbatch if value in self._of_microbatch else 0
 
     def occupancy(self, stage: int, streamed: frozenset[Value]) -> Occupancy:
-        """A message takes as much room again as it carries, on both sides."""
+        """A message needs a second buffer of its size, on both sides."""
         owned = (leaf for leaf, owner in enumerate(self.tasks.owners) if owner == stage)
         live = {(leaf, 0): self._bytes(leaf) for leaf in owned if leaf not in streamed}
         held = state = between = sum(live.values())
         beside, arrays = dict[Task, int](), len(live)
-        below = {self.roles.graph.results[leaf] for leaf in streamed}
+        on_host = {self.roles.graph.results[leaf] for leaf in streamed}
         for instruction, dying in zip(self.instructions, self.dying, strict=True):
             keys = [key for own, key in self._touched(instruction) if own == stage]
             if keys and isinstance(instruction, Run):
@@ -96,7 +96,7 @@ class Program:
                 read = sum(live.get(key, 0) for key in keys[: len(task.reads)])
                 beside[task] = max(beside.get(task, 0), held - read)
                 held -= sum(live.pop(key, 0) for key in keys[: task.donations])
-                new = [self.key(v, instruction.microbatch) for v in task.writes if v not in below]
+                new = [self.key(v, instruction.microbatch) for v in task.writes if v not in on_host]
             elif keys:
                 size = sum(self._bytes(key[0]) for key in keys)
                 absent = sum(self._bytes(key[0]) for key in keys if key not in live)

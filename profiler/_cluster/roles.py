@@ -31,13 +31,13 @@ class Roles:
     """Its arguments are the state, the batch, the microbatch's number and the counts. Its results
     are the new state and the rest, each made by the update or without a microbatch."""
     states: int
-    """The number of leaves."""
+    """The number of the state's leaves."""
     batch: tuple[Value, ...]
-    """With the microbatch's number last."""
+    """The batch's leaves, and then the microbatch's number."""
     of: Mapping[Op, Role]
     """An operation that needs no microbatch has none, and runs wherever it is needed."""
     totals: Mapping[Value, Op]
-    """Each is made by a copy of one microbatch's share."""
+    """The sums over all microbatches, each with the copy that gives one microbatch's share."""
     countings: Sequence[Counting]
     """A later one reads the counts of earlier ones, as a variance reads a mean."""
     reductions: Mapping[Value, str]

@@ -1,7 +1,7 @@
 """What each layer costs in time and bytes, for a microbatch of any size."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._ir import Graph, Group, Hardware, Value, bodies_of, size_of
-from .._passes import Planner, estimate_costs
+from .._ir import Group, Hardware, Value, size_of
+from .estimates import estimate_as_written, fixed_seconds
 from .layers import Layers, fuse_update
 from .roles import Role
 from .trace import TrainingStep
@@ -52,7 +52,7 @@ class Tables:
     working: Linear
     """For each group, what is live beside the saved values."""
     least_working: Linear
-    """With the saved values that it reads or writes itself."""
+    """As `working`, with the saved values that the group itself reads or writes."""
     sent_on: Linear
     """For each cut, from the one before the first layer to the one after the last."""
     sent_back: Linear
@@ -63,7 +63,7 @@ class Tables:
 
 
 def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
-    """Of the step's probe."""
+    """Reads the costs off the step's probe, whose shapes show what grows with the microbatch."""
     roles, graph, count = layers.roles, layers.roles.graph, len(layers)
 
     @cache
@@ -78,11 +78,15 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
         return sums
 
     seconds = {role: Linear.zeros(count) for role in (Role.FORWARD, Role.BACKWARD)}
-    for group, estimate in _estimate(graph, list(layers.groups), hardware).items():
-        table = seconds[layers.role(group) or Role.FORWARD]
-        table.parts[layers.groups[group]] += _fixed_and_per_example(step, group, estimate, hardware)
+    estimated = estimate_as_written(graph, list(layers.groups), hardware)
+    for group, layer in layers.groups.items():
+        # Adding to a total is priced with the number of microbatches.
+        if not group.writes or group.writes[0] not in roles.totals:
+            fixed = fixed_seconds(step, estimated, group)
+            per_example = (estimated.costs.seconds[group] - fixed) / step.prime
+            seconds[layers.role(group) or Role.FORWARD].parts[layer] += fixed, per_example
     update, update_groups = fuse_update(layers)
-    update_seconds = _estimate(update, list(update_groups), hardware)
+    update_seconds = estimate_as_written(update, list(update_groups), hardware).costs.seconds
 
     forward, backward = (
         sorted((n for n in layers.groups if layers.role(n) is role), key=key)
@@ -124,29 +128,6 @@ def tabulate(step: TrainingStep, layers: Layers, hardware: Hardware) -> Tables:
     )
 
 
-def _estimate(graph: Graph, groups: Sequence[Group], hardware: Hardware) -> Mapping[Group, float]:
-    """The seconds of each group by `fit`'s cost model, with the bodies of loops as written."""
-    planner = Planner(hardware, "none", host_bytes=0)
-    bodies = {op: list(map(planner.unchanged, bodies_of(op))) for op in graph.ops if bodies_of(op)}
-    return estimate_costs(graph, groups, hardware, bodies).seconds
-
-
-def _fixed_and_per_example(
-    step: TrainingStep, group: Group, seconds: float, hardware: Hardware
-) -> tuple[float, float]:
-    """Takes a group's time apart. Its launch and the reading of its weights don't grow."""
-    graph, accessed = step.probe.graph, group.reads + group.writes
-    if group.writes and group.writes[0] in step.probe.totals:
-        # Adding to a total is priced with the number of microbatches.
-        return 0, 0
-    weights = [value for value in accessed if not step.grows(graph, value)]
-    if len(weights) == len(accessed):
-        return seconds, 0
-    fixed = hardware.kernel_seconds + graph.bytes_of(weights) / hardware.bytes_per_second
-    fixed = min(fixed, seconds)
-    return fixed, (seconds - fixed) / step.prime
-
-
 def _working(
     groups: Sequence[Group],
     held: set[Value],
@@ -184,7 +165,7 @@ def _sent(
 
 
 def _sent_once(layers: Layers, made_in: dict[Value, int]) -> tuple[Floats, Floats]:
-    """Across each cut, and whether each layer receives any of it for its update."""
+    """The bytes that cross each cut once a step, and which layers' updates wait for any."""
     sizes, sent, waits = layers.roles.graph.sizes, np.zeros(len(layers) + 1), np.zeros(len(layers))
     homes = made_in | {value: layer for op, layer in layers.updates.items() for value in op.outputs}
     trips = {

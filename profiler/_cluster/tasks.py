@@ -26,7 +26,7 @@ class Task:
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
     donations: int
-    """That many of its first writes take the memory of its first reads."""
+    """So many of its first reads are donated to its first writes."""
 
 
 class Send(NamedTuple):
@@ -45,7 +45,7 @@ class Tasks:
     forward: Sequence[Task | None]
     backward: Sequence[Task | None]
     repeated_ops: Sequence[int]
-    """Of each stage's forward pass, by its backward task."""
+    """How many operations of each stage's forward pass its backward task runs again."""
     sent_on: Sequence[tuple[Value, ...]]
     """From each stage to the next, for each microbatch."""
     sent_back: Sequence[tuple[Value, ...]]
@@ -70,8 +70,8 @@ class _Cutter:
         stage_of = (np.searchsorted(cuts, range(len(layers)), "right") - 1).tolist()
         self._owners = [stage_of[layer] for layer in layers.owners]
         self._updates = {op: stage_of[layer] for op, layer in layers.updates.items()}
-        digests = layers.digests if len(self._stages) > 1 else {}
-        self._digests = {op: stage_of[layer] for op, layer in digests.items()}
+        state_scalars = layers.state_scalars if len(self._stages) > 1 else {}
+        self._state_scalars = {op: stage_of[layer] for op, layer in state_scalars.items()}
         self._groups = {n: stage_of[layer] for n, layer in layers.groups.items() if layers.role(n)}
         self._made_in = {value: at for group, at in self._groups.items() for value in group.writes}
         self._old = dict(zip(self._graph.results, self._roles.state, strict=False))
@@ -129,12 +129,11 @@ class _Cutter:
 
     def _passes(self) -> Mapping[tuple[int, bool], list[Op]]:
         """The operations of each stage's forward task, and of its backward task."""
-        return _grouped(
-            ((stage, self._layers.role(group) is Role.BACKWARD or is_total), op)
-            for group, stage in self._groups.items()
-            for is_total in [not self._roles.totals.keys().isdisjoint(group.writes)]
-            for op in group.ops
-        )
+        passes = defaultdict[tuple[int, bool], list[Op]](list)
+        for group, stage in self._groups.items():
+            is_total = not self._roles.totals.keys().isdisjoint(group.writes)
+            passes[stage, is_total or self._layers.role(group) is Role.BACKWARD] += group.ops
+        return passes
 
     def _sent_for_each_microbatch(self) -> tuple[list[tuple[Value, ...]], list[tuple[Value, ...]]]:
         """A value passes through the stages between its maker and its reader."""
@@ -184,15 +183,15 @@ class _Cutter:
     def _opening(
         self, rest: Sequence[Task], totals: Mapping[int, Sequence[Value]]
     ) -> list[Task | Send]:
-        """Hands out the leaves, counts and digests that other stages read, and zeroes the totals.
+        """Hands out the leaves, counts and scalars that other stages read, and zeroes the totals.
 
         The last stage counts, since it has the loss, and waits longest for its first microbatch.
         """
         counting = [task for own in self._roles.countings for task in self._counting(own)]
-        digests = _grouped((stage, op) for op, stage in self._digests.items())
+        state_scalars = _grouped((stage, op) for op, stage in self._state_scalars.items())
         tasks = [
             self._task("digest", stage, ops, [op.outputs[0] for op in ops])
-            for stage, ops in sorted(digests.items())
+            for stage, ops in sorted(state_scalars.items())
         ]
         made = list(filter(None, tasks))
 
@@ -210,7 +209,7 @@ class _Cutter:
             *counting,
             *handed_out({v: task.stage for task in counting for v in task.writes}),
             *made,
-            *handed_out({op.outputs[0]: stage for op, stage in self._digests.items()}),
+            *handed_out({op.outputs[0]: stage for op, stage in self._state_scalars.items()}),
             *(Task("zeros", stage, (), (), tuple(totals[stage]), 0) for stage in zeroed),
         ]
 
@@ -228,32 +227,34 @@ class _Cutter:
     def _task(
         self, name: str, stage: int, ops: Iterable[Op], writes: Iterable[Value]
     ) -> Task | None:
-        """Adds what can be worked out on the spot: all that needs no batch, and the update."""
+        """Adds what the stage can compute itself: its update, and all that needs no batch."""
 
-        def is_at_hand(op: Op) -> bool:
+        def is_local_work(op: Op) -> bool:
             if (role := self._roles.of.get(op)) is None:
-                return op not in self._digests
+                return op not in self._state_scalars
             return role is Role.UPDATE and self._updates[op] == stage
 
         writes = list(dict.fromkeys(writes))
-        ops = needed_ops(self._ordered(self._with_makers(ops, writes, is_at_hand)), writes)
+        ops = needed_ops(self._ordered(self._with_makers(ops, writes, is_local_work)), writes)
         if not ops:
             return None
-        heirs = {value: self._old[value] for value in writes if value in self._old}
+        aliases = {value: self._old[value] for value in writes if value in self._old}
         if self._adds_up:
-            heirs |= {value: value for value in writes if value in self._roles.totals}
-        reads = (*heirs.values(), *self._read_by(ops))
-        writes = dict.fromkeys((*heirs, *writes))
-        return Task(name, stage, tuple(ops), tuple(dict.fromkeys(reads)), tuple(writes), len(heirs))
+            aliases |= {value: value for value in writes if value in self._roles.totals}
+        reads = (*aliases.values(), *self._read_by(ops))
+        writes = dict.fromkeys((*aliases, *writes))
+        return Task(
+            name, stage, tuple(ops), tuple(dict.fromkeys(reads)), tuple(writes), len(aliases)
+        )
 
     def _with_makers(
-        self, ops: Iterable[Op], writes: Sequence[Value], is_at_hand: Callable[[Op], bool]
+        self, ops: Iterable[Op], writes: Sequence[Value], is_local_work: Callable[[Op], bool]
     ) -> set[Op]:
         found = set(ops)
         wanted = [*writes, *(value for op in found for value in op.inputs)]
         while wanted:
             op = self._roles.makers.get(wanted.pop())
-            if op and op not in found and is_at_hand(op):
+            if op and op not in found and is_local_work(op):
                 found.add(op)
                 wanted += op.inputs
         return found

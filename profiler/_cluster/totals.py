@@ -9,11 +9,11 @@ from jax import lax
 from .microbatches import SAME, SUM
 
 
-def initial(reduction: str, form: jax.ShapeDtypeStruct) -> jax.Array:
+def initial(reduction: str, aval: jax.ShapeDtypeStruct) -> jax.Array:
     if reduction in (SUM, SAME):
-        return jnp.zeros_like(form)
+        return jnp.zeros_like(aval)
     # A reduction of nothing is its identity.
-    return _reduced(reduction, jnp.zeros((0, *form.shape), form.dtype))
+    return _reduced(reduction, jnp.zeros((0, *aval.shape), aval.dtype))
 
 
 def with_share(reduction: str, total: Any, share: Any) -> jax.Array:

@@ -38,11 +38,11 @@ class TrainingStep:
 
     @cached_property
     def probe(self) -> Roles:
-        """For microbatches of `prime` examples. It is for its shapes, and never runs."""
+        """The step for a microbatch of `prime` examples. Only its shapes are used."""
         return find_roles(self._whole.microbatch(self.prime, parts=2), len(self.state))
 
     def grows(self, graph: Graph, value: Value) -> bool:
-        """In the probe."""
+        """Whether a value of the probe grows with the microbatch."""
         return graph.sizes[value] > 0 == graph.sizes[value] % self.prime
 
     def for_parts(self, parts: int) -> Roles:
@@ -78,7 +78,7 @@ class TrainingStep:
 
 def _check_is_pure(jaxpr: _jax.Jaxpr) -> None:
     """Each stage works out for itself what needs no batch, so that must be deterministic."""
-    equations = _jax.opened(jaxpr)[0].eqns
+    equations = _jax.unpack_jaxpr(jaxpr)[0].eqns
     avals = (var.aval for equation in equations for var in (*equation.invars, *equation.outvars))
     if _jax.mesh_within(jaxpr) or not all(isinstance(a, jax.core.ShapedArray) for a in avals):
         raise UnsplittableError.because(

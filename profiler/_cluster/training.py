@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 
 from .._fit import Peers
 from .._ir import Value
-from . import links
-from .links import Forms, in_pool, is_key, is_local
+from . import collectives
+from .collectives import Avals, in_pool, is_key, is_local
 from .microbatches import SUM
 from .pipeline import Pipeline
 from .program import AddUp, Key, Run
 from .roles import Roles
 from .tasks import Send
 
-_WORD = (jax.ShapeDtypeStruct((1,), np.float32),)
+_PING = (jax.ShapeDtypeStruct((1,), np.float32),)
 # A state comes to the first process through its device, in chunks that hardly count.
 _CHUNKS_IN_PEAK = 256
 _LEAST_CHUNK_BYTES = 4 << 10
@@ -37,7 +37,7 @@ class Training:
         # Each is planned while the pool is still empty.
         self._stages = {own: pipeline.fitted(*own) for own in pipeline.own}
         self._is_whole = True
-        self._forms = cache(partial(_forms_of, self._roles))
+        self._avals = cache(partial(_avals_of, self._roles))
         leaves = self._step.state_tree.flatten_up_to(state)
         _check_shapes("state", leaves, self._step.state)
         for leaf, owner in enumerate(self._program.tasks.owners):
@@ -78,17 +78,17 @@ class Training:
             leaves |= zip(own, self._fetch(owner, own), strict=False)
         if jax.process_index():
             return None
-        forms = enumerate(self._step.state)
-        return self._step.state_tree.unflatten(_typed(leaves[n], form) for n, form in forms)
+        avals = enumerate(self._step.state)
+        return self._step.state_tree.unflatten(_typed(leaves[n], aval) for n, aval in avals)
 
     def _placed(self, array: Any, leaf: Value, replica: int, stage: int) -> Any:
-        """A copy, since the first step is given it as a donation."""
-        device, form = self._devices[replica][stage], self._step.state[leaf]
-        if is_key(form):
+        """Copies a leaf to its stage, since the first step would use up the user's own."""
+        device, aval = self._devices[replica][stage], self._step.state[leaf]
+        if is_key(aval):
             return jax.device_put(array, device, may_alias=False)
         if leaf in self._stages[replica, stage].streamed:
-            return np.array(array, form.dtype)
-        return in_pool(np.asarray(array, form.dtype), device)
+            return np.array(array, aval.dtype)
+        return in_pool(np.asarray(array, aval.dtype), device)
 
     def _connect(self) -> None:
         """A first message times out if the other side is late, so each link carries one now."""
@@ -98,14 +98,14 @@ class Training:
         for row in self._devices:
             for source, target in ((row[a], row[b]) for a, b in ends):
                 if is_local(source) != is_local(target):
-                    links.send(self._word(source), _WORD, source, target)
+                    collectives.send(self._ping(source), _PING, source, target)
         for column in zip(*self._devices, strict=True):
-            if len(column) > 1 and (own := {d: self._word(d) for d in column if is_local(d)}):
-                links.add_up(own, _WORD, (SUM,), column)
+            if len(column) > 1 and (own := {d: self._ping(d) for d in column if is_local(d)}):
+                collectives.add_up(own, _PING, (SUM,), column)
         multihost_utils.broadcast_one_to_all(np.zeros(1, np.float32))
 
     @staticmethod
-    def _word(device: jax.Device) -> list[jax.Array]:
+    def _ping(device: jax.Device) -> list[jax.Array]:
         return [jax.device_put(np.zeros(1, np.float32), device)] if is_local(device) else []
 
     def _microbatches(self, batch: Sequence[Any]) -> dict[int, list[dict[Value, Any]]]:
@@ -123,7 +123,7 @@ class Training:
 
         def microbatch(place: int, replica: int, turn: int) -> dict[Value, Any]:
             start = (replica if is_whole else place) * each + turn * size
-            parts = [_typed(leaf[start : start + size], form) for leaf, form in pairs]
+            parts = [_typed(leaf[start : start + size], aval) for leaf, aval in pairs]
             number = np.array(replica * shape.microbatches + turn, np.uint32)
             return dict(zip(self._roles.batch, [*parts, number], strict=True))
 
@@ -146,7 +146,7 @@ class Training:
         if (env := self._envs.get((replica, send.source))) is None and not is_local(target):
             return
         arrays = [] if env is None else [in_pool(env[key], source) for key in keys]
-        arrived = links.send(arrays, self._forms(send.values), source, target)
+        arrived = collectives.send(arrays, self._avals(send.values), source, target)
         self._envs.get((replica, send.target), {}).update(zip(keys, arrived, strict=False))
 
     def _add_up(self, instruction: AddUp) -> None:
@@ -156,14 +156,16 @@ class Training:
         if envs:
             own = {device: [env[key] for key in keys] for device, env in envs.items()}
             reductions = tuple(self._roles.reductions[value] for value in values)
-            for device, sums in links.add_up(own, self._forms(values), reductions, column).items():
+            for device, sums in collectives.add_up(
+                own, self._avals(values), reductions, column
+            ).items():
                 envs[device].update(zip(keys, sums, strict=True))
 
     def _finish(self) -> Any:
-        """The new state takes the old one's names."""
+        """Makes the new state the next step's, and returns the step's other results."""
         results, last = self._roles.graph.results, self._program.stages[-1]
         rest, of_first = results[self._roles.states :], self._envs.get((0, last))
-        shown = [of_first[v, 0] for v in rest] if of_first else list(map(_zeros, self._forms(rest)))
+        shown = [of_first[v, 0] for v in rest] if of_first else list(map(_zeros, self._avals(rest)))
         for env in self._envs.values():
             pairs = zip(self._roles.state, results, strict=False)
             state = {(old, 0): env[new, 0] for old, new in pairs if (new, 0) in env}
@@ -172,37 +174,37 @@ class Training:
         if jax.process_count() > 1 and shown:
             sent = multihost_utils.broadcast_one_to_all(jax.device_get(shown), bool(of_first))
             shown = [
-                np.asarray(a, form.dtype) for a, form in zip(sent, self._forms(rest), strict=True)
+                np.asarray(a, aval.dtype) for a, aval in zip(sent, self._avals(rest), strict=True)
             ]
         self._is_whole = True
         return self._step.rest_tree.unflatten(shown)
 
     def _fetch(self, stage: int, leaves: Sequence[Value]) -> list[NDArray[Any]]:
-        """From the first replica. Keys come as their data."""
+        """Brings leaves from the first replica to the first process. Keys come as their data."""
         source = self._devices[0][stage]
         target = next(device for device in jax.devices() if not device.process_index)
         env = self._envs.get((0, stage))
         arrays = [] if env is None else [np.array(_plain(env[leaf, 0])) for leaf in leaves]
         if not source.process_index or not (is_local(source) or is_local(target)):
             return arrays
-        forms = [
-            jax.eval_shape(_plain, form) if is_key(form) else form
-            for form in self._forms(tuple(leaves))
+        avals = [
+            jax.eval_shape(_plain, aval) if is_key(aval) else aval
+            for aval in self._avals(tuple(leaves))
         ]
-        ends = np.cumsum([math.prod(form.shape) * form.dtype.itemsize for form in forms])
+        ends = np.cumsum([math.prod(aval.shape) * aval.dtype.itemsize for aval in avals])
         peak = min(footprint.peak_bytes for footprint in self._pipeline.footprints)
         size = max(_LEAST_CHUNK_BYTES, peak // _CHUNKS_IN_PEAK)
         chunks = np.zeros((-(-ends[-1] // size), size), np.uint8)
         pieces = np.split(chunks.reshape(-1)[: ends[-1]], ends[:-1])
         for piece, array in zip(pieces, arrays, strict=False):
             piece[:] = array.reshape(-1).view(np.uint8)
-        form = (jax.ShapeDtypeStruct((size,), np.uint8),)
+        aval = (jax.ShapeDtypeStruct((size,), np.uint8),)
         for chunk in chunks:
             leaving = [in_pool(chunk, source)] if is_local(source) else []
-            for arrived in links.send(leaving, form, source, target):
+            for arrived in collectives.send(leaving, aval, source, target):
                 chunk[:] = arrived
-        pairs = zip(pieces, forms, strict=True)
-        return [piece.view(form.dtype).reshape(form.shape).copy() for piece, form in pairs]
+        pairs = zip(pieces, avals, strict=True)
+        return [piece.view(aval.dtype).reshape(aval.shape).copy() for piece, aval in pairs]
 
     def _check_whole(self) -> None:
         if not self._is_whole:
@@ -212,7 +214,7 @@ class Training:
             )
 
 
-def _forms_of(roles: Roles, values: tuple[Value, ...]) -> Forms:
+def _avals_of(roles: Roles, values: tuple[Value, ...]) -> Avals:
     return tuple(map(roles.held_as, values))
 
 
@@ -220,20 +222,20 @@ def _plain(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
 
 
-def _typed(array: Any, form: jax.ShapeDtypeStruct) -> Any:
-    if is_key(form):
-        return jax.random.wrap_key_data(array, dtype=form.dtype)
-    return array.astype(form.dtype, casting="same_kind", copy=False)
+def _typed(array: Any, aval: jax.ShapeDtypeStruct) -> Any:
+    if is_key(aval):
+        return jax.random.wrap_key_data(array, dtype=aval.dtype)
+    return array.astype(aval.dtype, casting="same_kind", copy=False)
 
 
-def _zeros(form: jax.ShapeDtypeStruct) -> NDArray[Any]:
-    return np.zeros(form.shape, form.dtype)
+def _zeros(aval: jax.ShapeDtypeStruct) -> NDArray[Any]:
+    return np.zeros(aval.shape, aval.dtype)
 
 
-def _check_shapes(what: str, leaves: Sequence[Any], forms: Sequence[Any]) -> None:
-    for leaf, form in zip(leaves, forms, strict=True):
-        if np.shape(leaf) != form.shape:
+def _check_shapes(what: str, leaves: Sequence[Any], avals: Sequence[Any]) -> None:
+    for leaf, aval in zip(leaves, avals, strict=True):
+        if np.shape(leaf) != aval.shape:
             raise ValueError(
                 f"The {what} has an array of the shape {np.shape(leaf)}, where the split was made "
-                f"for {form.shape}.\nPass arrays of those shapes, or make a split for these."
+                f"for {aval.shape}.\nPass arrays of those shapes, or make a split for these."
             )

@@ -15,12 +15,14 @@ from hypothesis import strategies as st
 from pipelines import cluster, perceptron
 
 from shoehorn.profiler import BudgetError, split
-from shoehorn.profiler._cluster.choice import Chooser
-from shoehorn.profiler._cluster.cluster import read_cluster
-from shoehorn.profiler._cluster.prices import Means, Shape
-from shoehorn.profiler._cluster.search import Wanted, prices_of
+from shoehorn.profiler._cluster.choice import Driver
+from shoehorn.profiler._cluster.description import read_cluster
+from shoehorn.profiler._cluster.prices import MemoryOptions, Shape
+from shoehorn.profiler._cluster.search import FixedCounts, prices_of
 from shoehorn.profiler._cluster.trace import TrainingStep
 from shoehorn.profiler._commands import main
+from shoehorn.profiler._ir import flatten
+from shoehorn.profiler._passes import Planner
 
 FILE = """\
 nodes = 2
@@ -108,33 +110,62 @@ def test_the_choice_is_the_best_of_an_exhaustive_search(seed):
     speeds = {"device_tflops": rng.choice([0.05, 1]), "host_gb_per_s": rng.choice([0.5, 20])}
     described = read_cluster(cluster(nodes * each, nodes=nodes, **speeds))
     step, state, batch = perceptron(widths, rows, shapes_only=True)
-    means = Means(1, rng.choice(["auto", "recompute"]), offload_state=seed % 4 == 3)
-    search = Chooser(TrainingStep(step, state, batch), described, means, Wanted()).search
-    least, layers = search.leanest(means)[0], len(widths) - 1
-    means = Means(int(least * rng.choice([1.01, 1.2, 2, 20])), means.policy, means.offload_state)
+    options = MemoryOptions(1, rng.choice(["auto", "recompute"]), offload_state=seed % 4 == 3)
+    search = Driver(TrainingStep(step, state, batch), described, options, FixedCounts()).search
+    least, layers = search.leanest(options)[0], len(widths) - 1
+    options = MemoryOptions(
+        int(least * rng.choice([1.01, 1.2, 2, 20])), options.policy, options.offload_state
+    )
 
     best = math.inf
-    for replicas, turns, abreast in product((1, 2, 4), 2 ** np.arange(9), range(1, each + 1)):
-        shape = Shape(replicas, int(turns), abreast)
-        if shape.parts > rows or abreast > replicas:
+    for replicas, turns, replicas_in_node in product(
+        (1, 2, 4), 2 ** np.arange(9), range(1, each + 1)
+    ):
+        shape = Shape(replicas, int(turns), replicas_in_node)
+        if shape.parts > rows or replicas_in_node > replicas:
             continue
         for stages in range(1, shape.most_stages(described) + 1):
             for cuts in combinations(range(1, layers), stages - 1):
-                prices = prices_of(search.pricer(shape, means), (0, *cuts, layers))
+                prices = prices_of(search.costs(shape, options), (0, *cuts, layers))
                 seconds = [price.seconds for price in prices]
                 if max(seconds) < math.inf:
                     ending = max(price.ending for price in prices)
                     best = min(best, sum(seconds) + (turns - 1) * max(seconds) + ending)
-    assert search.best(means)[0].seconds == pytest.approx(best)
+    assert search.best(options)[0].seconds == pytest.approx(best)
 
 
 @given(st.integers(1, 5), st.integers(1, 8), st.integers(1, 12), st.integers(1, 8))
-def test_each_stage_of_each_replica_has_a_device_of_its_own(nodes, each, replicas, abreast):
+def test_each_stage_of_each_replica_has_a_device_of_its_own(
+    nodes, each, replicas, replicas_in_node
+):
     described = read_cluster(cluster(nodes * each, nodes=nodes))
-    shape = Shape(replicas, 1, min(abreast, each, replicas))
+    shape = Shape(replicas, 1, min(replicas_in_node, each, replicas))
     depths = range(1, shape.most_stages(described) + 1)
     devices = [shape.device(described, *own) for own in product(range(replicas), depths)]
     assert len(set(devices) & set(range(nodes * each))) == len(devices)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_one_device_is_predicted_to_take_what_fits_planner_estimates(is_scanned):
+    def loss(layers, x):
+        if is_scanned:
+            return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers[0])[0])
+        for w in layers:
+            x = jnp.tanh(x @ w)
+        return jnp.mean(x)
+
+    def step(layers, x):
+        value, gradients = jax.value_and_grad(loss)(layers, x)
+        return jax.tree.map(jnp.subtract, layers, gradients), value
+
+    shapes = [(6, 512, 512)] if is_scanned else [(512, 512)] * 6
+    *layers, x = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (*shapes, (4096, 512)))
+    described = cluster(1, device_tflops=60)
+    predicted = split(step, described, layers, x, microbatches=1, compile=False).step_seconds
+    hardware = read_cluster(described).hardware
+    graph = flatten(jax.jit(step).trace(layers, x).jaxpr)
+    estimated = Planner(hardware, "none", 0).unchanged(graph).seconds + hardware.launch_seconds
+    assert predicted == pytest.approx(estimated, rel=0.05)
 
 
 def test_a_long_chain_is_cut_evenly_and_slow_links_favour_stages_over_replicas():

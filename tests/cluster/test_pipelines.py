@@ -148,7 +148,7 @@ def test_a_wrong_batch_leaves_the_state_whole_and_a_broken_step_is_not_gone_on_w
     ):
         training(*(array[:3] for array in batch))
     assert_same(training.state(), state)
-    monkeypatch.setattr("shoehorn.profiler._cluster.fitting.FittedStage.run", lambda *_: 1 / 0)
+    monkeypatch.setattr("shoehorn.profiler._cluster.fitted_stage.FittedStage.run", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         training(*batch)
     with pytest.raises(RuntimeError, match="cut off"):

@@ -68,18 +68,18 @@ def find_tiling(graph: Graph, op: Op, known: Axes, batch_size: int) -> Tiling | 
     stride = strides.pop()
     if tiling := _whole_batches_side_by_side(graph, op, known, batch_size * stride):
         return tiling
-    for way in all_rules(graph, op) if takes_rules(op) else ():
+    for rule in all_rules(graph, op) if takes_rules(op) else ():
         axes = tuple(
-            None if a is None else BatchAxis(a, stride) for a in way.operands + way.outputs
+            None if a is None else BatchAxis(a, stride) for a in rule.operands + rule.outputs
         )
-        reduction = _reduction(op, way) if way.totals else SUM
+        reduction = _reduction(op, rule) if rule.totals else SUM
         if (
             reduction
             and agree(known, axes)
-            and (op.name in POSITIONAL or not way.reads_start)
-            and _reads_its_own_place(graph, op, way)
+            and (op.name in POSITIONAL or not rule.reads_start)
+            and _reads_its_own_place(graph, op, rule)
         ):
-            summands = (0,) if way.totals and not way.fold and reduction == SUM else ()
+            summands = (0,) if rule.totals and not rule.fold and reduction == SUM else ()
             return Tiling(axes[: len(op.operands)], axes[len(op.operands) :], reduction, summands)
     return None
 
@@ -88,23 +88,23 @@ def agree(known: Sequence[BatchAxis | None], axes: Sequence[BatchAxis | None]) -
     return all(own is None or own == axis for own, axis in zip(known, axes, strict=True))
 
 
-def _reduction(op: Op, way: TilingRule) -> str | None:
+def _reduction(op: Op, rule: TilingRule) -> str | None:
     if op.name.startswith("reduce_"):
         return op.name
-    return SUM if way.fold is lax.add else _SCATTER_REDUCTIONS.get(op.name)
+    return SUM if rule.fold is lax.add else _SCATTER_REDUCTIONS.get(op.name)
 
 
-def _reads_its_own_place(graph: Graph, op: Op, way: TilingRule) -> bool:
+def _reads_its_own_place(graph: Graph, op: Op, rule: TilingRule) -> bool:
     """A window, a shift or a stride along the axis would read other examples."""
-    if not way.reach:
+    if not rule.halo:
         return True
-    for place in (range(1), range(way.length - 1, way.length)):
+    for place in (range(1), range(rule.length - 1, rule.length)):
         for operand, axis, span in zip(
-            op.operands, way.operands, way.reach(place).spans, strict=True
+            op.operands, rule.operands, rule.halo(place).spans, strict=True
         ):
             if axis is not None and (span, graph.aval_of(operand).shape[axis]) != (
                 place,
-                way.length,
+                rule.length,
             ):
                 return False
     return True
@@ -135,7 +135,7 @@ def _reshape(graph: Graph, op: Op, known: Axes, batch_size: int) -> Tiling | Non
 
 
 def _whole_batches_side_by_side(graph: Graph, op: Op, known: Axes, period: int) -> Tiling | None:
-    """Such as two views of each image, which are joined for the network and then parted again."""
+    """Tiles a join or a cut of whole batches, such as that of two views of each image."""
     if not op.equation or op.name not in ("concatenate", "split", "tile", "pad", "slice"):
         return None
     own, parameters = next(filter(None, known)), op.equation.params

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ... import _jax
 from ..._ir import Builder, Graph, Op, Value, flatten, operations_run, pruned, without_dead_code
 from ..._passes import select_among_branches
-from ..._passes.scans import unroll
+from ..._passes.scans import unroll_scans
 from .axes import BatchAxis
 from .errors import UnsplittableError
 from .flow import Flow
@@ -65,12 +65,12 @@ class Batch:
                 "update or the caller",
                 "Return and update from sums or means over the batch only.",
             )
-        flow.trace_needs_back()
+        flow.propagate_backwards()
         return Sums(flow, _trained_leaves(graph, self._states))
 
 
 def _tidied(graph: Graph) -> Graph:
-    """A barrier would tie together all that passes it."""
+    """Drops dead code, and barriers, which would tie together all that passes them."""
     ops: list[Op] = []
     for op in graph.ops:
         if op.name == "optimization_barrier":
@@ -90,7 +90,7 @@ def _trained_leaves(graph: Graph, states: int) -> list[Value]:
 
 
 def _inlined(graph: Graph, loop: Op, output: Value | None) -> Graph | None:
-    """A count that is carried beside the network's work only needs a loop of its own."""
+    """Gives a count that a loop carries a loop of its own, or else inlines the loop, if it can."""
     assert loop.equation
     builder, at = Builder(graph), graph.ops.index(loop)
     alone = loop if output is None or loop.has_effects else pruned(loop, {output})
@@ -106,7 +106,7 @@ def _inlined(graph: Graph, loop: Op, output: Value | None) -> Graph | None:
         builder.ops += graph.ops[:at]
         select_among_branches(loop, builder)
     elif loop.name == "scan" and operations_run(loop.equation) <= _MOST_UNROLLED_OPS:
-        return unroll(graph, {loop})
+        return unroll_scans(graph, {loop})
     else:
         return None
     builder.ops += graph.ops[at + 1 :]
@@ -114,7 +114,7 @@ def _inlined(graph: Graph, loop: Op, output: Value | None) -> Graph | None:
 
 
 def _as_one_microbatch(graph: Graph, states: int) -> Microbatch:
-    """The update is what follows the gradients without being differentiated."""
+    """For a batch of one. The update is what follows the gradients and isn't differentiated."""
     builder, totals, wholes = Builder(graph), dict[Value, str](), dict[Value, Value]()
     from_batch, after_gradient = set(graph.arguments[states:]), set[Value]()
     updated: set[Value] = set()

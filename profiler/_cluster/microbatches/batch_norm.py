@@ -47,7 +47,7 @@ def _is_averaged(flow: Flow, total: Value) -> bool:
 
 
 def _goes_on(flow: Flow, centred: Value) -> bool:
-    """Into the network. What only ends in a variance or a covariance is a loss or a metric."""
+    """Whether the network reads a centred value. One that ends in a variance is only a metric."""
     waiting, seen = [centred], set[Op]()
     while waiting:
         for op in set(_forward_readers(flow, waiting.pop())) - seen:

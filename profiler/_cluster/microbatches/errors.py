@@ -12,7 +12,7 @@ class UnsplittableError(ValueError):
     loop: Op | None = None
     """The outermost loop or branch that holds the cause, which may go once that is inlined."""
     output: Value | None = None
-    """Of that loop, if the cause is a sum that it returns."""
+    """That loop's output, if the cause is a sum that it returns."""
 
     @classmethod
     def because(cls, reason: str, mend: str) -> "UnsplittableError":

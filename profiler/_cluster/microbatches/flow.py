@@ -23,7 +23,7 @@ from .scopes import is_cotangent
 class LoopFlow:
     loop: Loop
     flows: Sequence["Flow"]
-    """Of each body."""
+    """One for each body."""
     operands: Axes
     outputs: Axes
 
@@ -40,12 +40,12 @@ class Flow:
         self.graph, self.batch_size, self.opaque, self._outer = graph, batch_size, opaque, outer
         self.makers = {value: op for op in graph.ops for value in op.outputs}
         self.axes = {v: axis for v, axis in zip(graph.arguments, arguments, strict=True) if axis}
-        """Of the values that come from the batch, and have a row for each example."""
+        """The batch's axis in each value that comes from the batch."""
         self.tilings: dict[Op, Tiling] = {}
-        """Of the operations that read such values, but for those in `loops`."""
+        """The tiling of each operation that reads such a value, apart from those in `loops`."""
         self.loops: dict[Op, LoopFlow] = {}
         self.tiles: dict[Value, set[BatchAxis]] = defaultdict(set)
-        """Of the other values, the tiles that are read."""
+        """For each value that doesn't come from the batch, the axes along which it is read."""
         self.tile_makers: dict[Op, dict[Tiling, None]] = defaultdict(dict)
         """A tile that none of these makes is taken from the whole value."""
         self.fed_back: set[Value] = set()
@@ -139,7 +139,7 @@ class Flow:
             if axis:
                 self.tiles[operand].add(axis)
 
-    def trace_needs_back(self) -> None:
+    def propagate_backwards(self) -> None:
         for op in reversed(self.graph.ops):
             if op in self.loops:
                 self._trace_loop_back(self.loops[op])
@@ -179,7 +179,7 @@ class Flow:
         while known < sum(len(flow.fed_back) for flow in own.flows):
             known = sum(len(flow.fed_back) for flow in own.flows)
             for body, flow in zip(loop.bodies, own.flows, strict=True):
-                flow.trace_needs_back()
+                flow.propagate_backwards()
                 for argument, number in enumerate(body.operands):
                     if number in loop.carried and argument in flow.fed_back:
                         last = own.flows[-1]
@@ -192,7 +192,7 @@ class Flow:
                     self.need(op.operands[number], outer_axis(axis, number in loop.sliced))
 
     def output_tiles(self, own: LoopFlow, number: int) -> list[BatchAxis]:
-        """Those that the loop itself makes of an output."""
+        """The axes along which the loop itself makes tiles of an output."""
         if axis := own.outputs[number]:
             return [axis]
         if number < len(own.loop.carried):
@@ -232,7 +232,7 @@ def _joined(op: Op, *axes: BatchAxis | None) -> BatchAxis | None:
 
 
 def _map_over_examples(loop: Loop, known: Axes) -> Tiling:
-    """Such as `lax.map`, and its gradient, which adds up those of the weights in its carry."""
+    """Tiles a `lax.map` over the examples, or its gradient, which sums in its carry."""
     op, first = loop.op, loop.sliced.start
     axis = _joined(op, *known)
     if any(known[:first]) or not loop.only_accumulates():
@@ -246,7 +246,7 @@ def _map_over_examples(loop: Loop, known: Axes) -> Tiling:
 
 
 def _has_a_group_for_each(op: Op, batch_size: int) -> bool:
-    """That is what `vmap` makes of a convolution whose kernel is each example's own."""
+    """`vmap` makes such a grouped convolution where each example has its own kernel."""
     if not op.equation or op.name != CONVOLUTION:
         return False
     parameters = op.equation.params

@@ -24,7 +24,7 @@ _OF_ALL_TOGETHER = {
 
 
 def summands(graph: Graph, op: Op, terms: Sequence[int]) -> Sequence[int] | None:
-    """If it is linear in the operands with these numbers, all that then have to be terms too."""
+    """The operands that must be terms of a sum if those in `terms` are. None if nonlinear."""
     if op.name in _OF_ALL_TOGETHER:
         together = range(len(op.operands))[_OF_ALL_TOGETHER[op.name]]
         return together if set(terms).issubset(together) else None

@@ -23,7 +23,7 @@ class Body:
     operands: Sequence[int]
     """For each of its arguments, the number of the loop's operand."""
     is_predicate: bool = False
-    """The results of any other stand for the loop's outputs."""
+    """Any other body's results are the loop's outputs."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,7 +40,7 @@ class OpaqueOperations:
     def _pair_up(self, name: str, size: int) -> dict[int, list[core.JaxprEqn]]:
         """An equation in a function that is called twice has two counterparts."""
         ours, theirs = (
-            list(_named(name, _jax.opened(self._trace(own))[0].eqns))
+            list(_named(name, _jax.unpack_jaxpr(self._trace(own))[0].eqns))
             for own in (self._batch_size, size)
         )
         counterparts = defaultdict(list)

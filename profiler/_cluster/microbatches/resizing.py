@@ -15,7 +15,7 @@ from .axes import BatchAxis, Tiling
 
 @dataclass(frozen=True)
 class Resizer:
-    """Its methods on arrays are traced, and take the microbatch's number."""
+    """Resizes from the whole batch to a microbatch. Its methods on arrays are traced."""
 
     batch_size: int
     size: int
@@ -28,7 +28,7 @@ class Resizer:
         return whole.update(shape=with_item(whole.shape, axis.axis, length))
 
     def changes(self, op: Op, tiling: Tiling, shape: tuple[int, ...]) -> dict[str, Any]:
-        """Of the parameters that hold lengths along the batch's axis."""
+        """The new values of the parameters that hold lengths along the batch's axis."""
         assert op.equation
         parameters, first = op.equation.params, next(iter(tiling.operands), None)
 

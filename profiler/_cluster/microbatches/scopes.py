@@ -14,7 +14,7 @@ def is_backward(op: Op) -> bool:
 
 
 def is_cotangent(op: Op) -> bool:
-    """Of the backward pass, but not what `jax.checkpoint` repeats there of the forward pass."""
+    """Whether it is in the backward pass, but isn't work that `jax.checkpoint` repeats."""
     scopes = _scopes(op)
     return "transpose(" in scopes and "rematted_computation" not in scopes
 

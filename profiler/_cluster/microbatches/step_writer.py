@@ -9,7 +9,7 @@ from .sums import Kind, Sums
 from .writer import Writer
 
 SAME = "same"
-"""In place of a reduction, where every microbatch has the same value."""
+"""Stands for a total's reduction where every microbatch has the same value."""
 
 
 @dataclass(frozen=True, eq=False)

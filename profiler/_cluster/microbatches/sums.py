@@ -23,7 +23,7 @@ from .scopes import is_backward, is_cotangent, is_differentiated
 
 
 class Kind(IntEnum):
-    """Of a value that has no row for each example. A later kind outweighs an earlier one."""
+    """What a value without the batch's axis is. A later kind outweighs an earlier one."""
 
     CONSTANT = auto()
     """It doesn't depend on the batch."""
@@ -51,12 +51,12 @@ class Sums:
         self.flow, self._graph, self._is_body = flow, flow.graph, kinds is not None
         self._kinds = dict(kinds or {})
         self.reductions: dict[Value, str] = {}
-        """Of the values that come straight from the examples."""
+        """The reduction that makes each value that comes straight from the examples."""
         self.summands: dict[Op, Sequence[int]] = {}
-        """Of the operations that go on with shares: the operands that have to be shares."""
+        """For each operation that is applied to shares, the operands that have to be shares."""
         self.bodies: dict[Op, Sequence[Sums]] = {}
         self.statistics = set() if statistics is None else statistics
-        """The line and the shape of each in the step, by which one that is recomputed is known."""
+        """The line and the shape of each statistic, by which a recomputed one is recognised."""
         self._from_network = set(from_network)
         self._cotangents: set[Value] = set()  # of statistics
         for op in self._graph.ops:
@@ -83,7 +83,7 @@ class Sums:
         return not self._is_body and any(self.kind(value) > Kind.COUNT for value in op.inputs)
 
     def _is_a_layer(self, op: Op) -> bool:
-        """Frozen weights are no trained leaves, but counting would have to run them twice too."""
+        """A product with frozen weights is network too: a counting pass would run it twice."""
         if not op.equation or not self.flow.reads_examples(op) or not work(op.equation)[0]:
             return False
         shapes = (self._graph.avals[v].shape for v in op.inputs if v not in self.flow.axes)

@@ -190,7 +190,7 @@ class Writer:
         outputs: list[_Port],
         is_share: list[bool],
     ) -> tuple[Graph, dict[Any, Value]]:
-        """With the body's value for each of the inputs that it takes."""
+        """Returns the new body, and its argument for each input that it takes."""
         loop, op = own.loop, own.loop.op
         arguments: dict[Any, Value] = {("number", None): self.number}
         for number, axis in inputs:
@@ -210,7 +210,7 @@ class Writer:
                 results.append(self._share(op, result))
             else:
                 results.append(self._read(op, result, inner_axis(axis, loop.is_stacked(number))))
-        owned = self._builder.own_results(results, list(arguments.values()))
+        owned = self._builder.distinct_results(results, list(arguments.values()))
         return self.finish(replace(self._old, results=owned, returned=owned)), arguments
 
     def _reduce(self, op: Op, value: Value, share: Operand) -> None:
@@ -231,7 +231,7 @@ class Writer:
         if (function, aval) not in self._traces:
             parts = np.array(self._parts, aval.dtype)
             jaxpr = self._builder.trace(lambda x: function(x, parts), [operand], ())
-            (self._traces[function, aval],) = _jax.opened(jaxpr)[0].eqns
+            (self._traces[function, aval],) = _jax.unpack_jaxpr(jaxpr)[0].eqns
         equation = self._traces[function, aval].replace(source_info=op.origins[0].source_info)
         operands: Any = operand, equation.invars[1]
         return self._add(Op(equation, operands, (self._builder.new_value(aval),), op.origins))[0]
@@ -309,9 +309,9 @@ class Writer:
         return op.outputs
 
     def _call(self, op: Op, function: Callable[..., Any], *operands: Operand) -> list[Operand]:
-        """Its operations get the line and the scopes of `op`."""
+        """Traces a function into the graph, with the line and the scopes of `op`."""
         jaxpr = self._builder.trace(function, operands, op.origins)
-        return self._builder.inline(jaxpr, operands, op.origins, as_it_is=True)
+        return self._builder.inline(jaxpr, operands, op.origins, verbatim=True)
 
     def _typed(self, op: Op, operand: Operand, dtype: Any) -> Operand:
         if self._builder.aval_of(operand).dtype == dtype:

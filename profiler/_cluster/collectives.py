@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .. import _jax
 from . import totals
 
-Forms = tuple[jax.ShapeDtypeStruct, ...]
+Avals = tuple[jax.ShapeDtypeStruct, ...]
 
 _AXIS = "peers"
 
@@ -25,23 +25,23 @@ def is_local(device: jax.Device) -> bool:
 
 
 def send(
-    arrays: Sequence[jax.Array], forms: Forms, source: jax.Device, target: jax.Device
+    arrays: Sequence[jax.Array], avals: Avals, source: jax.Device, target: jax.Device
 ) -> Sequence[jax.Array]:
     """Both sides call it. Only the source has the arrays, and only the target gets any."""
     if is_local(source) and is_local(target):
-        return _settled(jax.device_put(list(arrays), target))
-    own = {source: arrays} if is_local(source) else {target: _settled(_blanks(forms, target)())}
-    return _collective(_passed_on, own, forms, (source, target)).get(target, ())
+        return _finished(jax.device_put(list(arrays), target))
+    own = {source: arrays} if is_local(source) else {target: _finished(_blanks(avals, target)())}
+    return _collective(_passed_on, own, avals, (source, target)).get(target, ())
 
 
 def add_up(
     arrays: Mapping[jax.Device, Sequence[jax.Array]],
-    forms: Forms,
+    avals: Avals,
     reductions: tuple[str, ...],
     devices: Sequence[jax.Device],
 ) -> Mapping[jax.Device, Sequence[jax.Array]]:
     """Each process gives the arrays of its own devices, and gets the totals on them."""
-    return _collective(_reducing(reductions), arrays, forms, tuple(devices))
+    return _collective(_reducing(reductions), arrays, avals, tuple(devices))
 
 
 def _passed_on(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -59,7 +59,7 @@ def _reducing(reductions: tuple[str, ...]) -> Callable[..., list[jax.Array]]:
 def _collective(
     operation: Callable[..., Any],
     arrays: Mapping[jax.Device, Sequence[jax.Array]],
-    forms: Forms,
+    avals: Avals,
     devices: tuple[jax.Device, ...],
 ) -> dict[jax.Device, Sequence[jax.Array]]:
     sharding, call = _across(operation, devices)
@@ -68,13 +68,13 @@ def _collective(
             (len(devices) * len(shards[0]), *shards[0].shape[1:]), sharding, list(shards)
         )
         for shards in zip(
-            *(_converted(_to_wire, own, forms) for own in arrays.values()), strict=True
+            *(_converted(_to_wire, own, avals) for own in arrays.values()), strict=True
         )
     ]
     shards = [
-        {s.device: s.data for s in whole.addressable_shards} for whole in _settled(call(wholes))
+        {s.device: s.data for s in whole.addressable_shards} for whole in _finished(call(wholes))
     ]
-    return {d: _converted(_from_wire, [own[d] for own in shards], forms) for d in arrays}
+    return {d: _converted(_from_wire, [own[d] for own in shards], avals) for d in arrays}
 
 
 @cache
@@ -87,37 +87,37 @@ def _across(
 
 
 @cache
-def _blanks(forms: Forms, device: jax.Device) -> Callable[[], list[jax.Array]]:
-    return jax.jit(lambda: list(map(jnp.zeros_like, forms)), out_shardings=_jax.sharding_on(device))
+def _blanks(avals: Avals, device: jax.Device) -> Callable[[], list[jax.Array]]:
+    return jax.jit(lambda: list(map(jnp.zeros_like, avals)), out_shardings=_jax.sharding_on(device))
 
 
-def _settled(arrays: list[jax.Array]) -> list[jax.Array]:
-    """The CPU would take the memory for later work before this has given its own back."""
+def _finished(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Waits on the CPU, where later work would allocate before this work has freed its memory."""
     return jax.block_until_ready(arrays) if jax.default_backend() == "cpu" else arrays
 
 
-def _converted(convert: Callable[..., Any], arrays: Sequence[Any], forms: Forms) -> list[Any]:
-    """Scalars have no first axis, and keys are no plain arrays."""
-    odd = [at for at, form in enumerate(forms) if not form.shape or is_key(form)]
-    converted = convert([arrays[at] for at in odd], tuple(forms[at] for at in odd)) if odd else ()
+def _converted(convert: Callable[..., Any], arrays: Sequence[Any], avals: Avals) -> list[Any]:
+    """Converts the scalars and keys, since a collective needs plain arrays with a first axis."""
+    odd = [at for at, aval in enumerate(avals) if not aval.shape or is_key(aval)]
+    converted = convert([arrays[at] for at in odd], tuple(avals[at] for at in odd)) if odd else ()
     return list((dict(enumerate(arrays)) | dict(zip(odd, converted, strict=True))).values())
 
 
 @partial(jax.jit, static_argnums=1)
-def _to_wire(arrays: list[Any], forms: Forms) -> list[jax.Array]:
+def _to_wire(arrays: list[Any], avals: Avals) -> list[jax.Array]:
     return [jax.random.key_data(array) if is_key(array) else array[None] for array in arrays]
 
 
 @partial(jax.jit, static_argnums=1)
-def _from_wire(arrays: list[jax.Array], forms: Forms) -> list[Any]:
+def _from_wire(arrays: list[jax.Array], avals: Avals) -> list[Any]:
     return [
-        jax.random.wrap_key_data(array, dtype=form.dtype) if is_key(form) else array[0]
-        for array, form in zip(arrays, forms, strict=True)
+        jax.random.wrap_key_data(array, dtype=aval.dtype) if is_key(aval) else array[0]
+        for array, aval in zip(arrays, avals, strict=True)
     ]
 
 
-def is_key(form: Any) -> bool:
-    return jax.dtypes.issubdtype(form.dtype, jax.dtypes.prng_key)
+def is_key(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def in_pool(leaf: Any, device: jax.Device) -> Any:

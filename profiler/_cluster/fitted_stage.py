@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._fit import BudgetError, Fitted, Plan, Request, Terms, executable_of
+from .._fit import BudgetError, Constraint, Fitted, Plan, Request, executable_of
 from .._ir import Op, evaluate
 from .._sizes import format_size
 from ..pool._xla import arena_of, is_installed
 from . import totals
-from .prices import Means
+from .prices import MemoryOptions
 from .program import Program
 from .roles import Roles
 from .tasks import Task
@@ -25,14 +25,14 @@ _SLACK_PAGES, _SLACK_SHARE = 4, 1 / 64
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one stage on its device."""
+    """What one compiled stage takes on its device."""
 
     peak_bytes: int
     offloaded_bytes: int
     """For each microbatch."""
     recomputed_ops: int
     repeated_ops: int
-    """Those of them that the forward task ran first."""
+    """How many of the recomputed operations repeat the forward task's."""
 
 
 class FittedStage:
@@ -41,10 +41,10 @@ class FittedStage:
         program: Program,
         stage: int,
         device: jax.Device,
-        means: Means,
+        options: MemoryOptions,
         streams: bool,
     ) -> None:
-        self._roles, self._device, self._means = program.roles, device, means
+        self._roles, self._device, self._options = program.roles, device, options
         graph = program.roles.graph
         self.streamed = frozenset(
             leaf
@@ -58,12 +58,12 @@ class FittedStage:
         for task, beside in occupancy.beside.items():
             taken = beside + (self._slack(beside) if beside else 0)
             try:
-                plans[task] = self._plan(task, max(1, means.budget - taken))
+                plans[task] = self._plan(task, max(1, options.budget - taken))
             except BudgetError as refusal:
-                if taken + refusal.minimum_bytes <= means.budget:
+                if taken + refusal.minimum_bytes <= options.budget:
                     raise
                 needs.append(taken + refusal.minimum_bytes)
-        if max(needs) > means.budget:
+        if max(needs) > options.budget:
             raise TooSmallError(stage, max(needs))
         peaks = (occupancy.beside[task] + plan.peak_bytes for task, plan in plans.items())
         passes = [plan for task, plan in plans.items() if task.name in ("forward", "backward")]
@@ -89,7 +89,7 @@ class FittedStage:
         shapes = list(map(self._roles.held_as, task.reads))
         function, place = _function(self._roles, task), _jax.sharding_on(self._device)
         streamed = frozenset(at for at, value in enumerate(task.reads) if value in self.streamed)
-        terms = (Terms(budget, self._means.policy),)
+        terms = (Constraint(budget, self._options.policy),)
         request = Request(function.__name__, terms, always_streamed=streamed)
         self._steps[task] = step = Fitted(
             function,
@@ -102,7 +102,7 @@ class FittedStage:
             return executable_of(step, *shapes).plan
 
     def _with_types_of(self, task: Task) -> AbstractContextManager[Any]:
-        return _jax.allowing_types(
+        return _jax.x64_if_needed(
             self._roles.graph.avals[v].dtype for v in task.reads + task.writes
         )
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from .._sizes import format_size, format_time
-from .fitting import Footprint
+from .fitted_stage import Footprint
 from .layers import Layers
 from .prices import Price
 from .search import Candidate
@@ -30,7 +30,7 @@ def figures(candidate: Candidate, alone: float) -> dict[str, Any]:
 
 
 def seconds_by_cause(candidate: Candidate) -> dict[str, float]:
-    """On an average device. They add up to the step."""
+    """Where an average device's time goes. The causes add up to the step's time."""
     prices, turns = candidate.prices, candidate.shape.microbatches
     busy = {
         cause: turns * fmean(getattr(price, cause) for price in prices)
@@ -81,7 +81,7 @@ def _memory_plan(price: Price, footprint: Footprint | None) -> str:
     return ", ".join(filter(None, parts)) or "keeps all"
 
 
-def text(account: Mapping[str, Any]) -> str:
+def text(summary: Mapping[str, Any]) -> str:
     stages = [
         (
             str(number),
@@ -90,31 +90,27 @@ def text(account: Mapping[str, Any]) -> str:
             format_size(own["peak_bytes"]),
             f"{own['memory_plan']}; from the {own['starts_at']}",
         )
-        for number, own in enumerate(account["stage_plans"], 1)
+        for number, own in enumerate(summary["stage_plans"], 1)
     ]
-    others = [
-        (
-            *(f"{own[name]:,}" for name in ("stages", "replicas", "microbatches")),
-            *timed,
-            own["reason"],
-        )
-        for own in account["runners_up"]
-        for timed in [(format_time(own["step_seconds"]), f"{own['speedup']:,.2f}")]
-    ]
-    causes = account["seconds_by_cause"]
+    others = []
+    for other in summary["runners_up"]:
+        counts = [f"{other[name]:,}" for name in ("stages", "replicas", "microbatches")]
+        seconds, speedup = format_time(other["step_seconds"]), f"{other['speedup']:,.2f}"
+        others.append((*counts, seconds, speedup, other["reason"]))
+    causes = summary["seconds_by_cause"]
     totals = {
-        "Stages": f"{account['stages']:,}",
-        "Replicas": f"{account['replicas']:,}, on {account['devices_used']:,} of "
-        f"{account['devices']:,} devices",
-        "Microbatches": f"{account['microbatches']:,} a replica, each of "
-        f"{account['microbatch_size']:,}"
+        "Stages": f"{summary['stages']:,}",
+        "Replicas": f"{summary['replicas']:,}, on {summary['devices_used']:,} of "
+        f"{summary['devices']:,} devices",
+        "Microbatches": f"{summary['microbatches']:,} a replica, each of "
+        f"{summary['microbatch_size']:,}"
         + ", with batch statistics of its own"
-        * account["changes_batch_statistics"],
-        "Predicted step": f"{format_time(account['step_seconds'])}: "
-        + ", ".join(f"{cause} {causes[cause] / account['step_seconds']:.0%}" for cause in _CAUSES),
-        "Speed-up": f"{account['speedup']:,.2f} over one device with unlimited memory",
-        "Peak": f"{format_size(account['peak_bytes'])} of {format_size(account['budget_bytes'])}, "
-        + ("as compiled here" if account["compiled"] else "estimated from shapes"),
+        * summary["changes_batch_statistics"],
+        "Predicted step": f"{format_time(summary['step_seconds'])}: "
+        + ", ".join(f"{cause} {causes[cause] / summary['step_seconds']:.0%}" for cause in _CAUSES),
+        "Speed-up": f"{summary['speedup']:,.2f} over one device with unlimited memory",
+        "Peak": f"{format_size(summary['peak_bytes'])} of {format_size(summary['budget_bytes'])}, "
+        + ("as compiled here" if summary["compiled"] else "estimated from shapes"),
     }
     blocks = [
         "\n".join(f"{name:<16}{value}" for name, value in totals.items()),
@@ -123,7 +119,7 @@ def text(account: Mapping[str, Any]) -> str:
     if others:
         heading = "Stages", "Replicas", "Microbatches", "Step", "Speed-up", "Why it loses"
         blocks.append(_table(heading, others))
-    if least := account["one_stage_needs_bytes"]:
+    if least := summary["one_stage_needs_bytes"]:
         blocks.append(f"One stage would need {format_size(least)} on each device.")
     return "\n\n".join(blocks)
 

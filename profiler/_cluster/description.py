@@ -28,12 +28,12 @@ class Cluster:
     device_memory: int
     device_tflops: float
     intra_node_gb_per_s: float
-    """From a device to another in its node."""
+    """The bandwidth between two devices of a node."""
     inter_node_gb_per_s: float
-    """From a node to the others. Its devices share that."""
+    """The bandwidth from a node to the others, which its devices share."""
     host_gb_per_s: float | None = None
     device_gb_per_s: float | None = None
-    """Of a device's own memory."""
+    """The bandwidth of a device's own memory."""
 
     @property
     def devices(self) -> int:
