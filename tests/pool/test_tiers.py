@@ -326,7 +326,7 @@ def test_threads_keep_their_bytes_apart(file):
 
 
 def test_the_manuals_c_program_runs(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs" / "pool.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/pool.md").read_text()
     (tmp_path / "spill.c").write_text(manual.split("```c\n")[1].split("```")[0])
     flags = subprocess.check_output([sys.executable, "-m", "shoehorn.profiler.pool"], text=True)
     strict = ["-std=c99", "-pedantic", "-Wall", "-Werror"]

@@ -1,4 +1,4 @@
-// What a recording is made of. `docs/runs.md` says what the fields of each kind hold.
+// What a recording is made of. `docs/reference/runs.md` says what the fields of each kind hold.
 #pragma once
 
 #include <cstdint>
