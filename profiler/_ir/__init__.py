@@ -1,4 +1,5 @@
-"""The step as data: its graph, its schedule and their costs. Nothing here decides."""
+"""The intermediate representation: a step's graph, its schedule and their costs. The passes, and
+not this folder, make the decisions."""
 
 from .candidate import FATE_SCOPE, Candidate, Fate
 from .costs import HARDWARE, Costs, Hardware, duration, memory_profile, work_of

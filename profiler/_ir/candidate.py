@@ -1,4 +1,4 @@
-"""A schedule for a graph, with all that is known about it before it is compiled."""
+"""A candidate memory plan: a graph's schedule, with all that is known before it is compiled."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from .stateful import TRANSFER
 Fate = Literal["kept", "dropped", "recomputed", "offloaded", "prefetched"]
 
 FATE_SCOPE = "shoehorn_"
-"""With a fate, the named scope that tells the profiler what the plan does with a buffer."""
+"""The prefix of the named scopes that tell the profiler each buffer's fate."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,19 +28,19 @@ class Candidate:
     schedule: Schedule
     costs: Costs
     free_bytes: int
-    """What it may hold beside the graph's given bytes."""
+    """The memory that the schedule may use, on top of the graph's given bytes."""
     bodies: Mapping[Op, Sequence["Candidate"]] = field(default_factory=dict)
-    """Of the loops and branches."""
+    """The plans for the bodies of its loops and branches."""
     is_unchanged: bool = False
     """Whether it is the program as it was written, in whatever order XLA likes."""
 
     @cached_property
     def profile(self) -> NDArray[np.int64]:
+        """The bytes live during each action, without the given bytes."""
         return memory_profile(self.graph, self.schedule, self.costs.workspaces)
 
     @property
     def peak_bytes(self) -> int:
-        """Beside the given ones."""
         return int(self.profile.max(initial=0))
 
     @property
@@ -53,7 +53,8 @@ class Candidate:
 
     @cached_property
     def savings(self) -> list[Saving]:
-        """With those in the bodies, for one iteration."""
+        """All that the plan recomputes, offloads, tiles or fuses. A body counts for one
+        iteration."""
         graph, savings, offloaded = self.graph, list(self.graph.savings), set()
         makers: dict[Value, Group] = {}
         for tensor in tensors_of(graph, self.schedule):
@@ -63,8 +64,9 @@ class Candidate:
                     savings.append(Saving("offload", size, makers[tensor.value].main))
                 offloaded.add(tensor.value)
             elif tensor.earlier:
-                ops = len(action.ops) * (tensor.value == action.writes[0])
-                size *= tensor.earlier.earlier is None
+                # A group's operations count once per run, and a value's bytes only once.
+                ops = len(action.ops) if tensor.value == action.writes[0] else 0
+                size = size if tensor.earlier.earlier is None else 0
                 savings.append(Saving("recompute", size, action.main, ops))
             else:
                 makers[tensor.value] = action
@@ -74,14 +76,14 @@ class Candidate:
 
     @property
     def offloaded_bytes(self) -> int:
-        """Without streamed arguments."""
+        """Streamed arguments don't count."""
         return sum(saving.size for saving in self.savings if saving.how == "offload")
 
     @cached_property
     def host_bytes(self) -> int:
-        """The most of those that are on the host at once."""
+        """The most offloaded bytes that are on the host at once."""
         graph, schedule = self.graph, self.schedule
-        copies = {at: own for at, own in enumerate(schedule) if isinstance(own, Copy)}
+        copies = {at: action for at, action in enumerate(schedule) if isinstance(action, Copy)}
         last = {copy.value: at for at, copy in copies.items()}
         held = peak = 0
         for at, copy in copies.items():
@@ -94,7 +96,7 @@ class Candidate:
         return peak + in_scans + in_bodies
 
     def transferred_bytes(self, move: Move) -> int:
-        """Over the link in one direction, in all the iterations of its loops."""
+        """The bytes copied in one direction between host and device, in all loop iterations."""
         graph, size = self.graph, 0.0
         for action in self.schedule:
             if isinstance(action, Copy):
@@ -102,7 +104,7 @@ class Candidate:
                 size += graph.sizes[action.value] * crosses
             elif (op := action.ops[-1]) in self.bodies:
                 size += iterations_of(op) * max(
-                    own.transferred_bytes(move) for own in self.bodies[op]
+                    body.transferred_bytes(move) for body in self.bodies[op]
                 )
             elif op.equation and op.name == TRANSFER and op.equation.params["move"] is move:
                 size += graph.sizes[op.outputs[1]]
@@ -110,7 +112,7 @@ class Candidate:
 
     @cached_property
     def fates(self) -> dict[tuple[int, Value], Fate]:
-        """Of each writing of a value, by its position."""
+        """The fate of each tensor, by the position that writes it and its value."""
         schedule, tensors = self.schedule, tensors_of(self.graph, self.schedule)
         copied = {a.value for a in schedule if isinstance(a, Copy)} - self.graph.local_slices
         remade = {id(tensor.earlier) for tensor in tensors}
@@ -129,7 +131,7 @@ class Candidate:
 
     @property
     def digest(self) -> int:
-        """It is the same in any process that makes this plan."""
+        """A hash of the schedule, which is the same in any process that makes this plan."""
         edges = [(action.reads, action.writes) for _, action in self.actions()]
         return zlib.crc32(repr(edges).encode())
 
@@ -138,7 +140,7 @@ class Candidate:
         return any(group.main.name == CONVOLUTION for _, group in self.groups())
 
     def actions(self) -> Iterator[tuple[Graph, Action]]:
-        """Also those in the bodies."""
+        """Each action with its graph, also inside the bodies."""
         for action in self.schedule:
             yield self.graph, action
         for bodies in self.bodies.values():

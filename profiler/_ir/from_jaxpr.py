@@ -26,7 +26,8 @@ def flatten(
     callers: tuple[core.JaxprEqn, ...] = (),
     platform: str | None = None,
 ) -> Graph:
-    """Inlines calls and drops dead code. A loop or a branch stays one operation.
+    """Turns a jaxpr into a graph, inlining calls and dropping dead code. A loop or a branch stays
+    one operation.
 
     On a mesh, `shardings` are those of the arguments and then the results, or None. With a
     platform, its branches are taken, and primitives that stand for other operations are inlined.
@@ -38,7 +39,9 @@ def flatten(
     donors = [value for value, gives in zip(arguments, donated, strict=False) if gives]
     fixed = dict(zip((*arguments, *results), shardings, strict=False))
     fixed = {value: sharding for value, sharding in fixed.items() if sharding}
-    aliases = _pair(builder.avals, fixed if fixed.keys() >= {*results} else {}, donors, results)
+    aliases = _alias_donations(
+        builder.avals, fixed if fixed.keys() >= {*results} else {}, donors, results
+    )
     # A result whose sharding is left to XLA takes that of the argument that it overwrites.
     fixed = {new: fixed[old] for new, old in aliases.items() if old in fixed} | fixed
     return builder.finish(
@@ -48,8 +51,9 @@ def flatten(
 
 
 class Builder:
+    """Writes a new graph from an old one's values, operation by operation."""
+
     def __init__(self, graph: Graph) -> None:
-        """Starts with a graph's values, and none of its operations."""
         self.avals: list[Any] = list(graph.avals)
         self._is_on_mesh, self._platform = bool(graph.mesh), graph.platform
         self.ops: list[Op] = []
@@ -58,11 +62,11 @@ class Builder:
         self._rectified: dict[Value, Value] = {}
         self._zeros: set[Value] = set()
         self._indices: dict[int, Value] = {}
-        self._left: dict[Value, tuple[Any, Any, Operand]] = {}  # how, and what it was inside
+        self._left: dict[Value, tuple[Any, Any, Operand]] = {}  # its spec, inner aval and source
 
     def finish(self, graph: Graph, shardings: Mapping[Value, Any] | None = None) -> Graph:
-        """That graph, with what was built here. On a mesh, its arguments and what it returns keep
-        their shardings, or take these."""
+        """The graph with the operations built here. On a mesh, its arguments and returned values
+        take `shardings`, or else keep their own."""
         if self._platform:
             stabilise_comparisons(self)
         ops = tuple(needed_ops(self.ops, graph.results))
@@ -92,7 +96,7 @@ class Builder:
         return self._constant_values[id(array)]
 
     def index(self, number: int) -> Value:
-        """Where a tile starts. As an operand, it leaves all tiles with the same code."""
+        """A constant for where a tile starts. Unlike a literal, it lets all tiles share code."""
         if number not in self._indices:
             array = np.array(number, np.uint32)
             self._indices[number] = self.constant(array, jax.typeof(array))
@@ -104,7 +108,7 @@ class Builder:
         operands: Sequence[Operand],
         origins: Sequence[core.JaxprEqn],
     ) -> _jax.Jaxpr:
-        """Its equations get the source line of the one that they stand for."""
+        """Traces a function of the operands, with the source line and context of `origins`."""
         avals = [self.aval_of(operand) for operand in operands]
         return _jax.trace_in_context(next(iter(origins), None), region_in(origins), function, avals)
 
@@ -116,6 +120,7 @@ class Builder:
         *,
         verbatim: bool = False,
     ) -> list[Operand]:
+        """Adds a jaxpr's equations, and returns its results. `verbatim` skips all rewriting."""
         jaxpr, constants = _jax.unpack_jaxpr(closed)
         env: dict[core.Var, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
         for var, array in zip(jaxpr.constvars, constants, strict=True):
@@ -134,13 +139,13 @@ class Builder:
                 outputs = self.inline(body, inputs, (equation, *callers))
             elif self._platform and (body := _jax.branch_for(equation, self._platform)):
                 outputs = self.inline(body, inputs[1:], (equation, *callers))
-            elif self._platform and (form := _jax.definition_of(equation, self._platform)):
-                body = self.trace(form, inputs, (equation, *callers))
+            elif self._platform and (function := _jax.definition_of(equation, self._platform)):
+                body = self.trace(function, inputs, (equation, *callers))
                 outputs = self.inline(body, inputs, (equation, *callers))
             elif self._is_on_mesh and not region_in(callers) and can_be_inlined(equation):
                 outputs = self._inline_region(equation, inputs, (equation, *callers))
-            elif form := leaner_equivalent(equation, bool(inputs) and self._is_zero(inputs[0])):
-                body = self.trace(form, inputs, (equation, *callers))
+            elif function := leaner_equivalent(equation, bool(inputs) and self._is_zero(inputs[0])):
+                body = self.trace(function, inputs, (equation, *callers))
                 outputs = self.inline(body, inputs, (equation, *callers), verbatim=True)
             else:
                 outputs = self._add(equation, inputs, callers)
@@ -173,29 +178,33 @@ class Builder:
     def distinct_results(
         self, results: Sequence[Operand], arguments: Sequence[Value]
     ) -> tuple[Value, ...]:
-        """Copies literals, arguments and repeats, since each result has its own block."""
+        """Copies literals, arguments and repeats, since each result needs a buffer of its own."""
         taken = {*arguments, *self._constants}
-        owned = []
+        distinct = []
         for result in results:
             if not isinstance(result, Value) or result in taken:
                 self.ops.append(Op(None, (result,), (self.new_value(self.aval_of(result)),)))
                 result = self.ops[-1].outputs[0]
             taken.add(result)
-            owned.append(result)
-        return tuple(owned)
+            distinct.append(result)
+        return tuple(distinct)
 
     def _inline_region(
         self, region: core.JaxprEqn, inputs: Sequence[Operand], callers: tuple[core.JaxprEqn, ...]
     ) -> list[Operand]:
-        def cross(way: core.Primitive, operand: Operand, spec: Any, var: Any) -> Operand:
-            equation = border(region, way, spec)
+        def cross(direction: core.Primitive, operand: Operand, spec: Any, var: Any) -> Operand:
+            equation = border(region, direction, spec)
             # Autodiff hands residuals from one region to the next. Their scans must see each other.
-            left = self._left.get(operand) if way is ENTER and isinstance(operand, Value) else None
+            left = (
+                self._left.get(operand)
+                if direction is ENTER and isinstance(operand, Value)
+                else None
+            )
             if left and left[:2] == (equation.params, var.aval):
                 return left[2]
             value = self.new_value(var.aval)
             self.ops.append(Op(equation, (operand,), (value,), callers))
-            if way is LEAVE:
+            if direction is LEAVE:
                 self._left[value] = equation.params, self.aval_of(operand), operand
             return value
 
@@ -236,7 +245,7 @@ def _is_literal_zero(operand: Operand) -> bool:
     )
 
 
-def _pair(
+def _alias_donations(
     avals: Sequence[Any],
     shardings: Mapping[Value, Any],
     donors: Sequence[Value],
@@ -248,8 +257,8 @@ def _pair(
         aval = avals[value]
         if not isinstance(aval, jax.core.ShapedArray):
             return value
-        parts = value in shardings and shardings[value].devices_indices_map(aval.shape)
-        return aval.shape, aval.dtype, repr(parts)
+        shards = value in shardings and shardings[value].devices_indices_map(aval.shape)
+        return aval.shape, aval.dtype, repr(shards)
 
     waiting: dict[Any, deque[Value]] = defaultdict(deque)
     for donor in donors:

@@ -29,9 +29,9 @@ class Op:
     callers: tuple[core.JaxprEqn, ...] = ()
     """The calls that it was inlined from, innermost first."""
     tile: "tuple[Op, int] | None" = None
-    """The operation that it is a tile of, and where its tile starts."""
+    """For an unrolled tile: the original operation, and the index at which the tile starts."""
     platform: str | None = None
-    """That of its graph, which its bodies are imported for."""
+    """The graph's platform, for which the operation's bodies are imported."""
     inputs: tuple[Value, ...] = field(init=False)
     name: str = field(init=False)
 
@@ -63,7 +63,7 @@ class Op:
 
 
 class Slice(NamedTuple):
-    """Where a tile lies in an array that no group sees whole."""
+    """Where a tile lies in an argument or a result that no group sees whole."""
 
     array: Value
     """An argument, whose slices are overwritten one by one, or a result that overwrites none."""
@@ -72,7 +72,8 @@ class Slice(NamedTuple):
 
 
 class Saving(NamedTuple):
-    """Bytes that an operation makes, and that the device no longer holds until their last use."""
+    """Bytes of an operation's outputs that the plan doesn't keep on the device, and by what
+    means."""
 
     how: Literal["recompute", "offload", "tile", "fuse"]
     size: int
@@ -85,46 +86,43 @@ class Graph:
     avals: tuple[Any, ...]
     ops: tuple[Op, ...]
     arguments: tuple[Value, ...]
-    """The first values, so each is also its own place among the leaves of a call."""
+    """They are numbered from 0, so each value is also its index among a call's leaves."""
     constants: Mapping[Value, Any]
     """The arrays that the step closes over."""
     results: tuple[Value, ...]
-    """All different, and each made by an operation."""
+    """They are all different, and each is made by an operation."""
     aliases: Mapping[Value, Value]
-    """For a result, the donated argument whose memory it takes."""
+    """Input-output aliases: for a result, the donated argument whose memory it takes."""
     returned: tuple[Value, ...]
-    """What a call gives back: the results, with their array in place of those that are slices."""
+    """What a call returns: the results, but with slices replaced by their whole array."""
     streamed: frozenset[Value] = frozenset()
-    """What is fetched when a group needs it: arguments on the host, and arguments' slices. Also the
-    results that overwrite no argument, and get new blocks on the host."""
+    """The values that are fetched when a group needs them: arguments on the host, and slices of
+    arguments. Also the results that overwrite no argument, and end in new blocks on the host."""
     slices: Mapping[Value, Slice] = field(default_factory=dict)
     totals: frozenset[Value] = frozenset()
     """The running totals over the tiles of an operation."""
     mesh: jax.sharding.Mesh | None = None
     sharded_avals: Mapping[Value, jax.ShapeDtypeStruct] = field(default_factory=dict)
-    """On a mesh, the array that each value is outside any `shard_map`, with its sharding."""
+    """On a mesh, each value's shape and sharding as seen from outside any `shard_map`."""
     savings: tuple[Saving, ...] = ()
-    """Those of the passes that have rewritten it."""
+    """What the passes that rewrote the graph have saved."""
     platform: str | None = None
 
     @cached_property
     def memo(self) -> dict[Hashable, Any]:
-        """For `once_per_graph`."""
+        """The cache of `once_per_graph`."""
         return {}
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """On each device."""
-        return tuple(
-            map(
-                size_of, map(self.sharded_aval, range(len(self.avals))) if self.mesh else self.avals
-            )
-        )
+        """Each value's bytes on one device."""
+        avals = map(self.sharded_aval, range(len(self.avals))) if self.mesh else self.avals
+        return tuple(map(size_of, avals))
 
     @cached_property
     def given(self) -> frozenset[Value]:
         """What is on the device before the step starts, and holds its memory to the end."""
-        arrays = (own.array for own in self.slices.values())
+        arrays = (where.array for where in self.slices.values())
         return (
             frozenset((*self.arguments, *self.constants, *self.fetched_slices, *arrays))
             - self.streamed
@@ -136,7 +134,7 @@ class Graph:
 
     @cached_property
     def read_values(self) -> frozenset[Value]:
-        """By an operation, or as a result."""
+        """The values that an operation reads, and the results."""
         return frozenset(value for op in self.ops for value in op.inputs).union(self.results)
 
     @cached_property
@@ -152,12 +150,13 @@ class Graph:
 
     @cached_property
     def local_slices(self) -> frozenset[Value]:
-        """Those of arrays on the device, whose copies don't cross the link."""
-        return frozenset(v for v, own in self.slices.items() if own.array not in self.streamed)
+        """The slices of arrays that lie on the device, whose copies never reach the host."""
+        return frozenset(v for v, where in self.slices.items() if where.array not in self.streamed)
 
     @cached_property
     def state_on_host(self) -> Mapping[Value, Value]:
-        """What a call gives back on the host, with the argument whose block it takes, or itself."""
+        """Maps each value that a call returns on the host to the argument whose block it takes, or
+        else to itself."""
         olds = {value: self.aliases.get(value, value) for value in self.returned}
         return {new: old for new, old in olds.items() if old in self.streamed}
 
@@ -172,7 +171,7 @@ class Graph:
 
     @cached_property
     def resident_bytes(self) -> int:
-        """Of the arguments that aren't streamed."""
+        """The bytes of the arguments that aren't streamed."""
         return self.bytes_of(self.given.intersection(self.arguments))
 
     @cached_property
@@ -203,7 +202,7 @@ class Graph:
 
     @cached_property
     def holds_only_arrays(self) -> bool:
-        """A mutable reference or a token can't be saved, copied or made again."""
+        """False with a mutable reference or a token, which can't be saved, copied or recomputed."""
         return all(isinstance(aval, jax.core.ShapedArray) for aval in self.avals)
 
     def aval_of(self, operand: Operand) -> Any:
@@ -213,7 +212,7 @@ class Graph:
         return self.sharded_avals.get(value, self.avals[value])
 
     def shape_on_device(self, value: Value) -> tuple[int, ...]:
-        """Without the axis that stacks the values inside a `shard_map`."""
+        """One device's shard, without the axis that stacks the values inside a `shard_map`."""
         shape = shape_on_device(self.sharded_aval(value))
         return shape[len(shape) - self.avals[value].ndim :]
 
@@ -229,11 +228,11 @@ class Graph:
         return self.sizes[value] <= self.small_bytes
 
     def is_temporary(self, value: Value) -> bool:
-        """Whether its place on the host, if it is offloaded, lasts only for one run."""
+        """Whether the value's host block, if it is offloaded, lasts only for one run."""
         return value not in self.streamed and value not in self.stored
 
     def can_offload(self, value: Value) -> bool:
-        """Keys wrap another array, and XLA may pack types of less than a byte."""
+        """Only plain arrays can: keys wrap another array, and XLA may pack sub-byte types."""
         if not isinstance(aval := self.avals[value], jax.core.ShapedArray) or is_on_host(aval):
             return False
         dtype = aval.dtype
@@ -243,7 +242,8 @@ class Graph:
 
 
 def once_per_graph(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Caches a pure function of a graph and of hashable arguments, for as long as that lives."""
+    """Caches a pure function of a graph and of hashable arguments, for as long as the graph
+    lives."""
 
     @wraps(function)
     def cached(graph: Graph, *arguments: Hashable) -> _Result:
@@ -261,13 +261,13 @@ def size_of(aval: Any) -> int:
 
 
 def is_on_host(aval: Any) -> bool:
-    """By JAX's own memory spaces."""
+    """Whether the program itself has put the value in JAX's host memory space."""
     return getattr(aval, "memory_space", None) == jax.memory.Space.Host
 
 
 def shape_on_device(aval: Any) -> tuple[int, ...]:
-    is_form = type(aval) is jax.ShapeDtypeStruct and aval.sharding is not None
-    return aval.sharding.shard_shape(aval.shape) if is_form else aval.shape
+    is_sharded = type(aval) is jax.ShapeDtypeStruct and aval.sharding is not None
+    return aval.sharding.shard_shape(aval.shape) if is_sharded else aval.shape
 
 
 def read(env: Mapping[Value, Any], operand: Operand) -> Any:
@@ -284,7 +284,7 @@ def evaluate(ops: Iterable[Op], env: dict[Value, Any], scope: str = "") -> dict[
 
 
 def needed_ops(ops: Sequence[Op], values: Iterable[Value], *, effects: bool = True) -> list[Op]:
-    """Those that lead to these values, and to any effect unless told otherwise."""
+    """Dead code elimination: the operations that lead to these values, or with `effects` to one."""
     needed, live = set(values), []
     for op in reversed(ops):
         if not needed.isdisjoint(op.outputs) or (effects and op.has_effects):
@@ -294,7 +294,7 @@ def needed_ops(ops: Sequence[Op], values: Iterable[Value], *, effects: bool = Tr
 
 
 def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
-    """Ends the step with a copy of each of these, which becomes the result in its place."""
+    """Ends the step with a copy of each of these results, which is returned in its place."""
     copies = {value: len(graph.avals) + index for index, value in enumerate(results)}
     return replace(
         graph,
@@ -303,7 +303,7 @@ def with_copied_results(graph: Graph, results: Sequence[Value]) -> Graph:
         results=tuple(copies.get(value, value) for value in graph.results),
         aliases={copies.get(new, new): old for new, old in graph.aliases.items()},
         returned=tuple(copies.get(value, value) for value in graph.returned),
-        slices={copies.get(value, value): own for value, own in graph.slices.items()},
+        slices={copies.get(value, value): where for value, where in graph.slices.items()},
         sharded_avals={
             **graph.sharded_avals,
             **{copies[v]: graph.sharded_avals[v] for v in copies if v in graph.sharded_avals},

@@ -15,7 +15,7 @@ from .graph import Graph, Op, Operand, Value, evaluate, needed_ops, read
 
 _BODY_PARAMETERS = {"scan": ("jaxpr",), "while": ("body_jaxpr", "cond_jaxpr"), "cond": ()}
 _GUESSED_ITERATIONS = 8
-"""Of the program's own `while`, so that work inside it weighs more than work before it."""
+"""Assumed for a user's `while`, so that work inside it weighs more than work before it."""
 
 _bodies: WeakKeyDictionary[Op, list[Graph]] = WeakKeyDictionary()
 
@@ -39,10 +39,11 @@ class Ports(NamedTuple):
     """How a loop or a `cond` hands its operands to its bodies, by the operands' numbers."""
 
     arguments: Sequence[Sequence[int]]
-    """Of each body."""
+    """For each body, the operands that become its arguments."""
     carried: range
-    """Those that the first outputs take over from."""
+    """The loop's carry, whose final values are its first outputs."""
     sliced: range
+    """The operands that a scan runs over."""
 
     @classmethod
     def of(cls, op: Op) -> "Ports":
@@ -58,18 +59,18 @@ class Ports(NamedTuple):
 
 
 def is_predicate(op: Op, body: int) -> bool:
-    """The results of any other body stand for the operation's outputs."""
+    """Whether that body is a `while`'s condition. Any other gives the operation's outputs."""
     return op.name == "while" and body == 1
 
 
 BodyFunction = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], list[Any]]
-"""Of the operands that stay the same, the carry, and one slice of what is scanned over."""
+"""Takes the loop's constants, its carry, and one slice of what is scanned over."""
 
 
 def bind_bodies(
     op: Op, bodies: Sequence[BodyFunction], shared: list[Any], carry: list[Any], xs: list[Any]
 ) -> Sequence[Any]:
-    """The same loop with other bodies. A branch's index is the first of `shared`."""
+    """Applies the same loop or `cond` with other bodies. A branch's index is first in `shared`."""
     assert op.equation
     if op.name == "scan":
 
@@ -81,7 +82,7 @@ def bind_bodies(
         carry, ys = lax.scan(iteration, carry, xs, **options)
         return [*carry, *ys]
     # `lax` takes neither a predicate for each example nor a branch for each platform.
-    jaxprs = [jax.make_jaxpr(partial(_unsliced, own))(shared, carry) for own in bodies]
+    jaxprs = [jax.make_jaxpr(partial(_unsliced, body))(shared, carry) for body in bodies]
     if op.name == "cond":
         return _jax.bind_with(op.equation, [shared[0], *shared], {"branches": tuple(jaxprs)})
     changes: dict[str, Any] = dict(zip(_BODY_PARAMETERS["while"], jaxprs, strict=True))
@@ -94,7 +95,7 @@ def _unsliced(function: BodyFunction, shared: list[Any], carry: list[Any]) -> li
 
 
 def pruned(op: Op, needed: set[Value]) -> Op:
-    """A scan or a branch without the work, operands and outputs that these don't need."""
+    """A scan or a `cond` with only the work, operands and outputs that lead to `needed` values."""
     if not op.equation or op.name not in ("scan", "cond"):
         return op
     equation, operands, outputs = _jax.pruned(op.equation, [v in needed for v in op.outputs])
@@ -107,7 +108,7 @@ def pruned(op: Op, needed: set[Value]) -> Op:
 
 
 def without_dead_code(ops: Sequence[Op], results: Sequence[Value]) -> list[Op]:
-    """Inside loops too."""
+    """As `needed_ops`, but it also prunes scans and branches."""
     needed, live = set(results), []
     for op in reversed(ops):
         if op.has_effects or not needed.isdisjoint(op.outputs):
@@ -125,6 +126,7 @@ class _Iterations(str):
 def counted_while(
     mean: float, test: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any
 ) -> Any:
+    """`lax.while_loop`, marked with its mean number of iterations for `iterations_of`."""
     scope = _Iterations("steps")
     scope.mean = mean
     with jax.named_scope(scope):
@@ -148,7 +150,7 @@ def carry_of(op: Op) -> Sequence[Operand]:
 
 
 def bodies_of(op: Op) -> Sequence[Graph]:
-    """In a body, the carry counts as donated."""
+    """The graphs of a loop's or a branch's bodies, in which the carry counts as donated."""
     if not (jaxprs := jaxprs_of(op)):
         return ()
     if op not in _bodies:
@@ -207,7 +209,8 @@ class Scan:
     def loop(
         self, iteration: Callable[..., Any], carry: Any, xs: Any, length: int | None = None
     ) -> Any:
-        """`lax.scan`, in this one's direction. One iteration is planned with what is around it."""
+        """`lax.scan` in this scan's direction. A single iteration is inlined, so that it is planned
+        with the code around it."""
         if length == 1:
             carry, ys = iteration(carry, jax.tree.map(lambda x: lax.squeeze(x, (0,)), xs))
             return carry, jax.tree.map(lambda y: lax.expand_dims(y, (0,)), ys)

@@ -1,4 +1,4 @@
-"""The types and the zeros of XLA's sums, for code that adds up in their place."""
+"""The accumulator types and signed zeros of XLA's sums, for code that replaces such a sum."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from jax import lax
 
 
 def accumulator_for(dtype: Any) -> Any:
-    """Integers wrap around to the same total in any order, so they keep their type."""
+    """The type to sum in. Integers keep theirs, since they wrap to one total in any order."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if is_narrow else dtype
 
@@ -21,7 +21,7 @@ def widened(x: Any) -> Any:
 
 
 def plus_zero(x: Any) -> Any:
-    """What a sum that starts from zero makes of it: -0 becomes 0. XLA would drop a real `0 + x`."""
+    """`0 + x`, which turns -0 into 0 as a sum does. XLA would optimise a real addition away."""
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return lax.complex(plus_zero(x.real), plus_zero(x.imag))
     zeros = jnp.zeros_like(x)

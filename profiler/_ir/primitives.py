@@ -14,10 +14,10 @@ from .stateful import counts_its_runs
 CONVOLUTION = "conv_general_dilated"
 
 LIBRARY_CALLS = frozenset({CONVOLUTION, "dot_general"})
-"""Their operands and results exist in memory whatever XLA fuses."""
+"""Products and convolutions, whose operands and results are in memory whatever XLA fuses."""
 
 LOOPS = frozenset({"scan", "while", "cond"})
-"""With branches: what has a body that stays one operation."""
+"""The control flow that stays one operation with bodies. It includes `cond`."""
 
 _RETYPINGS = frozenset({"name", "pvary", "reshard", "sharding_constraint"})
 
@@ -50,7 +50,7 @@ ELEMENTWISE = _ARITHMETIC | _RETYPINGS | _SPECIAL_FUNCTIONS | {"copy", "layout_c
 CHEAP = (
     VIEWS | _ARITHMETIC | {"concatenate", "dynamic_slice", "iota", "pad", "slice", "stack", "tile"}
 )
-"""They fuse into their consumer, where redoing them costs next to nothing."""
+"""The primitives that fuse into their consumer, where redoing them costs next to nothing."""
 
 _OWN_KERNELS = (
     *(CONVOLUTION, "dot_product_attention", "ffi_call", "pallas_call", "fft", "sort", "top_k"),
@@ -63,19 +63,19 @@ _NEED_REAL_INPUTS = frozenset({"while", "pure_callback", "ffi_call", "pallas_cal
 
 
 def has_own_kernel(op: Op) -> bool:
-    """Whether it calls a library's or the user's, whose time and workspace no shape tells."""
+    """Whether it calls a library's or a user's kernel, whose time and workspace no shape tells."""
     return op.name.startswith(_OWN_KERNELS) and not op.has_effects
 
 
 def fuses_operands(op: Op, reductions: bool) -> bool:
-    """Whether it gets by without the results of cheap work being stored for it."""
+    """Whether XLA fuses cheap producers into the operation, and so needn't store its operands."""
     if op.name.startswith(("reduce_", "arg")) and op.name not in CHEAP:
         return reductions
     return op.name in CHEAP or op.name.startswith(_FUSING)
 
 
 def can_be_tried(ops: Iterable[Op]) -> bool:
-    """A trial run must end, and must reach none of the user's own code."""
+    """Whether they may be timed on zeros. Such a run must end, and call none of the user's code."""
     return all(_can_run_on_zeros(op.equation) for op in ops if op.equation)
 
 
@@ -89,13 +89,13 @@ def _can_run_on_zeros(equation: core.JaxprEqn) -> bool:
 
 
 def operations_run(equation: core.JaxprEqn) -> int:
-    """With each turn of a scan."""
+    """Counts the equation and those inside it, once for each iteration of a scan."""
     repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
     return 1 + repeats * sum(map(operations_run, _jax.nested_equations(equation)))
 
 
 def work(equation: core.JaxprEqn) -> tuple[float, float]:
-    """A rough count of arithmetic and of bytes moved, for what can't be measured."""
+    """A rough count of an equation's flops and of the bytes that it moves."""
     name, parameters = equation.primitive.name, equation.params
     if name in CHEAP:
         return 0, 0

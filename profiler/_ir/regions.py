@@ -1,8 +1,8 @@
 """The operations inside a `shard_map`, as operations of the step's own graph.
 
-They keep their shapes on one device. Outside the region, such a value is a stack of what each
-device has, sharded along its first axis, which moves no byte. Values enter and leave a region
-through operations that count as views.
+A region is one `shard_map`, and its values keep their shapes on one device. Seen from outside, such
+a value is a stack of what each device has, sharded along its first axis, which moves no byte.
+Values enter and leave a region through operations that count as views.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ def region_in(callers: Iterable[core.JaxprEqn]) -> core.JaxprEqn | None:
 
 
 def can_be_inlined(equation: core.JaxprEqn) -> bool:
-    """A partial sum has no place in a stack."""
+    """Whether it is a `shard_map` without unreduced values, which no stack can represent."""
     if equation.primitive.name != "shard_map":
         return False
     body = equation.params["jaxpr"]
@@ -33,6 +33,7 @@ def can_be_inlined(equation: core.JaxprEqn) -> bool:
 
 
 def border(region: core.JaxprEqn, primitive: core.Primitive, spec: PartitionSpec) -> core.JaxprEqn:
+    """The equation by which a value enters or leaves the region."""
     parameters = {"spec": spec, **_jax.shard_map_options(region)}
     return region.replace(primitive=primitive, params=parameters, effects=frozenset())
 
@@ -45,7 +46,7 @@ def stacked_axes(region: core.JaxprEqn, aval: Any) -> tuple[str, ...]:
 
 
 def evaluate_on_mesh(graph: Graph, ops: Sequence[Op], env: dict[Value, Any]) -> dict[Value, Any]:
-    """As `evaluate`, but a value of a region is its stack."""
+    """As `evaluate`, but `env` holds each value of a region as its stack."""
     for _, group in groupby(ops, lambda op: id(region_in(op.callers))):
         run = list(group)
         if region := region_in(run[0].callers):
@@ -73,9 +74,9 @@ def _evaluate_region(
     constants = sorted(value for value in outside if value in graph.constants)
     stacks = sorted(value for value in outside if value not in graph.constants)
 
-    def on_each_device(entered: list[Any], shared: list[Any], own: list[Any]) -> list[Any]:
+    def on_each_device(entered: list[Any], shared: list[Any], stacked: list[Any]) -> list[Any]:
         local = dict(zip(constants, shared, strict=True))
-        local |= {value: stack[0] for value, stack in zip(stacks, own, strict=True)}
+        local |= {value: stack[0] for value, stack in zip(stacks, stacked, strict=True)}
         arriving = iter(entered)
         for op in ops:
             if op.name == ENTER.name:

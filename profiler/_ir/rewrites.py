@@ -1,6 +1,5 @@
-"""Other forms of operations that XLA gives blocks of their own: two gradients that it computes by
-scattering, and an uninitialised array. The values are the same.
-"""
+"""Peephole rewrites of operations that XLA would give buffers of their own: two gradients that it
+computes by scattering, and an uninitialised array. The values stay the same."""
 
 import itertools
 import math
@@ -25,32 +24,34 @@ _Padding = tuple[tuple[int, int], ...]
 
 
 def leaner_equivalent(equation: core.JaxprEqn, onto_zeros: bool) -> Callable[..., Any] | None:
-    """A function of the equation's operands. `onto_zeros` says that the first is all zeros."""
+    """A function of the equation's operands to use in its place, or None. `onto_zeros` says that
+    the first operand is all zeros."""
     name, parameters = equation.primitive.name, equation.params
     if name not in _REWRITTEN or _has_typed_sharding(equation):
         return None
     if name == "empty":
-        # On a GPU it holds whatever its block held, and so would differ when it is recomputed.
+        # On a GPU it holds whatever its buffer held, and so would differ when it is recomputed.
         return partial(jnp.zeros, parameters["shape"], parameters["dtype"])
     if name == "scatter-add" and onto_zeros and _sets_one_in_each_row(equation):
         (axis,) = parameters["dimension_numbers"].scatter_dims_to_operand_dims
         return partial(_by_comparison, axis=axis)
     if name == "select_and_scatter_add" and _is_small_max_pooling(equation):
-        layout = {name: tuple(parameters[name]) for name in ("window_dimensions", "window_strides")}
-        layout["padding"] = tuple(map(tuple, parameters["padding"]))
+        window = {name: tuple(parameters[name]) for name in ("window_dimensions", "window_strides")}
+        window["padding"] = tuple(map(tuple, parameters["padding"]))
         return lambda gradient, x: max_pool_spread(
-            gradient, max_pool_choice(x, **layout), shape=x.shape, **layout
+            gradient, max_pool_choice(x, **window), shape=x.shape, **window
         )
     return None
 
 
 def _has_typed_sharding(equation: Any) -> bool:
-    """The other forms' constants would lack it."""
+    """Whether its types carry explicit shardings, which a rewrite's constants would lack."""
     return any(any(var.aval.sharding.spec) for var in (*equation.invars, *equation.outvars))
 
 
 def _sets_one_in_each_row(equation: Any) -> bool:
-    """As the gradient of a cross-entropy with integer labels does."""
+    """Whether it scatters one element into each row, as the gradient of a cross-entropy with
+    integer labels does."""
     target, indices, updates = (var.aval for var in equation.invars)
     numbers = equation.params["dimension_numbers"]
     if len(numbers.scatter_dims_to_operand_dims) != 1:
@@ -68,7 +69,7 @@ def _sets_one_in_each_row(equation: Any) -> bool:
 
 
 def _by_comparison(zeros: jax.Array, indices: jax.Array, updates: jax.Array, axis: int) -> Any:
-    """Elementwise, so it fuses with the rest of the loss's gradient."""
+    """The same scatter as elementwise work, which fuses with the rest of the loss's gradient."""
     rows = [other for other in range(zeros.ndim) if other != axis]
 
     def along_rows(array: jax.Array) -> jax.Array:
@@ -98,7 +99,7 @@ def _offsets(sizes: Sequence[int]) -> list[_Sizes]:
 def max_pool_choice(
     x: jax.Array, *, window_dimensions: _Sizes, window_strides: _Sizes, padding: _Padding
 ) -> jax.Array:
-    """The number of each window's first largest element."""
+    """For each window, the flat index of its first largest element."""
     window, strides = window_dimensions, window_strides
     # Some 8-bit floats have no infinity.
     x = widened(x) if x.dtype.itemsize == 1 else x
@@ -123,7 +124,7 @@ def max_pool_spread(
     window_strides: _Sizes,
     padding: _Padding,
 ) -> jax.Array:
-    """Each element gathers from the few windows that cover it.
+    """The gradient of max pooling, in which each element gathers from the windows that cover it.
 
     An axis is taken as tiles of one stride. The window that starts in a tile also reaches into the
     tiles after it, so there is one term for each tile that a window spans.
@@ -133,22 +134,22 @@ def max_pool_spread(
     tiles = [-(-(size + low) // step) for size, low, step in zip(shape, lows, strides, strict=True)]
     tiled = [size for pair in zip(tiles, strides, strict=True) for size in pair]
 
-    def term(reach: _Sizes) -> jax.Array:
+    def term(shift: _Sizes) -> jax.Array:
         def from_its_window(array: jax.Array) -> jax.Array:
-            edges = [(r, t - p - r, 0) for r, t, p in zip(reach, tiles, array.shape, strict=True)]
+            edges = [(r, t - p - r, 0) for r, t, p in zip(shift, tiles, array.shape, strict=True)]
             array = lax.pad(array, np.zeros((), array.dtype), edges)
             return lax.broadcast_in_dim(array, tiled, range(0, len(tiled), 2))
 
         # An element's number in that window, or -1 if it lies outside.
         numbers = np.full(strides, -1, np.int8)
         for inside in _offsets(strides):
-            at = np.multiply(reach, strides) + inside
+            at = np.multiply(shift, strides) + inside
             if (at < window).all():
                 numbers[inside] = np.ravel_multi_index(tuple(at), window)
-        own = lax.broadcast_in_dim(numbers.view(np.uint8), tiled, range(1, len(tiled), 2))
-        return jnp.where(from_its_window(choice) == own, from_its_window(gradient), 0)
+        own_numbers = lax.broadcast_in_dim(numbers.view(np.uint8), tiled, range(1, len(tiled), 2))
+        return jnp.where(from_its_window(choice) == own_numbers, from_its_window(gradient), 0)
 
-    reaches = _offsets([-(-size // step) for size, step in zip(window, strides, strict=True)])
-    spread = reduce(lax.add, map(widened, map(term, reaches))).astype(gradient.dtype)
+    shifts = _offsets([-(-size // step) for size, step in zip(window, strides, strict=True)])
+    spread = reduce(lax.add, map(widened, map(term, shifts))).astype(gradient.dtype)
     spread = spread.reshape(np.multiply(tiles, strides))
     return lax.slice(spread, lows, np.add(lows, shape).tolist())

@@ -17,17 +17,18 @@ class Group:
 
     ops: tuple[Op, ...]
     reads: tuple[Value, ...]
-    """With the donated arguments that it overwrites."""
+    """This includes the donated arguments that the group overwrites."""
     writes: tuple[Value, ...]
     algorithm: int = 0
-    """For a convolution, which of its algorithms it takes. The fastest comes first."""
+    """For a convolution, the index of its algorithm. The fastest is 0."""
 
     @property
     def main(self) -> Op:
-        """The operation that a group is for: its last, or the one whose share that adds up."""
+        """The operation that the group is named after: its last, or for a tile that is added to a
+        total, the one that made the tile."""
         last = self.ops[-1]
-        own = [op for op in self.ops[-3:] if last.tile and op.tile == last.tile]
-        return next((op for op in own if op.name not in CHEAP), last)
+        same_tile = [op for op in self.ops[-3:] if last.tile and op.tile == last.tile]
+        return next((op for op in same_tile if op.name not in CHEAP), last)
 
 
 class Move(Enum):
@@ -71,7 +72,7 @@ class Tensor:
 
 
 def tensors_of(graph: Graph, schedule: Schedule) -> list[Tensor]:
-    """The `last` of a result that stays on the device is one past the end."""
+    """Liveness analysis. A result that stays on the device lives to one past the end."""
     tensors: list[Tensor] = []
     latest: dict[Value, Tensor] = {}
     for position, action in enumerate(schedule):

@@ -29,7 +29,7 @@ _MOVES = frozenset(
     transpose
     """.split()  # noqa: SIM905
 )
-"""Each element of their result is one of their first operand's."""
+"""Each element of their result is an element of their first operand."""
 _REDUCTIONS = {"reduce_max": lax.reduce_max, "reduce_min": lax.reduce_min}
 _SCATTERS = "scatter-max", "scatter-min"
 _NO_INDEX = -1
@@ -40,35 +40,38 @@ _Coordinates = list[jax.Array]
 """For each axis of an array, the index that each selected element has along it."""
 
 
-class _Anchor(NamedTuple):
+class _Replacement(NamedTuple):
     function: Callable[[_Env], Any]
-    """In the comparison's place."""
+    """Computes the comparison's result from the arrays of `inputs`."""
     inputs: Sequence[Value]
 
 
 def compares_values(op: Op) -> bool:
-    """Two arrays of floating-point numbers, neither of which is a literal."""
+    """Whether it compares two floating-point arrays, neither of which is a literal."""
     if op.name not in _COMPARISONS or len(op.inputs) != 2 or not op.equation:
         return False
     return bool(jnp.issubdtype(op.equation.invars[0].aval.dtype, jnp.floating))  # type: ignore[attr-defined]
 
 
 def stabilise_comparisons(builder: "Builder") -> None:
+    """Rewrites each comparison of an array with a value that was selected from it."""
     if not (comparisons := set(filter(compares_values, builder.ops))):
         return
     ops, builder.ops = builder.ops, []
-    anchor = partial(_anchor, builder.avals, {value: op for op in ops for value in op.outputs})
+    replacement_for = partial(
+        _replacement_for, builder.avals, {value: op for op in ops for value in op.outputs}
+    )
     for op in ops:
-        if op in comparisons and (found := anchor(op, 0) or anchor(op, 1)):
+        if op in comparisons and (found := replacement_for(op, 0) or replacement_for(op, 1)):
             builder.define(found.function, found.inputs, op.outputs, op.origins)
         else:
             builder.ops.append(op)
 
 
-def _anchor(
+def _replacement_for(
     avals: Sequence[Any], makers: Mapping[Value, Op], comparison: Op, side: int
-) -> _Anchor | None:
-    """If the other side is selected from that one."""
+) -> _Replacement | None:
+    """None unless the comparison's other operand is selected from the one on that `side`."""
     x, selected = comparison.inputs[side], comparison.inputs[1 - side]
     shape = avals[x].shape
     if x not in makers or shape != avals[comparison.outputs[0]].shape or 0 in shape:
@@ -81,12 +84,9 @@ def _anchor(
 
     selection = None if source == x else makers.get(source)
     if selection and selection.name in ("max", "min") and x in selection.inputs:
-        is_plain = comparison.name == "eq" and not moves
-        return (
-            _Anchor(partial(_compare_operands, selection, x), selection.inputs)
-            if is_plain
-            else None
-        )
+        if comparison.name != "eq" or moves:
+            return None
+        return _Replacement(partial(_compare_operands, selection, x), selection.inputs)
     if selection:
         if not _selects_from(selection, x, avals[x]):
             return None
@@ -94,7 +94,7 @@ def _anchor(
         return None
     needed = [*comparison.inputs, *(value for op in moves for value in op.inputs)]
     needed += [*selection.inputs, *selection.outputs] if selection else []
-    return _Anchor(partial(_compare, comparison, side, selection, moves), needed)
+    return _Replacement(partial(_compare, comparison, side, selection, moves), needed)
 
 
 def _selects_from(op: Op, x: Value, aval: Any) -> bool:
@@ -132,7 +132,7 @@ def _compare(
         selected = lax.broadcast_in_dim(selected, x.shape, axes, out_sharding=sharding)
     coordinates = _selected_coordinates(selection, x, env, last=False) if selection else _iotas(x)
     is_selected = reduce(lax.bitwise_and, map(lax.eq, _iotas(x), map(moved, coordinates)))
-    # A narrower type's own step is far more than a rounding of the sums behind it.
+    # In a narrower type, one ulp is far more than the rounding of the sums behind the value.
     if selection and selection.name != "top_k" and x.dtype.itemsize >= 4:
         differences = map(lax.ne, coordinates, _selected_coordinates(selection, x, env, last=True))
         has_tie = moved(reduce(lax.bitwise_or, differences).astype(np.int32)) > 0
@@ -143,13 +143,13 @@ def _compare(
 
 
 def _iotas(x: jax.Array) -> _Coordinates:
-    """One for each axis, with the array's sharding."""
+    """Each element's index along each axis, with the array's sharding."""
     zeros = lax.full_like(x, 0, np.int32)
     return [lax.add(zeros, lax.broadcasted_iota(np.int32, x.shape, axis)) for axis in range(x.ndim)]
 
 
 def _selected_coordinates(op: Op, x: jax.Array, env: _Env, last: bool) -> _Coordinates:
-    """Of the first among equals, or of the last."""
+    """Where each selected element lies in `x`. Among equals it is the first, or the `last`."""
     assert op.equation
     if op.name in _SCATTERS:
         return _scattered_coordinates(op, x, env, last)
@@ -164,22 +164,22 @@ def _selected_coordinates(op: Op, x: jax.Array, env: _Env, last: bool) -> _Coord
 
 
 def _extreme_coordinates(name: str, x: jax.Array, axes: Sequence[int], last: bool) -> _Coordinates:
-    """Along those axes only."""
+    """The coordinates of the maximum or minimum, along the reduced axes only."""
     *outer, inner = axes
     indices = index_of_extreme(x, axes=(inner,), is_max=name == "reduce_max", last=last)
     if not outer:
         return [indices]
     coordinates = _extreme_coordinates(name, _REDUCTIONS[name](x, (inner,)), outer, last)
-    own = _iotas(indices)
+    iotas = _iotas(indices)
     for axis, place in zip(outer, coordinates, strict=True):
-        is_there = lax.eq(own[axis], lax.expand_dims(place, outer))
+        is_there = lax.eq(iotas[axis], lax.expand_dims(place, outer))
         indices = lax.select(is_there, indices, lax.full_like(indices, _NO_INDEX))
     return [*coordinates, lax.reduce_max(indices, outer)]
 
 
 @_jax.as_primitive
 def index_of_extreme(x: jax.Array, *, axes: tuple[int], is_max: bool, last: bool) -> jax.Array:
-    """It reads a stored array twice, which the CPU does three times as fast as one `argmax`."""
+    """`argmax` or `argmin` in two passes over a stored array, three times as fast on the CPU."""
     (x,) = _jax.barrier([x])
     extreme = lax.expand_dims((lax.reduce_max if is_max else lax.reduce_min)(x, axes), axes)
     indices = lax.broadcasted_iota(np.int32, x.shape, axes[0])
@@ -193,7 +193,7 @@ def _scattered_coordinates(op: Op, x: jax.Array, env: _Env, last: bool) -> _Coor
     """Scatters each update's sort key, with its flat index in the low bits."""
     assert op.equation
     strides = [np.uint32(math.prod(x.shape[axis + 1 :])) for axis in range(x.ndim)]
-    steps = map(lax.mul, (own.astype(np.uint32) for own in _iotas(x)), strides)
+    steps = map(lax.mul, (iota.astype(np.uint32) for iota in _iotas(x)), strides)
     forwards = (lambda number: number) if last else partial(lax.sub, np.uint32(x.size - 1))
     number = lax.add(forwards(reduce(lax.add, steps)), np.uint32(1))
     options = {name: op.equation.params[name] for name in ("dimension_numbers", "mode")}
@@ -211,7 +211,7 @@ def _scattered_coordinates(op: Op, x: jax.Array, env: _Env, last: bool) -> _Coor
 
 
 def _sort_keys(scatter: Op, x: Any) -> jax.Array:
-    """In the high half of 64 bits. The value that the scatter would take has the highest."""
+    """Integers in the high half of 64 bits, largest for the value that the scatter would keep."""
     x = lax.convert_element_type(x if scatter.name == "scatter-max" else lax.neg(x), np.float32)
     bits, sign = lax.bitcast_convert_type(x, np.uint32), np.uint32(1 << 31)
     keys = lax.select(lax.lt(bits, sign), lax.bitwise_or(bits, sign), lax.bitwise_not(bits))

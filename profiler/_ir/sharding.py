@@ -13,13 +13,14 @@ from .regions import evaluate_on_mesh
 
 
 def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
-    """`fixed` has those of the arguments and of what is returned. Slices follow their arrays."""
+    """Fills in `sharded_avals`, from the `fixed` shardings of the arguments and returned values. A
+    slice has its array's sharding."""
     mesh = graph.mesh
     assert mesh
-    known = {**fixed, **{v: _own_sharding(a, mesh) for v, a in graph.constants.items()}}
-    known |= {value: known[own.array] for value, own in graph.slices.items()}
+    known = {**fixed, **{v: _constant_sharding(a, mesh) for v, a in graph.constants.items()}}
+    known |= {value: known[where.array] for value, where in graph.slices.items()}
     sharded_avals = {
-        value: _form(graph.avals[value], sharding) for value, sharding in known.items()
+        value: _sharded_aval(graph.avals[value], sharding) for value, sharding in known.items()
     }
     if not graph.holds_only_arrays:
         return replace(graph, sharded_avals=sharded_avals)
@@ -33,27 +34,29 @@ def with_shardings(graph: Graph, fixed: Mapping[Value, Any]) -> Graph:
 
     jitted = jax.jit(all_values, out_shardings=[known.get(v) for v in made], keep_unused=True)
     avals, specs = _jax.propagate_shardings(jitted, [sharded_avals[value] for value in inputs])
-    meshes = list(dict.fromkeys([mesh, *(getattr(own, "mesh", mesh) for own in known.values())]))
+    named_meshes = (getattr(sharding, "mesh", mesh) for sharding in known.values())
+    meshes = list(dict.fromkeys([mesh, *named_meshes]))
     found = {
-        value: _form(aval, _on_a_mesh(spec, aval, meshes))
+        value: _sharded_aval(aval, _on_a_mesh(spec, aval, meshes))
         for value, aval, spec in zip(made, avals, specs, strict=True)
     }
     return replace(graph, sharded_avals=found | sharded_avals)
 
 
-def _form(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+def _sharded_aval(aval: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     weak_type = getattr(aval, "weak_type", False)
     with _jax.x64_if_needed([aval.dtype]):
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=weak_type)
 
 
-def _own_sharding(array: Any, mesh: Mesh) -> Any:
+def _constant_sharding(array: Any, mesh: Mesh) -> Any:
     is_placed = isinstance(array, jax.Array) and array.committed
     return array.sharding if is_placed else NamedSharding(mesh, PartitionSpec())
 
 
 def _on_a_mesh(axes: Sequence[tuple[str, ...]], aval: Any, meshes: Sequence[Mesh]) -> NamedSharding:
-    """XLA moves a value to the sharding that a copy asks for, so any would be correct."""
+    """The propagated sharding, on a mesh that has its axes. A wrong guess is still correct, since
+    XLA reshards a value for the copy that asks for it."""
     typed = aval.sharding.mesh
     meshes = sorted(meshes, key=lambda mesh: mesh.shape_tuple != typed.shape_tuple)
     if typed.are_all_axes_explicit:

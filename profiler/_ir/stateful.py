@@ -13,9 +13,9 @@ _bodies = WeakKeyDictionary[core.Jaxpr, bool]()
 
 
 def is_stateful(equation: core.JaxprEqn) -> bool:
-    """With the equations inside it."""
-    is_own = equation.primitive.name == TRANSFER or draws_without_key(equation)
-    return is_own or any(map(_has_stateful, core.jaxprs_in_params(equation.params)))
+    """Whether the equation, or any inside it, gives other values each time it runs."""
+    is_itself = equation.primitive.name == TRANSFER or draws_without_key(equation)
+    return is_itself or any(map(_has_stateful, core.jaxprs_in_params(equation.params)))
 
 
 def _has_stateful(jaxpr: core.Jaxpr) -> bool:
@@ -31,7 +31,7 @@ def draws_without_key(equation: core.JaxprEqn) -> bool:
 
 
 def counts_its_runs(equation: core.JaxprEqn) -> bool:
-    """cuDNN's attention takes its dropout mask from how often it has run, and so does its
-    gradient."""
+    """Whether it is cuDNN's attention with dropout, or its gradient. Their mask depends on how
+    often they have run."""
     is_attention = equation.primitive.name.startswith("dot_product_attention")
     return is_attention and equation.params.get("dropout_rate", 0) > 0

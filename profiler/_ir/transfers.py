@@ -22,22 +22,22 @@ _transfer.multiple_results = True
 
 
 class HostPlace(NamedTuple):
-    """Where a value lies in a streamed argument's block: in so many runs, a stride apart."""
+    """Where a value lies in a streamed argument's block: `runs` stretches, `stride` bytes apart."""
 
     argument: int = -1
-    """Without one, the value takes a block of its own."""
+    """With -1, the value takes a block of its own."""
     offset: int = 0
     runs: int = 1
     stride: int = 0
 
 
 class Slot(NamedTuple):
-    """A stack of host blocks, of which each run has its own on each device."""
+    """A stack of host blocks. Each run of the program has its own on each device."""
 
     number: int
     place: HostPlace = HostPlace()
     row: int = 0
-    """Of the plan, from 1, for the profiler's waits. Those inside a loop have none."""
+    """The plan's row, from 1, under which the profiler files a wait. Inside a loop it is 0."""
 
 
 def first_token() -> jax.Array:
@@ -69,7 +69,7 @@ def prefetch(
 def wait_for(
     token: jax.Array, slot: Slot, x: jax.Array, *, frees: bool, is_optional: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """Waits for `prefetch`, after which x may be read. The last one pops the block."""
+    """Waits for `prefetch`, after which x may be read. With `frees`, it pops the block."""
     token, x = _transfer.bind(
         token, x, move=Move.AWAIT, slot=slot, frees=frees, is_optional=is_optional
     )

@@ -1,4 +1,4 @@
-"""A program's memory without any fusion. It takes a hundredth of the time of importing it."""
+"""A quick estimate of a jaxpr's memory, without fusion. It is 100 times as fast as `flatten`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def unfused_peak(jaxpr: _jax.Jaxpr, donated: Sequence[bool]) -> int:
 
 
 def _peak(jaxpr: Any, freed_arguments: Sequence[Any], known: dict[int, int]) -> int:
-    """Beside the arguments. `known` has those of the bodies that were seen before."""
+    """The peak on top of the arguments. `known` caches the peaks of bodies, by their ids."""
     last_reads = dict.fromkeys(freed_arguments, 0)
     for position, equation in enumerate(jaxpr.eqns):
         for var in equation.invars:

@@ -1,11 +1,15 @@
-"""The compiler's passes. Each is a pure function, and none touches a device."""
+"""The compiler's passes. Each is a pure function, and none touches a device.
+
+Start with `pipeline.py`, which runs them in order, and `planner.py`, which searches over their
+choices.
+"""
 
 from .attention import fuse_attention
 from .emit import emit_jaxpr
 from .estimate import estimate_costs
 from .fuse import fusion_groups
 from .packing import packed_need
-from .pipeline import POLICIES, Planner, Policy, check_policy
+from .planner import POLICIES, Planner, Policy, check_policy
 from .retune import LEANER_ALGORITHMS, ops_to_compile
 from .segments import rows_of
 from .simplify import select_among_branches

@@ -44,7 +44,7 @@ from .retune import ops_to_compile
 from .segments import rows_of, segments_of, small_kernels
 
 _TOKEN = -1
-"""Where the copies' token lies among the values. Below it lie the scalars of a segment's fills."""
+"""The key of the copies' token in `env`. Lower keys hold the scalars from `_stored_fills`."""
 
 
 def emit_jaxpr(candidate: Candidate, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
@@ -82,7 +82,8 @@ class _Emitter:
         self._result_types, graph = result_types, candidate.graph
         self._env: dict[Value, Any] = dict(graph.constants)
         self._in_flight: dict[Value, Any] = {}
-        """Past any barrier, so that a copy's end gets the very buffer that its start had."""
+        """These bypass the barriers, so that a copy's end gets the very buffer that its start
+        had."""
         copies = {p: a for p, a in enumerate(candidate.schedule) if isinstance(a, Copy)}
         self._last_copies = {copy.value: position for position, copy in copies.items()}
         self._slots = dict(zip(self._last_copies, slots, strict=False))
@@ -91,7 +92,7 @@ class _Emitter:
         )
         self._row_major = set() if is_body or graph.mesh else {*graph.arguments, *graph.results}
         # XLA updates a slice in place only if it sees the array itself.
-        self._row_major -= {own.array for own in graph.slices.values()}
+        self._row_major -= {where.array for where in graph.slices.values()}
         self._unbarred = {*graph.constants, *(() if is_body else small_kernels(candidate))}
 
     def run(self, *arguments: Any) -> list[Any]:
@@ -119,6 +120,8 @@ class _Emitter:
         return _jax.typed_as(aval, self._env[value]) if _is_array(aval) else self._env[value]
 
     def _run_groups(self, segment: range, just_made: Sequence[Value]) -> None:
+        """Emits a barrier, and then the segment's operations. `just_made` is what the segment
+        before it left."""
         graph, env, ops = self._graph, self._env, {}
         writes, reads = list[Value](), dict[Value, None]()
         for position in segment:
@@ -128,9 +131,9 @@ class _Emitter:
             reads |= dict.fromkeys(group.reads)
             fates = {self._candidate.fates[position, value] for value in group.writes} - {"kept"}
             scope = FATE_SCOPE + max(fates) if fates else ""
-            for op, spelled in zip(group.ops, ops_to_compile(group), strict=True):
-                own = scope if op is group.ops[-1] else ""
-                ops[op] = _with_full_source(self._loops.get(op, spelled), own)
+            for op, compiled in zip(group.ops, ops_to_compile(group), strict=True):
+                op_scope = scope if op is group.ops[-1] else ""
+                ops[op] = _with_full_source(self._loops.get(op, compiled), op_scope)
         for value in writes:
             reads.pop(value, None)
         fills = {}
@@ -151,14 +154,14 @@ class _Emitter:
         graph, env, held = self._graph, self._env, {}
         for value in values:
             if value <= _TOKEN or (value not in self._unbarred and _is_array(graph.avals[value])):
-                # Flat, or XLA may keep it in a kernel's layout, beside its own block.
+                # Unless it is flat, XLA may keep a second copy in a convolution's layout.
                 is_flat = value in self._row_major and jnp.ndim(env[value]) > 1
                 held[value] = lax.reshape(env[value], (env[value].size,)) if is_flat else env[value]
         for value, x in zip(held, _jax.barrier(list(held.values())) if held else (), strict=True):
             env[value] = x if x.ndim == jnp.ndim(env[value]) else lax.reshape(x, env[value].shape)
 
     def _run_copies(self, segment: range, just_made: Sequence[Value]) -> list[Value]:
-        """Returns what the next segment has to wait for."""
+        """Emits a segment of copies. Returns the values that the next segment has to wait for."""
         graph, schedule = self._graph, self._candidate.schedule
         copies = {at: copy for at in segment if isinstance(copy := schedule[at], Copy)}
         local = [copy for copy in copies.values() if copy.value in graph.local_slices]
@@ -182,7 +185,7 @@ class _Emitter:
 
     def _transfer(self, position: int, copy: Copy) -> None:
         graph, env, in_flight = self._graph, self._env, self._in_flight
-        value, move, form = copy.value, copy.move, graph.sharded_aval(copy.value)
+        value, move, aval = copy.value, copy.move, graph.sharded_aval(copy.value)
         slot = Slot(self._slots[value], _place_on_host(graph, value), self._rows.get(position, 0))
 
         def on_one_device(token: Any, x: Any) -> tuple[Any, Any]:
@@ -191,13 +194,13 @@ class _Emitter:
             if move is Move.RELEASE:
                 return release(token, slot, x), None
             if move is Move.PREFETCH:
-                return prefetch(token, slot, form)
+                return prefetch(token, slot, aval)
             return wait_for(token, slot, x, frees=position == self._last_copies[value])
 
         perform: Callable[..., Any] = on_one_device
         if graph.mesh:
-            specs = PartitionSpec(), form.sharding.spec
-            options = {"mesh": form.sharding.mesh, "in_specs": specs, "out_specs": specs}
+            specs = PartitionSpec(), aval.sharding.spec
+            options = {"mesh": aval.sharding.mesh, "in_specs": specs, "out_specs": specs}
             perform = jax.shard_map(perform, **options, check_vma=False)
         operand = env[value] if move is Move.OFFLOAD else in_flight.pop(value, None)
         with _jax.source_context(graph.makers[value].origins if value in graph.makers else ()):
@@ -209,8 +212,8 @@ class _Emitter:
 
 
 def _stored_fills(graph: Graph, ops: Sequence[Op], writes: Sequence[Value]) -> list[Op]:
-    """Those that fill a large array with a literal. Unless the literal passes a barrier, XLA merges
-    all such arrays into one, and makes its copies at the first one's time."""
+    """The operations that fill a large stored array with a literal. Unless the literal passes a
+    barrier, XLA merges all such arrays into one, and makes its copies at the first one's time."""
     updated = (op.operands[0] for op in ops if op.name.startswith(("scatter", "dynamic_update")))
     stored = {*writes, *(value for value in updated if isinstance(value, Value))}
     fills = (op for op in ops if op.name == "broadcast_in_dim" and not op.inputs)
@@ -241,5 +244,5 @@ def _is_array(aval: Any) -> bool:
 
 
 def _with_full_source(op: Op, scope: str) -> Op:
-    """So that a profile of the program still names the user's lines and scopes."""
+    """Adds the callers' line and scopes, so that a profile still names the user's code."""
     return replace(op, equation=_jax.inlined(op.equation, op.callers, scope)) if op.equation else op

@@ -1,4 +1,4 @@
-"""Chooses the values that the plan manages, and gives each the operations that make it.
+"""Operator fusion: chooses the values that are materialised, and forms a group for each.
 
 Autodiff saves twice the bytes that XLA keeps, because XLA redoes elementwise work inside the
 kernel that needs it. So only some values are materialised in memory. Every other value is
@@ -26,16 +26,17 @@ from .._ir import (
 _LONGEST_REDONE_CHAIN = 32
 _LONGEST_KERNEL = 128
 _MOST_FUSED_INPUTS = 8
-# Keeping a value's inputs in its place may take this many times its own bytes.
+# A value is materialised if keeping its inputs would take over so many times its own bytes.
 _MOST_HELD_PER_BYTE = 1.5
 
 
 @once_per_graph
 def fusion_groups(graph: Graph) -> tuple[Graph, list[Group]]:
-    """The graph gains copies where a result can't take its donated memory when it is made."""
+    """Returns the graph too, which gains a copy for each result that is made too early to overwrite
+    its donated argument."""
     fixed = {*graph.given, *graph.results, *graph.totals, *_library_operands(graph)}
     fixed.update(value for op in graph.ops if op.has_effects for value in op.inputs)
-    materialised = _choose_materialised(graph, fixed) - (_shares(graph) - fixed)
+    materialised = _choose_materialised(graph, fixed) - (_partial_sums(graph) - fixed)
     materialised -= _inside_one_kernel(_groups(graph, materialised), fixed)
     groups = _groups(graph, materialised)
     if early := _too_early_to_overwrite(graph, groups):
@@ -88,7 +89,7 @@ def _inside_one_kernel(groups: list[Group], fixed: set[Value]) -> set[Value]:
     """The cheap values that only one cheap group reads, and at once. XLA never stores those."""
     readers = Counter(value for group in groups for value in group.reads)
     found: set[Value] = set()
-    recent: dict[Value, int] = {}  # since the last opaque group, with the lengths of their chains
+    recent: dict[Value, int] = {}  # each one's chain length, since the last opaque group
     for group in groups:
         last = group.ops[-1]
         if last.name not in CHEAP or len(last.inputs) > _MOST_FUSED_INPUTS:
@@ -103,9 +104,10 @@ def _inside_one_kernel(groups: list[Group], fixed: set[Value]) -> set[Value]:
     return found
 
 
-def _shares(graph: Graph) -> set[Value]:
-    """What is added to a running total at once. XLA can do that in the kernel that makes it. A
-    scalar waits for its turn instead, so that its tile needn't."""
+def _partial_sums(graph: Graph) -> set[Value]:
+    """The tiles' results that are added to a running total at once, which XLA can do in the kernel
+    that makes them. A scalar is materialised instead, so that its tile needn't wait for the
+    total."""
     pairs = zip(graph.ops, graph.ops[1:], strict=False)
     return {
         op.outputs[0]
@@ -119,6 +121,7 @@ def _shares(graph: Graph) -> set[Value]:
 
 
 def _library_operands(graph: Graph) -> set[Value]:
+    """The operands of products and convolutions, looking through views."""
     viewed: dict[Value, Value] = {}
     operands: set[Value] = set()
     for op in graph.ops:
@@ -143,6 +146,7 @@ def _groups(graph: Graph, materialised: set[Value]) -> list[Group]:
 
 
 def _too_early_to_overwrite(graph: Graph, groups: list[Group]) -> list[Value]:
+    """The results that can't take their donated argument's memory when they are made."""
     last_read = {value: position for position, group in enumerate(groups) for value in group.reads}
     follows_large: set[Value] = set()
     early = []

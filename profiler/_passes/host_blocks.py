@@ -10,10 +10,10 @@ from .._ir import Value
 class HostBlocks:
     def __init__(self) -> None:
         self.sizes: dict[Value, int] = {}
-        """Of the blocks that aren't known to be free."""
+        """The blocks that aren't known to be free."""
         self.taken_bytes = 0
-        self._freed: list[tuple[int, int]] = []  # positions in the schedule, with sizes
-        self._freed_bytes = [0]  # running totals of those
+        self._freed: list[tuple[int, int]] = []  # each freed block's position and size
+        self._freed_bytes = [0]  # running totals of those sizes
 
     def take(self, value: Value, size: int) -> None:
         self.sizes[value] = size
@@ -26,5 +26,6 @@ class HostBlocks:
             self._freed_bytes = [0, *accumulate(size for _, size in self._freed)]
 
     def held_since(self, position: int) -> int:
-        """A copy starts as soon as its value is made, so it can't reuse a block freed later."""
+        """The bytes taken, less those freed before this position. A copy starts as soon as its
+        value is made, so it can't reuse a block that is freed later."""
         return self.taken_bytes - self._freed_bytes[bisect_left(self._freed, (position, 0))]

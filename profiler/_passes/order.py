@@ -1,4 +1,4 @@
-"""Orders the groups so that values die young.
+"""List scheduling: orders the fusion groups so that values are freed early.
 
 The program's own order is kept, with two exceptions. A group that frees as much as it takes runs as
 soon as it can, which moves each parameter's update up to its gradient. Small work on the arguments
@@ -39,8 +39,8 @@ def order_for_memory(graph: Graph, groups: Sequence[Group]) -> list[Group]:
 
     order: dict[Group, None] = {}
 
-    def emit(group: Group) -> list[Group]:
-        """Returns the groups that may have become worth running."""
+    def append(group: Group) -> list[Group]:
+        """Runs the group next. Returns the groups that may have become worth running."""
         order[group] = None
         for value in group.reads:
             unread[value].remove(group)
@@ -67,7 +67,7 @@ def order_for_memory(graph: Graph, groups: Sequence[Group]) -> list[Group]:
                 or not (group is first or frees_what_it_takes(group))
             ):
                 continue
-            woken = {later for due in with_its_small_work(group) for later in emit(due)}
+            woken = {later for due in with_its_small_work(group) for later in append(due)}
             candidates += sorted(woken, key=position.__getitem__, reverse=True)
     return list(order)
 

@@ -1,7 +1,7 @@
 """Starts each copy early and waits for it late, so that it runs beside the computation.
 
-A tensor holds its device memory until its copy down has ended, and again from the start of its copy
-back. So a copy is hidden only as far as memory is free.
+A tensor holds its device memory until its offload has ended, and again from the start of its
+prefetch. So a copy is hidden only as far as memory is free.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ _ENDS = {Move.OFFLOAD: Move.RELEASE, Move.PREFETCH: Move.AWAIT}
 
 
 def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: int) -> list[Action]:
-    """Turns each bare prefetch into all four moves. A value goes down only once."""
+    """Expands each bare prefetch into all four moves. A value is copied to the host only once."""
     if not graph.stored and not any(isinstance(action, Copy) for action in schedule):
         return list(schedule)
     tensors = tensors_of(graph, schedule)
@@ -38,11 +38,11 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
     ahead_of: dict[int, list[Copy]] = defaultdict(list)
 
     def seconds(tensor: Tensor) -> float:
-        # With the margin once more, since only memory that is free anyway pays for it.
+        # The margin is applied a second time, since it only costs memory that is free anyway.
         return costs.hardware.copy_margin * costs.hardware.link_seconds(graph, tensor.value)
 
     def hold(tensor: Tensor, positions: range) -> int:
-        """Takes memory at as many of these positions in a row as have it, and counts them."""
+        """Reserves the tensor's memory at these positions until one lacks it. Returns how many."""
         size = graph.sizes[tensor.value]
         for count, position in enumerate(positions):
             if free[position] < size:
@@ -50,7 +50,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
             free[position] -= size
         return len(positions)
 
-    # What goes down, with the position at which it is first fetched back.
+    # Each tensor to offload, with the position at which it is first fetched back.
     sources: dict[Value, tuple[Tensor, int]] = {}
     for tensor in fetched:
         if tensor.earlier and tensor.value not in graph.streamed:
@@ -87,7 +87,8 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
 
 
 def finish_before_callbacks(schedule: Schedule) -> list[Action]:
-    """A callback that raises ends the run, and XLA then frees the buffers that are in flight."""
+    """Ends all copies before each callback. One that raises ends the run, and XLA then frees the
+    buffers that are still in flight."""
     actions: list[Action] = []
     in_flight: dict[Value, Move] = {}
     for action in schedule:

@@ -1,4 +1,4 @@
-"""Foresees the holes that XLA will leave between a schedule's buffers.
+"""Best-fit buffer assignment: predicts the holes that XLA will leave between a plan's buffers.
 
 XLA gives each buffer a fixed offset, the largest first, in the smallest gap that is free for all of
 its life. A schedule that fills the memory with buffers of several sizes can lose a fifth to that.
@@ -13,7 +13,7 @@ from .estimate import overwritten_by_outputs
 from .segments import small_kernels
 
 _BUFFERS_IN_PEAK = 500
-"""Smaller ones are taken to fit into the holes."""
+"""A buffer smaller than the peak divided by this is assumed to fit into a hole."""
 _MOST_GUESSED_SHARE, _FEW_OPS = 0.06, 50
 _SHARE_WITH_STREAMS = 0.08
 """Early copies keep the memory full from start to end, so that no hole closes."""
@@ -27,8 +27,8 @@ class Buffer:
 
 
 def guessed_holes(graph: Graph, free_bytes: int) -> int:
-    """Before there is a schedule. They go by the largest buffer, unless that is cut into tiles.
-    A short graph is quick to plan again, so it needs no guess."""
+    """The bytes to leave for holes before there is a schedule, going by the largest value. A short
+    graph is quick to plan again, so it needs no guess."""
     if len(graph.ops) < _FEW_OPS:
         return 0
     if graph.streamed:
@@ -37,7 +37,7 @@ def guessed_holes(graph: Graph, free_bytes: int) -> int:
 
 
 def packed_need(candidate: Candidate) -> int:
-    """Its need with the holes, and with the copies that XLA keeps of small kernels."""
+    """The candidate's need with the holes, and with XLA's copies of small convolution kernels."""
     least = candidate.peak_bytes / _BUFFERS_IN_PEAK
     large = [buffer for buffer in _buffers_of(candidate) if buffer.size > least]
     holes = max(0, packed_bytes(large) - candidate.peak_bytes)
@@ -45,7 +45,7 @@ def packed_need(candidate: Candidate) -> int:
 
 
 def packed_bytes(buffers: list[Buffer]) -> int:
-    buffers = sorted(buffers, key=lambda own: (-own.size, own.first - own.last))
+    buffers = sorted(buffers, key=lambda buffer: (-buffer.size, buffer.first - buffer.last))
     firsts = np.array([buffer.first for buffer in buffers])
     lasts = np.array([buffer.last for buffer in buffers])
     starts, ends = np.zeros((2, len(buffers)), np.int64)
@@ -61,7 +61,8 @@ def packed_bytes(buffers: list[Buffer]) -> int:
 
 
 def _buffers_of(candidate: Candidate) -> list[Buffer]:
-    """One for each workspace and each tensor. An output that overwrites an operand shares its."""
+    """A buffer for each workspace and each tensor. An output shares the operand's that it
+    overwrites."""
     graph, schedule = candidate.graph, candidate.schedule
     workspaces = [candidate.costs.workspaces[a] if isinstance(a, Group) else 0 for a in schedule]
     buffers: list[Buffer] = []

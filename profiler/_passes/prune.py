@@ -7,7 +7,8 @@ from .._ir import Action, Copy, Costs, Graph, Group, Tensor, Value, memory_profi
 
 
 def last_chances_to_recompute(graph: Graph, groups: Sequence[Group]) -> dict[Value, int]:
-    """A large value can be made again until something that it comes from is overwritten."""
+    """For each large value, the last position at which it can be recomputed: before any donated
+    argument that it comes from is overwritten."""
     donated, results, end = set(graph.aliases.values()), set(graph.results), len(groups)
     deadlines = {v: at for at, group in enumerate(groups) for v in group.reads if v in donated}
     for group in groups:
@@ -22,7 +23,7 @@ def last_chances_to_recompute(graph: Graph, groups: Sequence[Group]) -> dict[Val
 def keep_what_fits(
     graph: Graph, schedule: list[Action], costs: Costs, free_bytes: int
 ) -> list[Action]:
-    """Takes back evictions for which there is memory after all, the dearest per byte first."""
+    """Undoes the evictions for which there is memory after all, the costliest per byte first."""
 
     def saving(position: int) -> float:
         action = schedule[position]

@@ -1,9 +1,9 @@
-"""Decides what to keep, recompute and offload, by simulating the step ahead of time.
+"""Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616), simulated ahead of time.
 
-The rule is that of Dynamic Tensor Rematerialization (Kirisame et al., arXiv 2006.09616): when
-memory runs out, evict the value that is large, cheap to get back and far from use. Ahead of time,
-it knows each value's next use, can weigh a copy against a recomputation, and can take back the
-evictions that later ones made needless. It is greedy, so the planner tries several `Heuristic`s.
+It decides what to keep, recompute and offload: when memory runs out, evict the value that is large,
+cheap to get back and far from use. A simulation knows each value's next use, can weigh a copy
+against a recomputation, and can undo the evictions that later ones made needless. The rule is
+greedy, so the planner tries several `Heuristic`s.
 """
 
 import math
@@ -24,27 +24,27 @@ from .prune import keep_what_fits, last_chances_to_recompute
 _MOST_RUNS_PER_GROUP = 12
 # Recomputing a tile needs its halo, and so its neighbours, and theirs. The search gives up early.
 _MOST_REPEATS_PER_TILE = 2
-# Taking needless evictions back seldom gains more than this.
+# Undoing needless evictions seldom speeds a schedule up by more than this factor.
 _PRUNED = 1.1
 _VISITS_PER_GROUP = 200
 _SHORTLIST_PER_EVICTION = 3
-_DEARER, _WATCHED_SHARE, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.3, 0.9, 8 << 30
+_COSTLIER, _WATCHED_SHARE, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.3, 0.9, 8 << 30
 
 
 @dataclass(frozen=True)
 class Heuristic:
     recompute: bool
     host_bytes: int
-    """Zero for no offload."""
+    """The host memory that it may offload to."""
     distance_power: float = 1
     dependents_weight: float = 1
-    """How much it counts that evicted values would be made from the candidate."""
+    """The weight of the cost of dropped values that would be recomputed from the one to evict."""
     offload_weight: float = 1
-    """How much a copy's cost counts. Where memory is short, copies hide worse than they seem to."""
+    """The weight of a copy's cost. Where memory is short, copies overlap less than estimated."""
     evictions_per_ranking: int = 1
-    """Between two rankings of all values, only the best of the last one are weighed again."""
+    """Between two rankings of all values, only the best few of the last are scored again."""
     gives_up: bool = False
-    """Where long dropped chains make ranking slow."""
+    """Whether to fail once long chains of dropped values make ranking slow."""
 
 
 def rematerialise(
@@ -55,37 +55,39 @@ def rematerialise(
     heuristic: Heuristic,
     most_seconds: float = math.inf,
 ) -> list[Action] | None:
-    """The groups, with repeats and with a prefetch just where an offloaded value is needed.
-    None if they don't fit, or would clearly take longer than that."""
+    """The groups, with recomputations, and a prefetch just before each offloaded value is needed.
+    None if they don't fit, or would clearly take longer than `most_seconds`."""
 
-    def simulate(own: Heuristic, most_offloaded: float) -> list[Action] | None:
-        simulation = _Simulation(graph, groups, costs, free_bytes, own, most_offloaded)
+    def simulate(variant: Heuristic, most_offloaded: float) -> list[Action] | None:
+        simulation = _Simulation(graph, groups, costs, free_bytes, variant, most_offloaded)
         try:
             return keep_what_fits(graph, simulation.run(most_seconds), costs, free_bytes)
         except _DoesNotFitError:
             return None
 
     earlier = None
-    for own, most_offloaded in _with_dearer_copies(heuristic):
+    for variant, most_offloaded in _with_costlier_copies(heuristic):
         try:
-            # With copies too dear, the chains to compute again may not fit.
-            found = simulate(own, most_offloaded)
+            # With copies too costly, the chains that must be recomputed may not fit.
+            found = simulate(variant, most_offloaded)
             return simulate(earlier, math.inf) if found is None and earlier else found
         except _OffloadsTooMuchError:
-            earlier = own
+            earlier = variant
     return None
 
 
-def _with_dearer_copies(heuristic: Heuristic) -> Iterator[tuple[Heuristic, float]]:
-    """Each with the most that it may offload. The first layers mustn't fill the host with values
-    that are cheap to compute again, since the later ones need it too. Nor are those worth pinning
-    most of a host's memory."""
+def _with_costlier_copies(heuristic: Heuristic) -> Iterator[tuple[Heuristic, float]]:
+    """The heuristic with ever costlier copies, each with the most bytes that it may offload.
+
+    The first layers mustn't fill the host with values that are cheap to recompute, since later
+    layers need it too. Nor are such values worth pinning most of a host's memory for.
+    """
     host_bytes, weight = heuristic.host_bytes, heuristic.offload_weight
     if heuristic.recompute and host_bytes:
         modest = min(_NEARLY_FULL * host_bytes, max(host_bytes / 2, _MODEST_HOST_BYTES))
         for most in (modest, modest, *[_NEARLY_FULL * host_bytes] * 3):
             yield replace(heuristic, offload_weight=weight), most
-            weight *= _DEARER
+            weight *= _COSTLIER
     yield replace(heuristic, offload_weight=weight), math.inf
 
 
@@ -98,6 +100,8 @@ class _OffloadsTooMuchError(Exception):
 
 
 class _Simulation:
+    """Runs the groups in order, and evicts values whenever the next one doesn't fit."""
+
     def __init__(
         self,
         graph: Graph,
@@ -135,10 +139,10 @@ class _Simulation:
         self.stream_free_at = 0.0
         self.resident: dict[Value, float] = {}  # with the time at which each was made
         self.arrivals: dict[Value, int] = {}
-        # What no group of the step reads any more stays for the dropped values that come from it.
+        # Resident values that no later group reads, but that dropped values may be made from.
         self.past: set[Value] = set()
-        self.needed_at: dict[int, list[Value]] = defaultdict(list)  # those that can't die earlier
-        # Found to have no demand, which only dropping a value that has some can change.
+        self.needed_at: dict[int, list[Value]] = defaultdict(list)  # when each rejoins `past`
+        # Values that nothing needs any more. Only dropping a needed value can change that.
         self.unneeded: set[Value] = set()
         self.shortlist: list[tuple[float, Value]] = []
         self.until_ranking = self.visits = 0
@@ -166,11 +170,12 @@ class _Simulation:
         return self.schedule
 
     def _run_with_sources(self, goal: Group) -> None:
+        """Runs the group, after recomputing or prefetching whatever it reads that was evicted."""
         stack: list[tuple[Group, list[Value]]] = [(goal, [])]
         while stack:
             group, locked = stack[-1]
             missing = [value for value in self.sources[group] if value not in self.resident]
-            # The longest way back goes first, while no other source has to be held.
+            # The costliest source goes first, while no other has to be held.
             value = max(missing, key=self._cost_to_remake, default=None)
             if value is None or value in self.offloaded:
                 fresh = [v for v in self.sources[group] if v in self.resident and v not in locked]
@@ -231,7 +236,7 @@ class _Simulation:
                 self.needed_at[need].append(value)
 
     def _cheapest_to_lose(self) -> Value:
-        """Offloads it, if that is the cheaper way."""
+        """Chooses the value to evict, and offloads it if that is cheaper than recomputing it."""
         self.until_ranking -= 1
         victim, offload = self._next_on_shortlist() if self.until_ranking > 0 else (None, False)
         if victim is None:
@@ -251,7 +256,8 @@ class _Simulation:
         return victim
 
     def _free_on_host(self) -> None:
-        """Only once the host might come to be short, since it takes time."""
+        """Frees the host blocks that nothing needs. That is slow, so it waits until the host
+        fills."""
         if self.host.taken_bytes > _WATCHED_SHARE * self.heuristic.host_bytes:
             fetched = (value for value in self.host.sizes if value in self.fetched)
             unneeded = [value for value in fetched if self._demand(value, 0)[0] is None]
@@ -272,7 +278,8 @@ class _Simulation:
         return None, False
 
     def _ranking(self, count: int) -> list[tuple[float, Value | None, bool]]:
-        """So many of the cheapest, each with whether to offload it. None fills the places."""
+        """The `count` cheapest values to evict, each with whether to offload it. None pads the
+        list."""
         ranking: list[tuple[float, Value | None, bool]] = [(math.inf, None, False)] * count
         for value in self.resident:
             if not self.locks[value]:
@@ -283,10 +290,10 @@ class _Simulation:
         return ranking
 
     def _score(self, value: Value, to_beat: float) -> tuple[float, bool]:
-        """What losing it costs for what it frees, and whether that is by offload."""
+        """The cost of evicting the value for what that gains, and whether it is best offloaded."""
         by_offload = self.heuristic.offload_weight * self._cost_to_offload(value)
         uses = self.uses[value]
-        # Its own next use is the latest at which it can be needed.
+        # The value is needed by its own next use at the latest, which bounds the gain.
         latest = uses[bisect_left(uses, self.now)] if uses and uses[-1] >= self.now else -1
         to_match = to_beat * self._gain(value, latest)
         enough = to_match / self.heuristic.dependents_weight if by_offload >= to_match else math.inf
@@ -313,7 +320,7 @@ class _Simulation:
         self.offloaded.add(value)
 
     def _is_remade_by(self, value: Value, position: int) -> bool:
-        """Whether its group has to run again by then anyway, for another of its outputs."""
+        """Whether the value's group must run again by that position anyway, for another output."""
         return any(
             self._was_dropped(other) and self.now <= max(self.uses[other], default=-1) <= position
             for other in self.maker[value].writes
@@ -321,9 +328,8 @@ class _Simulation:
         )
 
     def _demand(self, value: Value, enough: float) -> tuple[int | None, float, int]:
-        """When the value is next needed, what the dropped values that come from it cost to make,
-        and when it is last needed. Making those counts as a need. It stops once they cost more
-        than enough."""
+        """The value's next need, the cost of the dropped values that come from it, and its last
+        need. Recomputing those counts as a need. The search stops once they cost over `enough`."""
         first, last, makers = len(self.groups), -1, set[Group]()
         cost, seen, stack = 0.0, {value}, [] if value in self.unneeded else [value]
         while stack and cost <= enough:
@@ -370,7 +376,7 @@ class _Simulation:
             return math.inf
         if not self.graph.can_offload(value):
             return math.inf
-        # The way back is taken to hide as well as the way down does.
+        # The prefetch is assumed to overlap as well as the offload does.
         exposed = min(seconds, max(0, self._copied_at(value) - self.clock))
         return 2 * (exposed + hardware.copy_drag * seconds + 2 * hardware.launch_seconds)
 

@@ -1,18 +1,18 @@
 """Cuts a schedule into segments, inside which XLA fuses and orders as it likes.
 
-Each cut is a barrier, which parts kernels, so segments are as long as the memory allows.
+Each cut is a barrier, which prevents fusion, so segments are as long as the memory allows.
 """
 
 from .._ir import CHEAP, CONVOLUTION, Candidate, Group, Value
 
 _MOST_EXCESS = 1.1
-"""Of the free bytes, that the worst order may take before a barrier comes inside a kernel."""
+"""A barrier splits a fusable kernel only if the worst order takes so many times the free bytes."""
 _SHARES_FOR_KERNELS, _USUAL_KERNEL_BYTES = (0.01, 0.03), 4 << 20
-"""The least and most of the free bytes, for copies of kernels in a convolution's own layout."""
+"""The least and most share of the free bytes for XLA's transposed copies of convolution kernels."""
 
 
 def segments_of(candidate: Candidate) -> list[range]:
-    """Each is the positions of some groups, or of some copies."""
+    """Ranges of positions in the schedule. Each holds only groups, or only copies."""
     graph, schedule, profile = candidate.graph, candidate.schedule, candidate.profile.tolist()
     starts: list[int] = []
     touched: set[Value] = set()
@@ -36,8 +36,9 @@ def segments_of(candidate: Candidate) -> list[range]:
 
 
 def small_kernels(candidate: Candidate) -> list[Value]:
-    """Arguments that pass no barrier. XLA then transposes each once, and keeps that copy for the
-    gradient. Behind barriers, it transposes them for each use, and can't update them in place."""
+    """The convolution kernels among the arguments that bypass the barriers. XLA then transposes
+    each once, and keeps that copy for the gradient. Behind barriers, it would transpose them for
+    each use, and couldn't update them in place."""
     least, most = (share * candidate.free_bytes for share in _SHARES_FOR_KERNELS)
     graph, left = candidate.graph, min(max(least, _USUAL_KERNEL_BYTES), most)
     kernels = {value for op in graph.ops if op.name == CONVOLUTION for value in op.inputs[1:]}
@@ -51,7 +52,7 @@ def small_kernels(candidate: Candidate) -> list[Value]:
 
 
 def rows_of(candidate: Candidate) -> list[range]:
-    """As a report shows the plan: a row for each segment of groups, and one for each copy."""
+    """The rows in which a report shows the plan: one for each segment of groups, and each copy."""
     rows = []
     for segment in segments_of(candidate):
         if isinstance(candidate.schedule[segment.start], Group):

@@ -1,4 +1,4 @@
-"""Inlines the branches around large, light work, so that it can be tiled.
+"""If-conversion: turns a `cond` around large, light work into a selection, which can be tiled.
 
 Optimisers put their update under a `cond`, to skip a step or to gather several. Work that only
 passes over its operands is cheap enough to do for every branch, and to choose from afterwards.
@@ -11,7 +11,7 @@ from .._ir import CHEAP, ELEMENTWISE, Builder, Graph, Op, bodies_of, once_per_gr
 
 @once_per_graph
 def inline_branches(graph: Graph, tile_bytes: int) -> Graph:
-    """Those that read or write a value above that size."""
+    """Inlines each light `cond` that reads or writes a value larger than `tile_bytes`."""
 
     def is_worth_inlining(op: Op) -> bool:
         return (
@@ -43,9 +43,12 @@ def _is_light(op: Op) -> bool:
 
 
 def select_among_branches(op: Op, builder: Builder) -> None:
+    """Adds all branches of a `cond` to the builder, and a `select_n` for each output."""
     assert op.equation
     (index, *operands), callers = op.operands, (op.equation, *op.callers)
-    results = [builder.inline(own, operands, callers) for own in op.equation.params["branches"]]
+    results = [
+        builder.inline(branch, operands, callers) for branch in op.equation.params["branches"]
+    ]
     for output, *cases in zip(op.outputs, *results, strict=True):
         choice = builder.trace(lax.select_n, [index, *cases], callers)
         (chosen,) = builder.inline(choice, [index, *cases], callers, verbatim=True)

@@ -1,4 +1,4 @@
-"""Moves the making of large values into the loops and branches that read them.
+"""Code sinking: moves the making of large values into the loops and branches that read them.
 
 A body gets its operands whole. So a matrix of costs that is computed once, before the loop, can be
 tiled only if each iteration computes it anew. The planner tries that beside leaving it where it is.
@@ -30,19 +30,21 @@ from .._ir import (
 
 @once_per_graph
 def sink_into_bodies(graph: Graph, most_bytes: int, left_out: frozenset[Op]) -> Graph:
-    """Those above that size. The graph itself, if there are none."""
+    """Sinks the values above `most_bytes` into all loops but `left_out`. Returns the same graph if
+    there are none."""
     loops = [op for op in graph.ops if op.name in LOOPS and op not in left_out]
     chains = {op: chain for op in loops if (chain := _chain_for(graph, op, most_bytes))}
     return sink_chains(graph, chains) if chains and not graph.mesh else graph
 
 
 def sink_chains(graph: Graph, chains: Mapping[Op, Sequence[Op]]) -> Graph:
-    """For each loop, the operations that make some of its constants. It keeps its outputs."""
+    """Moves each chain, which makes some of a loop's constants, into that loop's bodies. The loop's
+    outputs keep their numbers."""
     builder, savings = Builder(graph), list(graph.savings)
     for op in graph.ops:
         if op in chains:
-            made = {value for own in chains[op] for value in own.outputs}
-            shared = [*_constants(op), *(value for own in chains[op] for value in own.inputs)]
+            made = {value for moved in chains[op] for value in moved.outputs}
+            shared = [*_constants(op), *(value for moved in chains[op] for value in moved.inputs)]
             shared = [value for value in dict.fromkeys(shared) if value not in made]
             run = partial(_run, op, chains[op], shared)
             builder.define(run, [*shared, *op.inputs], op.outputs, op.origins)
@@ -54,7 +56,7 @@ def sink_chains(graph: Graph, chains: Mapping[Op, Sequence[Op]]) -> Graph:
 
 
 def _chain_for(graph: Graph, loop: Op, most_bytes: int) -> list[Op]:
-    """The operations that make its large constants from small values and from arguments."""
+    """The operations that make the loop's large constants from small values and from arguments."""
     movable, made = [], set[Value]()
     for op in graph.ops[: graph.ops.index(loop)]:
         large = {value for value in op.outputs if graph.sizes[value] > most_bytes}
@@ -71,7 +73,7 @@ def _constants(loop: Op) -> list[Value]:
 
 
 def _branches_alike(first: Op, second: Op) -> bool:
-    """As a `cond` and that of its gradient do."""
+    """Whether both are a `cond` on the same index, as a `cond` and its gradient are."""
     if not first.name == second.name == "cond" or len(jaxprs_of(first)) != len(jaxprs_of(second)):
         return False
     return isinstance(first.operands[0], Value) and first.operands[0] == second.operands[0]
@@ -94,8 +96,7 @@ def _run(loop: Op, chain: Sequence[Op], inputs: Sequence[Value], env: Mapping[Va
         return _jax.as_function(jaxprs_of(loop)[number])(*arguments)
 
     index = [read(env, loop.operands[0])] if loop.name == "cond" else []
-    carry, xs = (
-        [read(env, loop.operands[n]) for n in own] for own in (ports.carried, ports.sliced)
-    )
+    carry = [read(env, loop.operands[number]) for number in ports.carried]
+    xs = [read(env, loop.operands[number]) for number in ports.sliced]
     bodies = [partial(run_body, number) for number in range(len(ports.arguments))]
     return bind_bodies(loop, bodies, [*index, *(env[value] for value in inputs)], carry, xs)

@@ -1,4 +1,4 @@
-"""The ways to tile a graph that the planner tries, from none to the finest."""
+"""The tilings of a graph that the planner tries, from none to the finest."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -20,7 +20,7 @@ from .tile import (
 _MOST_TILES_IN_FREE_BYTES = 32
 _FINER = 2
 _FLOPS_PER_BYTE = 30
-"""On a device with more, the light branches that aren't taken hide behind the memory's traffic."""
+"""On a device with more, running all of a `cond`'s light branches is as fast as running one."""
 _WITH_LOOPS: Final = "loops", "wide", "sunk"
 # Planning and compiling take time for each unrolled tile. No loop can take the place of slices.
 _MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000
@@ -28,20 +28,23 @@ _MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000
 
 class Tiling(NamedTuple):
     kind: Literal["loops", "wide", "sunk", "unrolled", "slices"]
-    """A wide loop takes in all that lies between its large values, with the program's own loops.
-    Or large values sink into those, to be tiled in their bodies."""
+    """"loops" are tile loops. "wide" ones also take in all that lies between their large values,
+    even the program's own loops. "sunk" first sinks large values into the program's loops.
+    "unrolled" writes each tile out, and "slices" also slices the arguments and results."""
     most_bytes: int
+    """A larger value is tiled."""
     loop_bytes: int = 0
     """The most that a loop may read and write."""
     finer: int = 1
-    """So many times the tiles that it takes. Each is then quicker to compute again."""
+    """Multiplies the number of tiles, so that each is quicker to recompute."""
     is_last_resort: bool = False
 
 
 def tilings_for(
     free_bytes: int, hardware: Hardware, *, in_slices: bool, is_last_resort: bool
 ) -> Iterator[list[Tiling | None]]:
-    """Those of one size together. It is a power of two, so that nearby budgets share graphs."""
+    """A list of tilings for each size of tile, the largest first. Sizes are powers of two, so that
+    nearby budgets share graphs."""
     yield [None]
     least = max(free_bytes // _MOST_TILES_IN_FREE_BYTES, hardware.least_tile_bytes)
     size = 1 << (max(free_bytes, least).bit_length() - 1)
@@ -56,25 +59,28 @@ def tilings_for(
 
 
 def tilings_like(
-    won: Tiling, levels: Iterable[list[Tiling | None]], count: int
+    winner: Tiling, levels: Iterable[list[Tiling | None]], count: int
 ) -> Iterator[list[Tiling | None]]:
-    """So many of its kind, from its own size down, and then none at all."""
-    own = (tiling for level in levels for tiling in level if tiling and tiling.kind == won.kind)
-    alike = (t for t in own if t.finer == won.finer and t.most_bytes <= won.most_bytes)
+    """`count` tilings of the winner's kind, from its size down, and then no tiling at all."""
+    of_kind = (
+        tiling for level in levels for tiling in level if tiling and tiling.kind == winner.kind
+    )
+    alike = (t for t in of_kind if t.finer == winner.finer and t.most_bytes <= winner.most_bytes)
     return ([tiling] for tiling in (*islice(alike, count), None))
 
 
 def loops_over_more(graph: Graph, tiling: Tiling | None, hardware: Hardware) -> bool:
-    """Whether its loops take in operations that those for twice its size leave as they are."""
+    """Whether the tiling's loops take in more operations than those for twice its size."""
     if not tiling or tiling.kind != "loops":
         return False
-    own = LoopOptions(tiling.most_bytes, False, hardware.fuses_reductions)
-    coarser = own._replace(most_bytes=2 * tiling.most_bytes)
-    return len(ops_in_loops(graph, own)) > len(ops_in_loops(graph, coarser))
+    options = LoopOptions(tiling.most_bytes, False, hardware.fuses_reductions)
+    coarser = options._replace(most_bytes=2 * tiling.most_bytes)
+    return len(ops_in_loops(graph, options)) > len(ops_in_loops(graph, coarser))
 
 
 def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float) -> Graph:
-    """The graph itself, if that tiling would change nothing, or take more than that effort."""
+    """Applies the tiling. Returns the same graph if nothing changes, or it takes too much
+    effort."""
     if not tiling or max(graph.sizes, default=0) <= tiling.most_bytes:
         return graph
     most_bytes = tiling.most_bytes
@@ -82,7 +88,7 @@ def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float
     wide = options._replace(is_wide=True)
 
     def in_wide_loops() -> frozenset[Op]:
-        """Those that had better run a tile at a time than be sunk into, or inlined."""
+        """The operations that are better run a tile at a time than sunk into, or inlined."""
         has_loops = any(op.name in LOOPS for op in graph.ops) and not tiling.is_last_resort
         return ops_in_loops(graph, wide) if has_loops else frozenset()
 
@@ -110,12 +116,13 @@ def tiled(graph: Graph, tiling: Tiling | None, hardware: Hardware, effort: float
 
 
 def in_rows(graph: Graph, least_bytes: int, hardware: Hardware) -> Graph:
-    """With the scans over streamed stacks unrolled, if those take more than so many bytes."""
+    """Unrolls the scans over streamed stacks, and slices those into rows, if they take more than
+    `least_bytes`."""
     unrolled, stacks = unroll_over_streamed_stacks(graph, least_bytes)
     return slice_into_rows(unrolled, stacks, 2 * hardware.least_tile_bytes) if stacks else graph
 
 
 def rounded_down(size: int) -> int:
-    """To its four leading bits, so that nearly the same size is planned only once."""
+    """Keeps the four leading bits, so that nearly equal sizes are planned only once."""
     dropped = max(0, size.bit_length() - 4)
     return size >> dropped << dropped

@@ -1,4 +1,7 @@
-"""Swaps attention that is written out for cuDNN's fused kernel, which stores no weights."""
+"""Swaps written-out attention for cuDNN's FlashAttention kernel, which stores no weights.
+
+`match` finds attention in a graph, `rewrite` replaces it, and `loops` does both inside scans too.
+"""
 
 from .loops import fuse_attention
 

@@ -42,10 +42,10 @@ def parameter(op: Op, name: str) -> Any:
 def is_copy(graph: Graph, op: Op) -> bool:
     if op.name != "reduce_precision":
         return op.name in _COPIES
-    # `jax.checkpoint` rounds what it saves to the type that it has.
-    own = jnp.finfo(graph.avals[op.outputs[0]].dtype)
+    # `jax.checkpoint` rounds what it saves to the precision that it already has.
+    info = jnp.finfo(graph.avals[op.outputs[0]].dtype)
     return (
-        parameter(op, "exponent_bits") >= own.nexp and parameter(op, "mantissa_bits") >= own.nmant
+        parameter(op, "exponent_bits") >= info.nexp and parameter(op, "mantissa_bits") >= info.nmant
     )
 
 
@@ -65,7 +65,7 @@ def is_ascending(numbers: Sequence[int]) -> bool:
 
 
 def reshaped(axes: Axes, shape: Sequence[int]) -> Axes | None:
-    """None if that would split an axis."""
+    """The axes after a reshape, or None if that would split an axis."""
     left, dimensions = flat(axes), []
     for size in shape:
         merged: list[Axis] = []
@@ -78,12 +78,12 @@ def reshaped(axes: Axes, shape: Sequence[int]) -> Axes | None:
 
 
 def narrowed(axes: Axes, shape: Sequence[int]) -> Axes:
-    """For an operand that is broadcast along its dimensions of size 1, or is a scalar."""
+    """The axes of an operand that is broadcast along its dimensions of size 1, or is a scalar."""
     return tuple(merged if size > 1 else () for merged, size in zip(axes, shape, strict=False))
 
 
 def before_view(graph: Graph, op: Op, axes: Axes) -> Axes | None:
-    """The operand's, given the result's. None unless it only moves or repeats elements."""
+    """The operand's axes, given the result's. None unless it only moves or repeats elements."""
     if only_reshapes(graph, op):
         return reshaped(axes, graph.aval_of(op.operands[0]).shape)
     if op.name == "transpose":
@@ -96,15 +96,16 @@ def before_view(graph: Graph, op: Op, axes: Axes) -> Axes | None:
 
 
 def free_dimensions(graph: Graph, product: Op, side: int) -> list[int]:
-    """Those of one operand of a `dot_general` that are neither summed nor shared."""
+    """The dimensions of a `dot_general`'s operand that are neither contracted nor batched."""
     summed, shared = parameter(product, "dimension_numbers")
     rank = graph.aval_of(product.operands[side]).ndim
-    return [own for own in range(rank) if own not in (*summed[side], *shared[side])]
+    return [n for n in range(rank) if n not in (*summed[side], *shared[side])]
 
 
 def rearranged(array: Any, axes: Axes, wanted: Axes) -> Any:
-    """Reshapes and transposes it. A dimension that has none of its axes gets size 1."""
-    own = flat(axes)
-    order = [own.index(axis) for axis in flat(wanted) if axis in own]
-    shape = [size_of(axis for axis in merged if axis in own) for merged in wanted]
-    return array.reshape([axis.size for axis in own]).transpose(order).reshape(shape)
+    """Reshapes and transposes to the wanted axes. A dimension with none of the array's gets size
+    1."""
+    present = flat(axes)
+    order = [present.index(axis) for axis in flat(wanted) if axis in present]
+    shape = [size_of(axis for axis in merged if axis in present) for merged in wanted]
+    return array.reshape([axis.size for axis in present]).transpose(order).reshape(shape)

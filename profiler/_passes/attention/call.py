@@ -36,9 +36,9 @@ class Call:
         self._axes |= {"key": keys, "value": keys}
 
         has_bias = attention.pattern not in ("full", "causal")
-        self.masks = sorted(self._logits.masks, key=lambda own: own[:2]) if has_bias else []
+        self.masks = sorted(self._logits.masks, key=lambda mask: mask[:2]) if has_bias else []
         varying = {axis for mask in self.masks for axis in flat(mask.array.axes)}
-        outer = (() if varying.isdisjoint(own) else own for own in (self._batch, self._heads))
+        outer = (() if varying.isdisjoint(axes) else axes for axes in (self._batch, self._heads))
         self.bias_axes: Axes = (*outer, (query,), (key,))
         self.kernel = _jax.AttentionKernel(
             dtype=graph.avals[attention.arrays["query"].value].dtype,
@@ -52,11 +52,13 @@ class Call:
 
     def masking(self, env: Env) -> list[Any]:
         """The bias, the queries that attend to any key, and the keys that any query attends to."""
-        own = []
+        conditions = []
         for mask in self.masks:
             elements = rearranged(env[mask.array.value], mask.array.axes, _split(self.bias_axes))
-            own.append(mask.allows(elements))
-        allowed = jnp.broadcast_to(reduce(jnp.logical_and, own), _shape(_split(self.bias_axes)))
+            conditions.append(mask.allows(elements))
+        allowed = jnp.broadcast_to(
+            reduce(jnp.logical_and, conditions), _shape(_split(self.bias_axes))
+        )
         allowed = allowed.reshape(_shape(self.bias_axes))
         attends = allowed.any(3, keepdims=True)
         bias = jnp.where(allowed | ~attends, 0, self.kernel.masking_bias)
@@ -75,7 +77,7 @@ class Call:
         return self._where("output", masking[1], cotangent) if self._makes_nan else cotangent
 
     def result(self, result: Result, made: Any, masking: Sequence[Any], aval: Any) -> Any:
-        """What a product gave, from what the kernel has made for its role."""
+        """The value of the replaced product, from the kernel's output for that role."""
         role = result.role
         if self.attention.pattern == "unknown" and role == "query":
             made = self._where(role, masking[1], made)
@@ -101,11 +103,11 @@ class Call:
         return jnp.where(self._spread(role, flags), array, fill)
 
     def _spread(self, role: Role, flags: Any) -> Any:
-        """From the bias's batch and heads and one of its lengths, to that operand's dimensions.
-        A key head gets the flag that any of its query heads has."""
-        (batch, heads, length), own = flags.shape, size_of(self._axes[role][2])
-        if heads > own:
-            flags = flags.reshape(batch, own, heads // own, length).any(2)
+        """Broadcasts flags of shape (batch, heads, length) to that operand's dimensions. A key
+        head's flag is set if that of any of its query heads is."""
+        (batch, heads, length), role_heads = flags.shape, size_of(self._axes[role][2])
+        if heads > role_heads:
+            flags = flags.reshape(batch, role_heads, heads // role_heads, length).any(2)
         return flags.transpose(0, 2, 1)[..., None]
 
 

@@ -1,4 +1,4 @@
-"""Who reads each value, which values are equal, and which are known before the step runs."""
+"""Value numbering and constant folding: which values are equal, and which are known in advance."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -11,9 +11,9 @@ from ..._ir import CHEAP, Graph, Op, Operand, Value
 from .axes import is_copy, only_reshapes, parameter
 
 _MOST_CONSTANT_OPS = 200
-"""Behind one constant, with each use counted. It bounds the recursion that evaluates it."""
+"""The most operations behind a constant, with each use counted. It bounds the recursion."""
 _TYPES = frozenset(map(np.dtype, (*"?bBhHiIlLefd", jax.numpy.bfloat16)))
-"""Those that NumPy computes with as XLA does."""
+"""The types that NumPy computes with as XLA does."""
 _MOVES = frozenset({"broadcast_in_dim", "slice", "transpose"})
 
 
@@ -71,20 +71,20 @@ class Dataflow:
                 self._fold(op)
 
     def first(self, value: Value) -> Value:
-        """The earliest that cheap work makes in the same way, as under `jax.checkpoint`."""
+        """The earliest value that cheap work makes in the same way, as under `jax.checkpoint`."""
         return self._firsts.get(value, value)
 
     def is_constant(self, operand: Operand) -> bool:
         return not isinstance(operand, Value) or operand in self._constant_ops
 
     def number(self, operand: Operand) -> float | None:
-        """Of a constant whose elements are plainly all the same."""
+        """The value of a constant whose elements are plainly all the same, or else None."""
         number = self._scalar(operand)
         return None if number is None else float(number)
 
     def elements(self, operand: Operand, indices: Sequence[Any]) -> Any:
-        """Of a constant. The indices, one array for each dimension, broadcast against each other,
-        and the result has size 1 where it plainly doesn't depend on them."""
+        """A constant's elements at these indices. Those are one array for each dimension, and
+        broadcast together. The result has size 1 where it plainly doesn't depend on them."""
         if (number := self._scalar(operand)) is not None:
             return number
         assert isinstance(operand, Value)
@@ -95,9 +95,9 @@ class Dataflow:
         if op.name == "iota":
             return np.asarray(indices[parameter(op, "dimension")]).astype(aval.dtype)
         indices, operands = self._operand_indices(op, indices), []
-        for own in op.operands:
-            pairs = zip(indices, graph.aval_of(own).shape, strict=False)
-            operands.append(self.elements(own, [at if size > 1 else 0 for at, size in pairs]))
+        for source in op.operands:
+            pairs = zip(indices, graph.aval_of(source).shape, strict=False)
+            operands.append(self.elements(source, [at if size > 1 else 0 for at, size in pairs]))
         return self._apply(op, operands)
 
     def _operand_indices(self, op: Op, indices: Sequence[Any]) -> Sequence[Any]:
@@ -119,11 +119,11 @@ class Dataflow:
 
     def _number_value(self, op: Op, seen: dict[Hashable, Value]) -> None:
         operands: list[Hashable] = []
-        for own in op.operands:
-            if isinstance(own, Value):
-                operands.append(self.first(own))
+        for operand in op.operands:
+            if isinstance(operand, Value):
+                operands.append(self.first(operand))
             else:
-                operands.append((own.aval, np.asarray(own.val).tobytes()))
+                operands.append((operand.aval, np.asarray(operand.val).tobytes()))
         if op.inputs and is_copy(self.graph, op):
             self._firsts[op.outputs[0]] = self.first(op.inputs[0])
         elif op.equation:

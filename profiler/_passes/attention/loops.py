@@ -36,7 +36,7 @@ from .rewrite import IsSupported, fuse_in, supported_call
 
 
 def fuse_attention(graph: Graph, is_supported: IsSupported) -> Graph:
-    """The graph itself, if there is nothing to fuse."""
+    """Returns the same graph if there is nothing to fuse."""
     if graph.mesh:
         return graph
     graph = fuse_in(graph, is_supported)
@@ -56,7 +56,7 @@ def _may_attend_inside(op: Op) -> bool:
 
 
 def _successor(graph: Graph, loop: Op) -> Op | None:
-    """In a rewritten graph, where its outputs still have their numbers."""
+    """The loop's counterpart in a rewritten graph, where its outputs still have their numbers."""
     makers = (graph.makers[value] for value in loop.outputs if value in graph.makers)
     return next((op for op in makers if op.name == loop.name), None)
 
@@ -91,10 +91,13 @@ def _fused_in_pair(graph: Graph, old: ScanPair, is_supported: IsSupported) -> Gr
 def _saved_without_weights(
     body: Graph, pair: ScanPair, is_supported: IsSupported
 ) -> frozenset[Value] | None:
-    """The residuals, without those of attention. None if it has none."""
-    attentions = [own for own in attentions_in(body) if supported_call(body, own, is_supported)]
-    inside = {own.scores.outputs[0] for own in attentions}
-    results = {op for own in attentions for op in own.results}
+    """What the scan should save: its residuals, less those inside attention. None if there are no
+    such residuals."""
+    attentions = [
+        found for found in attentions_in(body) if supported_call(body, found, is_supported)
+    ]
+    inside = {attention.scores.outputs[0] for attention in attentions}
+    results = {op for attention in attentions for op in attention.results}
     for op in body.ops:
         if op not in results and not inside.isdisjoint(op.inputs):
             inside.update(op.outputs)
@@ -109,16 +112,16 @@ def _saved_without_weights(
     saved = residuals - inside - invariant
     saved.update(value for op in body.ops if not op.is_repeatable for value in op.outputs)
     # The second body has to see that a float32 operand was cast from 16 bits.
-    for own in attentions:
-        factors = [value for op in (own.scores, *own.results) for value in op.inputs]
-        for operand, _ in own.arrays.values():
+    for attention in attentions:
+        factors = [value for op in (attention.scores, *attention.results) for value in op.inputs]
+        for operand, _ in attention.arrays.values():
             made = _made_cheaply(body, operand, factors)
             saved = (saved - made) | {operand} if saved & made else saved
     return pair.needed_of(saved)
 
 
 def _made_cheaply(body: Graph, source: Value, wanted: Sequence[Value]) -> set[Value]:
-    """The values on the way from the one to the others."""
+    """The values that cheap work makes from `source` on the way to the wanted ones."""
     made = {source}
     for op in needed_ops([op for op in body.ops if op.name in CHEAP], wanted):
         if not made.isdisjoint(op.inputs):
@@ -127,7 +130,8 @@ def _made_cheaply(body: Graph, source: Value, wanted: Sequence[Value]) -> set[Va
 
 
 def _with_masks_inside(graph: Graph, loops: Sequence[Op]) -> Graph:
-    """Autodiff hoists masks and numbers out of a scan, and a body would see only arguments."""
+    """Sinks masks and constants into the loops. Autodiff hoists them out of a scan, whose body
+    would then see only arguments."""
     flow, movable, chains = Dataflow(graph), [], {}
     for op in graph.ops:
         is_mask = op.name in VIEWS | {"and"} and graph.avals[op.outputs[0]].dtype == np.bool
@@ -135,13 +139,13 @@ def _with_masks_inside(graph: Graph, loops: Sequence[Op]) -> Graph:
             movable.append(op)
     for loop in loops:
         constants = loop.operands[: Ports.of(loop).carried.start]
-        if chain := needed_ops(movable, (own for own in constants if isinstance(own, Value))):
+        if chain := needed_ops(movable, (x for x in constants if isinstance(x, Value))):
             chains[loop] = chain
     return sink_chains(graph, chains) if chains else graph
 
 
 def _bodies_with_constants(graph: Graph, loop: Op) -> list[Graph]:
-    """An argument that is always a constant of the graph around it also counts as the body's."""
+    """The loop's bodies, in which each argument that is a constant outside counts as a constant."""
     ports, bodies = Ports.of(loop), []
     for body, numbers in zip(bodies_of(loop), ports.arguments, strict=True):
         constants = dict(body.constants)

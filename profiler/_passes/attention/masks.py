@@ -9,7 +9,7 @@ from .axes import Axes, Axis, Named, before_view, flat, narrowed
 from .dataflow import Dataflow
 
 MOST_FILL = -3e4
-"""What stands in for minus infinity must be as low. In float16, nothing is much lower."""
+"""A number counts as minus infinity if it is at most this. In float16, little is lower."""
 _ELEMENTS_AT_ONCE = 1 << 22
 
 Pattern = Literal["full", "causal", "no empty row", "unknown"]
@@ -40,14 +40,14 @@ def masks_in(flow: Dataflow, array: Named, keeps_zeros: bool) -> frozenset[Mask]
         elif op.inputs and (before := before_view(graph, op, axes)) is not None:
             waiting.append(Named(op.inputs[0], before))
         elif op.name == "and" and graph.avals[value].dtype == np.bool and not keeps_zeros:
-            waiting += [Named(own, narrowed(axes, graph.avals[own].shape)) for own in op.inputs]
+            waiting += [Named(x, narrowed(axes, graph.avals[x].shape)) for x in op.inputs]
         else:
             masks.add(Mask(Named(value, axes), keeps_zeros))
     return frozenset(masks)
 
 
 def pattern_of(flow: Dataflow, masks: frozenset[Mask], query: Axis, key: Axis) -> Pattern:
-    """Of the keys that all the masks allow. "unknown" says that a query may be left with none."""
+    """The pattern of keys that all the masks allow. "unknown" means that a query may have none."""
     if not all(flow.is_constant(mask.array.value) for mask in masks):
         return "unknown"
     # Each layer has the same masks.
@@ -62,12 +62,12 @@ def _evaluated(flow: Dataflow, masks: frozenset[Mask], query: Axis, key: Axis) -
         allowed = np.ones([1] * len(indices), bool)
         for mask in masks:
             elements = flow.elements(mask.array.value, _merged(indices, mask.array.axes))
-            own = mask.allows(elements)
+            allows = mask.allows(elements)
             if mask.later_scale is not None:
                 is_low = elements.astype(np.float64) * mask.later_scale <= MOST_FILL
-                if not np.all(own | is_low):
+                if not np.all(allows | is_low):
                     return "unknown"
-            allowed = allowed & own
+            allowed = allowed & allows
         if not allowed.any(axis=-1).all():
             return "unknown"
         is_full = is_full and bool(allowed.all())
@@ -76,7 +76,8 @@ def _evaluated(flow: Dataflow, masks: frozenset[Mask], query: Axis, key: Axis) -
 
 
 def _blocks_of_rows(masks: Iterable[Mask], query: Axis, key: Axis) -> Iterator[dict[Axis, Any]]:
-    """Open grids of indices, with the keys last. A long sequence's whole mask takes gigabytes."""
+    """Index grids, as from `np.ix_`, for some queries at a time and with the keys last. A long
+    sequence's whole mask would take gigabytes."""
     others = sorted({axis for mask in masks for axis in flat(mask.array.axes)} - {query, key})
     step = max(1, _ELEMENTS_AT_ONCE // key.size)
     for start in range(0, query.size, step):

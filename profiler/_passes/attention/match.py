@@ -1,4 +1,4 @@
-"""Finds attention by following a product's values through the graph, symbolically.
+"""Finds attention by abstract interpretation, following a product's values through the graph.
 
 Each value that the product leads to gets a term, and names for its axes. A later product is one of
 attention's results if its operands' terms and axes prove that. Whatever isn't understood gets no
@@ -35,7 +35,7 @@ class _Known(NamedTuple):
 
 @once_per_graph
 def may_attend(graph: Graph) -> bool:
-    """A quick look for a product, an exponential, a sum and a product, each from the last."""
+    """A quick test for a product, an exponential, a sum and a product, each fed by the last."""
     arrays = [aval for aval in graph.avals if isinstance(aval, jax.core.ShapedArray)]
     # The kernel's results would lack a sharding in their types.
     has_typed_sharding = any(any(aval.sharding.spec) for aval in arrays)
@@ -56,7 +56,7 @@ def may_attend(graph: Graph) -> bool:
 
 @once_per_graph
 def attentions_in(graph: Graph) -> list[Attention]:
-    """Also those whose scores or weights something else reads."""
+    """All attention in the graph, even where something else reads its scores or weights."""
     if not may_attend(graph):
         return []
     flow, found = Dataflow(graph), []
@@ -77,7 +77,8 @@ class _Interpreter:
         self._known: dict[Value, _Known] = {}
 
     def run(self, scores: _Known) -> None:
-        """In the graph's order, so that an operand that will get a term has it."""
+        """Visits operations in the graph's order, so that their operands already have their
+        terms."""
         flow, first = self._flow, self._attention.scores
         waiting, seen = [flow.positions[first]], {first}
         while waiting:
@@ -123,7 +124,7 @@ class _Interpreter:
                     self._attention.results[product] = result
 
     def _moved(self, op: Op, known: _Known) -> tuple[Axes | None, Term | None]:
-        """By a view, or by a reduction along the keys."""
+        """The axes and the term after a view, or after a reduction along the keys."""
         (axes, term), shape = known, self._graph.avals[op.outputs[0]].shape
         if only_reshapes(self._graph, op):
             return reshaped(axes, shape), term
@@ -134,7 +135,7 @@ class _Interpreter:
             return self._axes_of(op, [tuple(named.get(n, ()) for n in range(len(shape)))]), term
         if op.name in ("reduce_max", "reduce_sum"):
             reduced = parameter(op, "axes")
-            kept = tuple(own for number, own in enumerate(axes) if number not in reduced)
+            kept = tuple(merged for number, merged in enumerate(axes) if number not in reduced)
             if flat(axes[number] for number in reduced) != [self._attention.key]:
                 return None, None
             if op.name == "reduce_max" and isinstance(term, Logits):
@@ -144,10 +145,10 @@ class _Interpreter:
         return None, None
 
     def _axes_of(self, op: Op, operands: Sequence[Axes]) -> Axes | None:
-        """Of an elementwise result. What a row's statistic is broadcast along must be the keys."""
+        """The axes of an elementwise result. A row's statistic may be broadcast only along keys."""
         key, axes = self._attention.key, []
         for number, size in enumerate(self._graph.avals[op.outputs[0]].shape):
-            named = {own[number] for own in operands if own[number]}
+            named = {operand[number] for operand in operands if operand[number]}
             if len(named) > 1 or (not named and size not in (1, key.size)):
                 return None
             axes.append(named.pop() if named else (key,) if size > 1 else ())
@@ -159,7 +160,7 @@ class _Interpreter:
             return _times(self._known[scaled[1]].term, scaled[0], dtype)
         if op.name == "select_n":
             return self._selected(op, axes)
-        known = [own.term if (own := self._of(operand)) else None for operand in op.operands]
+        known = [found.term if found else None for found in map(self._of, op.operands)]
         if any(isinstance(term, Logits | RowMaximum) for term in known):
             return self._before_exponential(op, axes, known)
         # The gradient of the row's maximum cancels, before it is spread over the ties.
@@ -173,7 +174,9 @@ class _Interpreter:
             return terms.power(first, parameter(op, "y"))
         if op.name in ("add", "add_any", "sub"):
             return terms.add(first, terms.scaled(last, -1) if op.name == "sub" else last)
-        factor = last if op.name == "mul" else terms.power(last, -1) if op.name == "div" else None
+        if op.name not in ("mul", "div"):
+            return None
+        factor = last if op.name == "mul" else terms.power(last, -1)
         return None if factor is None else terms.multiply(first, factor)
 
     def _before_exponential(self, op: Op, axes: Axes, known: Sequence[Term | None]) -> Term | None:
@@ -199,7 +202,7 @@ class _Interpreter:
     def _exponential(self, op: Op, logits: Logits) -> Polynomial | None:
         attention = self._attention
         if attention.logits is None:
-            if not 0 < logits.scale < np.inf or not all(own <= MOST_FILL for own in logits.fills):
+            if not 0 < logits.scale < np.inf or not all(fill <= MOST_FILL for fill in logits.fills):
                 return None
             pattern = pattern_of(self._flow, logits.masks, attention.query, attention.key)
             if pattern == "unknown" and not _averages_empty_rows(logits):
@@ -220,7 +223,7 @@ class _Interpreter:
         return terms.masked(term, masks) if isinstance(term, dict) and fill == 0 else None
 
     def _selection(self, op: Op, axes: Axes) -> tuple[Operand, float, frozenset[Mask]] | None:
-        """If it chooses between an array and a number: those two, and where it takes the array."""
+        """For a choice between an array and a number: both, and the masks that keep the array."""
         which, *cases = op.operands
         if len(cases) == 2 and isinstance(which, Value):
             for index, case in enumerate(cases):
@@ -232,7 +235,8 @@ class _Interpreter:
         return None
 
     def _polynomial(self, operand: Operand, axes: Axes) -> Polynomial | None:
-        """What the scores don't lead to can only be a number, or the gradient of the weights."""
+        """The operand's polynomial. One that doesn't come from the scores can only be a number, or
+        the gradient of the weights."""
         if known := self._of(operand):
             return known.term if isinstance(known.term, dict) else None
         if (number := self._flow.number(operand)) is not None:
@@ -242,8 +246,8 @@ class _Interpreter:
         scale, source = source_of(self._flow, self._named(operand, axes), stops_at_narrow=False)
         op, found = self._graph.makers.get(source.value), None
         if op and op.name == "dot_general":
-            own = as_weights_gradient(self._flow, self._attention, op, source.axes)
-            found = {Monomial(d=1): own} if own else None
+            multiple = as_weights_gradient(self._flow, self._attention, op, source.axes)
+            found = {Monomial(d=1): multiple} if multiple else None
         elif op and op.name == "select_n" and (selection := self._selection(op, source.axes)):
             kept, fill, masks = selection
             inner = self._polynomial(kept, source.axes) if fill == 0 else None
@@ -255,7 +259,7 @@ class _Interpreter:
 
 
 def _times(term: Term, factor: float, dtype: np.dtype) -> Term | None:
-    """With a cast to that type."""
+    """The term, multiplied by a number and cast to `dtype`."""
     if isinstance(term, dict):
         return terms.scaled(term, factor)
     if factor <= 0:

@@ -20,7 +20,8 @@ class Scaled(NamedTuple):
 
 
 def scaling(flow: Dataflow, op: Op) -> tuple[float, Value] | None:
-    """If it is a cast between floats, or multiplies by a number: by which, and what."""
+    """The factor and the operand, if the operation casts between floats or multiplies by a
+    number."""
     found, numbers = None, list(map(flow.number, op.operands)) if len(op.operands) == 2 else []
     if op.name in ("convert_element_type", "neg"):
         found = -1.0 if op.name == "neg" else 1.0, op.operands[0]
@@ -36,8 +37,8 @@ def scaling(flow: Dataflow, op: Op) -> tuple[float, Value] | None:
 
 
 def source_of(flow: Dataflow, array: Named, *, stops_at_narrow: bool) -> Scaled:
-    """Before any transposes, reshapes, casts and scalings. With `stops_at_narrow`, those of the
-    last two that give 16 bits stay."""
+    """The array before any transposes, reshapes, casts and scalings. With `stops_at_narrow`, it
+    doesn't look through a cast or a scaling that gives 16 bits."""
     graph, scale, (value, axes) = flow.graph, 1.0, array
     while op := graph.makers.get(value := flow.first(value)):
         stays = stops_at_narrow and graph.avals[value].dtype in NARROW_TYPES
@@ -52,7 +53,7 @@ def source_of(flow: Dataflow, array: Named, *, stops_at_narrow: bool) -> Scaled:
 
 
 def narrow_operand(flow: Dataflow, product: Op, side: int, axes: Axes) -> Scaled | None:
-    """None if it has more than 16 bits of its own."""
+    """The 16-bit array that a product's operand is a multiple of, or None."""
     if not isinstance(operand := product.operands[side], Value):
         return None
     found = source_of(flow, Named(operand, axes), stops_at_narrow=True)

@@ -14,9 +14,9 @@ IsSupported = Callable[[_jax.AttentionKernel], bool]
 
 
 def fuse_in(graph: Graph, is_supported: IsSupported) -> Graph:
-    """Not in its loops. The graph itself, if there is nothing to fuse."""
+    """Fuses attention outside the graph's loops. Returns the same graph if there is none."""
     attentions = _self_contained(graph, attentions_in(graph))
-    calls = [call for own in attentions if (call := supported_call(graph, own, is_supported))]
+    calls = list(filter(None, (supported_call(graph, found, is_supported) for found in attentions)))
     if not calls:
         return graph
     builder, maskings = Builder(graph), dict[Hashable, list[Value]]()
@@ -28,7 +28,9 @@ def fuse_in(graph: Graph, is_supported: IsSupported) -> Graph:
             writers[op].add_result(op)
         else:
             builder.ops.append(op)
-    savings = [Saving("fuse", own.attention.weights_bytes, own.attention.scores) for own in calls]
+    savings = [
+        Saving("fuse", call.attention.weights_bytes, call.attention.scores) for call in calls
+    ]
     return builder.finish(replace(graph, savings=(*graph.savings, *savings)))
 
 
@@ -39,7 +41,7 @@ def supported_call(graph: Graph, attention: Attention, is_supported: IsSupported
 
 
 def _self_contained(graph: Graph, attentions: Sequence[Attention]) -> list[Attention]:
-    """Those whose scores nothing would need any more, and whose operands are there in time."""
+    """The attentions whose scores nothing else needs, and whose operands are made in time."""
     if not attentions:
         return []
     owners = {op: attention for attention in attentions for op in attention.results}
@@ -52,11 +54,11 @@ def _self_contained(graph: Graph, attentions: Sequence[Attention]) -> list[Atten
 
     made_at = {value: number for number, op in enumerate(graph.ops) for value in op.outputs}
     kept = []
-    for own in attentions:
-        first = min(made_at[op.outputs[0]] for op in own.results)
-        is_ready = all(made_at.get(own.arrays[role].value, -1) < first for role in OPERANDS)
-        if is_ready and own.scores.outputs[0] not in needed:
-            kept.append(own)
+    for attention in attentions:
+        first = min(made_at[op.outputs[0]] for op in attention.results)
+        is_ready = all(made_at.get(attention.arrays[role].value, -1) < first for role in OPERANDS)
+        if is_ready and attention.scores.outputs[0] not in needed:
+            kept.append(attention)
     return kept
 
 

@@ -17,7 +17,7 @@ class Logits(NamedTuple):
     scale: float
     masks: frozenset[Mask] = frozenset()
     fills: frozenset[float] = frozenset()
-    """What stands where a selection has masked them."""
+    """The numbers that selections have put in the masked places."""
     is_shifted: bool = False
     """Whether each row's maximum has been subtracted."""
     empty_row_is_nan: bool = False
@@ -76,7 +76,7 @@ def masked(polynomial: Polynomial, masks: frozenset[Mask]) -> Polynomial:
 
 
 def power(polynomial: Polynomial, exponent: int) -> Polynomial | None:
-    """Only of a multiple of a power of Z, since any other may be zero."""
+    """The power of a multiple of a power of Z. None for any other polynomial, which may be zero."""
     if len(polynomial) != 1:
         return None
     ((monomial, coefficient),) = polynomial.items()
@@ -89,7 +89,7 @@ def power(polynomial: Polynomial, exponent: int) -> Polynomial | None:
 
 
 def row_sum(polynomial: Polynomial) -> Polynomial | None:
-    """Z and R are the same along a row, so they come out of the sum."""
+    """The sum along the keys. Z and R are the same along a row, so they factor out."""
     total: Polynomial = {}
     for (e, z, d, r, masks), coefficient in polynomial.items():
         if e != 1 or d > 1 or masks:
@@ -99,7 +99,7 @@ def row_sum(polynomial: Polynomial) -> Polynomial | None:
 
 
 def without_masks(polynomial: Polynomial, masks: frozenset[Mask]) -> Polynomial:
-    """Given that E is zero outside these anyway."""
+    """Drops these masks from each monomial with E, which is zero outside them anyway."""
     total: Polynomial = {}
     for monomial, coefficient in polynomial.items():
         left = monomial.masks - masks if monomial.e else monomial.masks
@@ -108,7 +108,7 @@ def without_masks(polynomial: Polynomial, masks: frozenset[Mask]) -> Polynomial:
 
 
 def ratio(polynomial: Polynomial, unit: Polynomial) -> float | None:
-    """If the first is a multiple of the second."""
+    """The factor by which the polynomial is a multiple of `unit`, or None."""
     if polynomial.keys() != unit.keys():
         return None
     first, *others = (polynomial[monomial] / unit[monomial] for monomial in unit)

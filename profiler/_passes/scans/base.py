@@ -14,9 +14,12 @@ from .checkpoints import Checkpoints
 
 Env = Mapping[Value, Any]
 AGAIN = f"{FATE_SCOPE}recomputed"
+"""The named scope that marks recomputed values for the profiler."""
 
 
 class Rewrite:
+    """Replaces both scans of a pair. `first` is the forward one, and `second` its gradient."""
+
     def __init__(self, choice: Checkpoints) -> None:
         self.choice, self.pair = choice, choice.pair
         self.first, self.second = choice.pair.forward, choice.pair.backward
@@ -30,8 +33,8 @@ class Rewrite:
 
     def add_backward(self, builder: Builder) -> None:
         op = self.second.op
-        own = (value for value in op.inputs if value not in self.pair.residuals)
-        inputs = (*own, *self.first.op.inputs, *self.checkpoints)
+        others = (value for value in op.inputs if value not in self.pair.residuals)
+        inputs = (*others, *self.first.op.inputs, *self.checkpoints)
         builder.define(self.backward, inputs, op.outputs, op.origins)
 
     def forward(self, env: Env) -> list[Any]:
@@ -41,7 +44,7 @@ class Rewrite:
         raise NotImplementedError
 
     def step_back(self, env: Env, carry: Any, xs: Env, residuals: Env) -> tuple[Any, Any]:
-        """One iteration of the second scan. `residuals` are by their values in the first's body."""
+        """One iteration of the second scan. `residuals` is keyed by values of the first's body."""
         second, known = self.second, dict(zip(self.second.inner_carry, carry, strict=True))
         for inner, x in second.xs.items():
             known[inner] = xs[inner] if inner in xs else residuals[self.pair.residuals[x]]

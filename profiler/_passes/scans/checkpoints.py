@@ -1,4 +1,4 @@
-"""Plans a scan together with the scan of its gradient, and leaves both as loops.
+"""Gradient checkpointing for a scan and the scan of its gradient, which both stay loops.
 
 Autodiff has the first stack its residuals for every iteration, and the second read them. Where
 those stacks are too large, the first saves less, down to only its carry, and the second computes
@@ -25,12 +25,14 @@ from ..._ir import (
 from .revolve import forward_steps
 
 Strategy = Literal["keep", "nest", "offload", "offload more", "nest and offload"]
-"""To nest is to cut the scans into chunks. "More" takes far longer to compute than to copy."""
+"""What to do if even the carries don't fit. To nest is to cut the scans into chunks. "offload more"
+also offloads the values that take far longer to compute than to copy."""
 
 _COPIES_WORTH_A_VALUE = 4
 _LEAST_CHUNKS = 3
 _MOST_OVER_REVOLVE = 1.1
-"""Longer chunks leave fewer slots, but spare a GPU the waits for each step's predicate."""
+"""How many times the fewest steps a chunk length may run. Longer chunks leave fewer slots, but
+spare a GPU the waits for each step's predicate."""
 
 
 class ScanPair:
@@ -47,7 +49,7 @@ class ScanPair:
 
     @property
     def runs_backwards(self) -> bool:
-        """Whether the second needs the carries in reverse, as a stack gives them back."""
+        """Whether the second scan needs the carries in reverse, as a stack gives them back."""
         return self.forward.reverse != self.backward.reverse
 
     def step_seconds(self, hardware: Hardware) -> float:
@@ -59,6 +61,7 @@ class ScanPair:
         return seconds + hardware.kernel_seconds
 
     def recomputation(self, saved: Iterable[Value]) -> list[Op]:
+        """The operations that compute an iteration's residuals from the saved values."""
         return self.forward.ops_between(saved, self.residuals.values(), effects=False)
 
     def read_by_recomputation(self, saved: Iterable[Value]) -> set[Value]:
@@ -67,7 +70,7 @@ class ScanPair:
         return needed.difference(value for op in ops for value in op.outputs)
 
     def needed_of(self, saved: Iterable[Value]) -> frozenset[Value]:
-        """Those of these values, and of the carry, that the residuals are computed from."""
+        """Which of the saved values, and of the carry, that recomputation reads."""
         scan = self.forward
         return frozenset(
             self.read_by_recomputation(saved).difference(scan.consts, scan.xs, scan.body.constants)
@@ -83,13 +86,14 @@ class Checkpoints:
     offloaded: frozenset[Value] = frozenset()
     """Those of the saved values that go to the host."""
     chunk: int = 0
+    """The iterations in a chunk, or 0 for no chunks."""
     slots: int = 0
-    """For the chunks' carries, where there are fewer than chunks."""
+    """How many of the chunks' carries Revolve holds at once, or 0 if all are held."""
     chunks_on_host: bool = False
 
 
 def scan_pairs(graph: Graph) -> list[ScanPair]:
-    """No scan is in two."""
+    """Pairs each scan with the one that reads most of its residuals. No scan is in two pairs."""
     scans = {op: Scan(op) for op in graph.ops if op.name == "scan"}
     scans = {op: s for op, s in scans.items() if s.length > 1 and s.body.holds_only_arrays}
     readers: dict[Value, set[Op]] = defaultdict(set)
@@ -120,7 +124,7 @@ def choose_checkpoints(
     strategy: Strategy,
     host_bytes: int,
 ) -> Checkpoints | None:
-    """Aims at stacks of that size. None leaves the pair as it is.
+    """Chooses what to save so that the stacks take about `most_bytes`. None changes nothing.
 
     Args:
         way: What happens if even the carries don't fit.
@@ -132,7 +136,7 @@ def choose_checkpoints(
     unrepeatable = [value for op in body.ops if not op.is_repeatable for value in op.outputs]
     least = pair.needed_of(unrepeatable if recompute else pair.residuals.values())
     if pair.stack_bytes(least) <= most_bytes:
-        return Checkpoints(pair, _with_dearest_values(pair, least, most_bytes, hardware))
+        return Checkpoints(pair, _with_costliest_values(pair, least, most_bytes, hardware))
 
     wanted = (*scan.inner_finals, *pair.residuals.values())
     can_rerun = all(op.is_repeatable for op in scan.ops_between((), wanted, effects=False))
@@ -150,7 +154,7 @@ def choose_checkpoints(
 
 
 def offloaded_stacks(graph: Graph, stacks: set[Value]) -> list[Checkpoints]:
-    """For the loops over chunks that save these."""
+    """Checkpoints that offload the carries of the loops over chunks that save these stacks."""
     choices = []
     for pair in scan_pairs(graph):
         if not stacks.isdisjoint(pair.residuals):
@@ -160,7 +164,7 @@ def offloaded_stacks(graph: Graph, stacks: set[Value]) -> list[Checkpoints]:
     return choices
 
 
-def _with_dearest_values(
+def _with_costliest_values(
     pair: ScanPair, saved: frozenset[Value], most_bytes: int, hardware: Hardware
 ) -> frozenset[Value]:
     """Also saves what takes longest to compute for its size, while there is memory for it."""
@@ -180,7 +184,8 @@ def _with_dearest_values(
 def _with_values_worth_a_copy(
     pair: ScanPair, saved: frozenset[Value], host_bytes: int, hardware: Hardware
 ) -> frozenset[Value]:
-    """Such as the result of attention over a long sequence."""
+    """Also saves what is far slower to compute than to copy, as attention over a long sequence
+    is."""
     for op in pair.recomputation(saved):
         copy_seconds = pair.forward.body.bytes_of(op.outputs) / hardware.link_bytes_per_second
         if op.equation and _seconds(op, hardware) > _COPIES_WORTH_A_VALUE * copy_seconds:
@@ -203,7 +208,7 @@ def _in_chunks(pair: ScanPair, most_bytes: int, hardware: Hardware) -> Checkpoin
     for chunk in _chunk_lengths(pair):
         count = -(-length // chunk)
         # A chunk stacks its residuals, or else its carries, and runs once more.
-        for each, sweeps in ((row, 2), (carry, 3)):
+        for each, passes in ((row, 2), (carry, 3)):
             slots = (most_bytes - (chunk - 1) * each) // carry
             if slots >= count:
                 slots, again = 0, 0
@@ -211,7 +216,7 @@ def _in_chunks(pair: ScanPair, most_bytes: int, hardware: Hardware) -> Checkpoin
                 again = forward_steps(count, slots) - count + 1
             else:
                 continue
-            steps = sweeps * length + again * chunk
+            steps = passes * length + again * chunk
             waits = again + 3 * count * bool(slots)
             seconds = steps * step + waits * hardware.predicate_seconds
             # A shorter last chunk is compiled once more.
@@ -226,7 +231,8 @@ def _in_chunks(pair: ScanPair, most_bytes: int, hardware: Hardware) -> Checkpoin
 def _on_host(
     pair: ScanPair, most_bytes: int, host_bytes: int, hardware: Hardware
 ) -> Checkpoints | None:
-    """The longest chunks whose residuals fit, if they hide a copy. Or else whose carries fit."""
+    """Chunks whose first carries are offloaded: the longest whose residuals fit, if they take long
+    enough to hide a copy, or else the longest whose carries fit."""
     length, carry = pair.forward.length, _carry_bytes(pair)
     copy = hardware.launch_seconds + carry / hardware.link_bytes_per_second
     least = max(length * carry / host_bytes, 2)
@@ -244,7 +250,7 @@ def _carry_bytes(pair: ScanPair) -> int:
 
 
 def _chunk_lengths(pair: ScanPair) -> list[int]:
-    """Those that divide the scan, powers of two, and the one that takes the least memory."""
+    """The divisors of the scan's length, powers of two, and the one that takes the least memory."""
     length = pair.forward.length
     lengths = {1 << power for power in range(length.bit_length())}
     for small in range(1, math.isqrt(length) + 1):

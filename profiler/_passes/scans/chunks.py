@@ -1,4 +1,4 @@
-"""A scan that saves only the carries between its chunks, or only some of those."""
+"""Nested checkpointing: a scan that saves only the carries between its chunks, or some of those."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -49,7 +49,8 @@ class InChunks(Rewrite):
         return [*state[0], *state[1]]
 
     def _series(self, scan: Scan) -> list[tuple[range, int]]:
-        """The shorter last chunk is a loop too, so that it is planned as a body."""
+        """The numbers and the length of the full chunks, and of a shorter last one. That gets a
+        loop too, so that it is planned as a body."""
         full, rest = divmod(scan.length, self.choice.chunk)
         series = [
             (range(full), self.choice.chunk),
@@ -59,9 +60,8 @@ class InChunks(Rewrite):
 
     def _first_state(self, env: Env) -> Any:
         first = self.first
-        return self._typed(initial_carry(env, first)), _zero_stacks(
-            first, self.pair.kept.values(), first.length
-        )
+        carry = self._typed(initial_carry(env, first))
+        return carry, _zero_stacks(first, self.pair.kept.values(), first.length)
 
     def _last_state(self, env: Env) -> Any:
         second = self.second
@@ -101,8 +101,8 @@ class InChunks(Rewrite):
 
 
 class Binomial(InChunks):
-    """The chunks' carries share a stack of a few slots, which is filled again on the way back.
-    A chunk's place is its turn in the first scan."""
+    """Revolve: the chunks' carries share a few slots, which are filled again on the way back. A
+    chunk's place is its index in the order of the first scan."""
 
     def __init__(self, choice: Checkpoints) -> None:
         super().__init__(choice)
@@ -111,12 +111,12 @@ class Binomial(InChunks):
 
     def forward(self, env: Env) -> list[Any]:
         def run_chunk(state: Any, _: None) -> Any:
-            place, stack, own = state
+            place, stack, scan_state = state
             slot = (self._places <= place).sum(dtype=np.int32) - 1
             is_saved = (self._places == place).any()
-            rows = list(map(partial(lax.select, is_saved), own[0], self._saved(stack, slot)))
-            own = self._advance(env, own, self._number(place), self.choice.chunk)
-            return (place + 1, _with_rows(stack, rows, slot), own), None
+            rows = list(map(partial(lax.select, is_saved), scan_state[0], self._saved(stack, slot)))
+            scan_state = self._advance(env, scan_state, self._number(place), self.choice.chunk)
+            return (place + 1, _with_rows(stack, rows, slot), scan_state), None
 
         stack = _zero_stacks(self.first, self.first.inner_carry, self.choice.slots)
         state = np.int32(0), stack, self._first_state(env)
@@ -137,11 +137,11 @@ class Binomial(InChunks):
             top, places, stack, carry = state
             stop = places[top] + advance(goal + 1 - places[top], slots - top)
             stack, state = _with_rows(stack, carry, top), (places[top], carry)
-            _, carry = counted_while(mean_advance, lambda own: own[0] < stop, run_again, state)
+            _, carry = counted_while(mean_advance, lambda state: state[0] < stop, run_again, state)
             return top + 1, places.at[top + 1].set(stop), stack, carry
 
         def reverse_chunk(state: Any, _: None) -> Any:
-            goal, top, places, stack, own = state
+            goal, top, places, stack, scan_state = state
             top -= places[top] > goal
             top, places, stack, carry = counted_while(
                 1,
@@ -149,8 +149,8 @@ class Binomial(InChunks):
                 partial(to_next_checkpoint, goal),
                 (top, places, stack, self._saved(stack, top)),
             )
-            own = self._reverse(env, own, self._number(goal), carry, chunk)
-            return (goal - 1, top, places, stack, own), None
+            scan_state = self._reverse(env, scan_state, self._number(goal), carry, chunk)
+            return (goal - 1, top, places, stack, scan_state), None
 
         places = np.pad(self._places, (0, slots + 1 - len(self._places)))
         goal, top = np.int32(count - 1), np.int32(len(self._places) - 1)
@@ -162,7 +162,9 @@ class Binomial(InChunks):
         return (self._count - 1 - place if self.first.reverse else place).astype(np.uint32)
 
     def _saved(self, stack: Sequence[Any], slot: Any) -> list[Any]:
-        return self._typed([lax.dynamic_index_in_dim(own, slot, keepdims=False) for own in stack])
+        return self._typed(
+            [lax.dynamic_index_in_dim(slots, slot, keepdims=False) for slots in stack]
+        )
 
 
 def _indices(numbers: range) -> Any:
@@ -179,8 +181,8 @@ def _rows(env: Env, xs: Mapping[Value, Value], start: Any, length: int) -> dict[
 
 def _written(stacks: Sequence[Any], rows: Sequence[Any], start: Any) -> list[Any]:
     return [
-        _jax.typed_as(jax.typeof(stack), lax.dynamic_update_slice_in_dim(stack, own, start, 0))
-        for stack, own in zip(stacks, rows, strict=True)
+        _jax.typed_as(jax.typeof(stack), lax.dynamic_update_slice_in_dim(stack, new, start, 0))
+        for stack, new in zip(stacks, rows, strict=True)
     ]
 
 

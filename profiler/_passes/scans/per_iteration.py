@@ -24,7 +24,7 @@ class PerIteration(Rewrite):
     def __init__(self, choice: Checkpoints) -> None:
         super().__init__(choice)
         self.stacked = sorted(choice.saved - choice.offloaded)
-        # `emit` numbers its own slots from zero up.
+        # These are negative, since `emit_jaxpr` numbers its own slots from zero up.
         first_slot = -1 - (self.first.op.outputs[0] << 32)
         self.slots = {value: Slot(first_slot - value) for value in sorted(choice.offloaded)}
 
@@ -79,7 +79,7 @@ class PerIteration(Rewrite):
         return token, in_flight
 
     def _prefetch(self, token: Any) -> tuple[Any, dict[Value, Any]]:
-        """The last iteration finds the slots empty."""
+        """Each prefetch is optional, since the last iteration finds the slots empty."""
         coming = {}
         for value, slot in self.slots.items():
             like = self.first.body.avals[value]

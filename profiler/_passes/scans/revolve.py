@@ -12,13 +12,14 @@ import numpy as np
 
 
 def forward_steps(length: int, slots: int) -> int:
-    """With the first sweep, and without the run that each step gets just before it is reversed."""
+    """How many steps run forwards, counting the first pass, but not the run that each step gets
+    just before it is reversed."""
     repeats = _repeats(length, slots)
     return repeats * length - math.comb(slots + repeats, slots + 1)
 
 
 def first_checkpoints(length: int, slots: int) -> list[int]:
-    """The steps whose carries the first sweep saves."""
+    """The steps whose carries the first forward pass saves."""
     advance, places = advance_rule(length, slots, np), [0]
     while length - places[-1] > 1:
         places.append(places[-1] + int(advance(length - places[-1], slots + 1 - len(places))))
@@ -26,12 +27,12 @@ def first_checkpoints(length: int, slots: int) -> list[int]:
 
 
 def advance_rule(length: int, slots: int, numpy: Any) -> Callable[[Any, Any], Any]:
-    """How far the next checkpoint is, from the steps that are left to reverse and the slots for
-    them. It takes NumPy's numbers or JAX's, so that a program needs no table of all its steps."""
-    reach = np.ones((slots + 1, _repeats(length, slots) + 1), np.int64)
+    """Returns `advance(steps, free)`: the distance to the next checkpoint, given the steps left to
+    reverse and the free slots. With `jnp` for `numpy`, a program can work that out as it runs."""
+    reversible = np.ones((slots + 1, _repeats(length, slots) + 1), np.int64)
     for row in range(1, slots + 1):
-        reach[row] = np.minimum(np.cumsum(reach[row - 1]), length)
-    table = numpy.asarray(reach.astype(np.int32))
+        reversible[row] = np.minimum(np.cumsum(reversible[row - 1]), length)
+    table = numpy.asarray(reversible.astype(np.int32))
 
     def advance(steps: Any, free: Any) -> Any:
         fewer = (table[free] < steps).sum(dtype=np.int32) - 1

@@ -1,4 +1,4 @@
-"""Writes a pair of scans anew, for the checkpoints that were chosen."""
+"""Rewrites pairs of scans for the checkpoints that were chosen."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +22,8 @@ def remat_scans(graph: Graph, choices: Sequence[Checkpoints]) -> Graph:
     made: list[Rewrite] = []
     for choice in choices:
         kind = Binomial if choice.slots else InChunks if choice.chunk else PerIteration
-        made.append(rewrite := kind(choice))
+        rewrite = kind(choice)
+        made.append(rewrite)
         rewrites[choice.pair.forward.op] = rewrite.add_forward
         rewrites[choice.pair.backward.op] = rewrite.add_backward
     builder = Builder(graph)
@@ -33,7 +34,7 @@ def remat_scans(graph: Graph, choices: Sequence[Checkpoints]) -> Graph:
             builder.ops.append(op)
     savings = (saving for choice in choices for saving in _savings(choice))
     graph = builder.finish(replace(graph, savings=(*graph.savings, *savings)))
-    for_host = {value for own in made if own.choice.chunks_on_host for value in own.checkpoints}
+    for_host = {value for new in made if new.choice.chunks_on_host for value in new.checkpoints}
     return remat_scans(graph, offloaded_stacks(graph, for_host)) if for_host else graph
 
 

@@ -13,7 +13,8 @@ _MOST_ITERATIONS, _MOST_OPS = 128, 30_000
 
 
 def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
-    """A scan needs what it scans over whole, which a streamed stack of weights must never be."""
+    """Unrolls the short scans that read large values, if a large array is streamed. A scan needs
+    its operands whole, which a streamed stack of weights must never be."""
     if not any(graph.sizes[value] > most_bytes for value in graph.streamed):
         return graph
     large = {v for v, size in enumerate(graph.sizes) if size > most_bytes} - graph.given
@@ -22,8 +23,8 @@ def unroll_over_large_values(graph: Graph, most_bytes: int) -> Graph:
 
 
 def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, set[Value]]:
-    """Unrolls the scans over streamed arrays, if those are larger together. Returns them too, with
-    all else that the scans run over or stack."""
+    """Unrolls the scans over streamed arrays, if those take over `least_bytes` together. Also
+    returns all that those scans run over or stack."""
     from_host, scans, stacks = set(graph.streamed), set[Op](), set[Value]()
     for op in graph.ops:
         if op.name in CHEAP and not from_host.isdisjoint(op.inputs):
@@ -33,15 +34,13 @@ def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, 
             stacks.update(scan.xs.values(), scan.ys)
     if graph.bytes_of(stacks & from_host) <= least_bytes:
         return graph, set()
-    return (
-        (unroll_scans(graph, scans), stacks)
-        if scans <= _short_scans(graph, _MOST_OPS)
-        else (graph, set())
-    )
+    if not scans <= _short_scans(graph, _MOST_OPS):
+        return graph, set()
+    return unroll_scans(graph, scans), stacks
 
 
 def unroll_short_scans(graph: Graph, effort: float) -> Graph:
-    """Each value of each iteration can then be kept, dropped or offloaded by itself."""
+    """Unrolls them at any depth, so that each iteration's values can be evicted one by one."""
     # Unrolling a scan brings out those in its body.
     while scans := _short_scans(graph, effort * _MOST_OPS):
         graph = unroll_scans(graph, scans)
@@ -49,7 +48,7 @@ def unroll_short_scans(graph: Graph, effort: float) -> Graph:
 
 
 def _short_scans(graph: Graph, most_ops: float) -> set[Op]:
-    """Empty, if they would come to more operations than that."""
+    """The scans of few iterations. Empty if unrolling them all would give over `most_ops`."""
     runs = {}
     for op in graph.ops:
         is_scan = op.name == "scan" and all(body.holds_only_arrays for body in bodies_of(op))
@@ -99,7 +98,7 @@ def _add_iterations(
     stacked = {}
     for number, y in enumerate(op.outputs[len(carry) :]):
         stacked[y] = [made[index][number] for index in indices]
-        # It is dead code if nothing reads it whole.
+        # The stack is dead code if nothing reads it whole.
         call(_stack, *stacked[y])
         builder.ops[-1].outputs = (y,)
     return stacked

@@ -1,4 +1,8 @@
-"""Tiling: the operations on large values run a tile at a time."""
+"""Tiling: the operations on large values run a tile at a time.
+
+`rules` says along which axes each primitive can be tiled, `axes` chooses among those, and
+`grouping` orders the tiled operations. `tiler` then writes them as loops, or `unroll` tile by tile.
+"""
 
 from .accumulators import unrounded
 from .random import draw_at

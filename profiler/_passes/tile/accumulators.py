@@ -35,7 +35,7 @@ def unrounded(call: Call, *operands: Any, **changes: Any) -> Any:
         return _product(call, *operands)
     wide = accumulator_for(call.outputs[0].dtype)
     if wide == call.outputs[0].dtype and all(
-        jax.typeof(x).dtype == own.dtype for x, own in zip(operands, call.operands, strict=True)
+        jax.typeof(x).dtype == aval.dtype for x, aval in zip(operands, call.operands, strict=True)
     ):
         return call.bind(*operands, **changes)
     if call.name == "ragged_dot_general":
@@ -46,7 +46,7 @@ def unrounded(call: Call, *operands: Any, **changes: Any) -> Any:
     if call.name == "convert_element_type":
         return call.bind(*operands, new_dtype=wide)
     if call.name in _SCATTERS:
-        # The equation holds its update as a jaxpr for the narrow type.
+        # The equation's own update function is a jaxpr for the narrow type.
         names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
         return _SCATTERS[call.name](*operands, **{name: call.parameters[name] for name in names})
     return call.bind(*operands, **changes)
@@ -56,15 +56,19 @@ def _product(call: Call, left: Any, right: Any) -> Any:
     precision, dtype = call.parameters["precision"], call.outputs[0].dtype
     wide, on_cpu = accumulator_for(dtype), jax.default_backend() == "cpu"
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        own = wide if precision.accumulation_type is None else np.dtype(precision.accumulation_type)
+        algorithm_type = (
+            wide if precision.accumulation_type is None else np.dtype(precision.accumulation_type)
+        )
         types = _jax.operand_types(precision, call.operands[0].dtype, call.operands[1].dtype, dtype)
         # A back end may add in more bits than the algorithm names, as the CPU does.
-        if accumulator_for(own) != own or (on_cpu and np.dtype(types[0]).itemsize < 4):
+        if accumulator_for(algorithm_type) != algorithm_type or (
+            on_cpu and np.dtype(types[0]).itemsize < 4
+        ):
             left, right, precision = left.astype(types[0]), right.astype(types[1]), None
-        elif own.itemsize > wide.itemsize:
-            wide = own
+        elif algorithm_type.itemsize > wide.itemsize:
+            wide = algorithm_type
     if on_cpu:
-        # Up to JAX 0.11, it lacks a kernel for some bfloat16 products with a float32 result.
+        # Up to JAX 0.11, the CPU lacks a kernel for some bfloat16 products with a float32 result.
         left, right = widened(left), widened(right)
     with _jax.x64_if_needed([wide]):
         return call.bind(left, right, precision=precision, preferred_element_type=wide)

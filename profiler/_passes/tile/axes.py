@@ -1,9 +1,9 @@
-"""Chooses the operations to tile, and the axis for each.
+"""Chooses the operations to tile and the axis for each, much as a sharding is propagated.
 
 An axis of the largest value is followed through the operations that touch it, and on through the
-other large values that they touch. Those operations are a run. Of that value's axes, the one wins
-that leaves the least whole, and then the one that moves the fewest bytes. What is left over starts
-further runs.
+other large values that they touch. Those operations are a chain. The best axis is the one that
+leaves the least memory untiled, and then the one that moves the fewest bytes. The large values that
+are left over start further chains.
 """
 
 import heapq
@@ -27,13 +27,16 @@ _MOST_CALLS_BETWEEN = 8
 
 
 class Division(NamedTuple):
+    """How an axis is divided into tiles."""
+
     tiles: int
-    """Fewer, if the axis is shorter."""
+    """An axis that is shorter than this gets fewer."""
     groups: int = 0
-    """Of those that no tile may cut through, such as the sequences among a batch's tokens."""
+    """If not 0, the axis has so many equal groups that no tile may cut through, such as the
+    sequences among a batch's tokens."""
 
     def spans(self, length: int) -> list[range]:
-        """All but the last are alike, and share their executables."""
+        """The rows of each tile. All but the last have one length, and so share their code."""
         step = -(-length // self.tiles)
         if self.groups and length % self.groups == 0:
             step = -(-self.groups // self.tiles) * (length // self.groups)
@@ -43,20 +46,25 @@ class Division(NamedTuple):
 
 
 class Cut(NamedTuple):
+    """How one operation is tiled."""
+
     rule: TilingRule
     division: Division
     chain: int
+    """Identifies the chain that the operation belongs to."""
 
 
 @dataclass(frozen=True)
 class Cuts:
+    """How a whole graph is tiled."""
+
     ops: Mapping[Op, Cut]
     arguments: Mapping[Value, tuple[int, Division]]
-    """Those that are fetched and overwritten in slices, with the axis."""
+    """The arguments that are fetched and overwritten in slices, with the axis."""
     assembled: frozenset[Value]
-    """The results that leave in slices."""
+    """The results that are written in slices."""
     whole: frozenset[Value]
-    """What something needs in one block."""
+    """The outputs of tiled operations that something needs in one buffer."""
 
     @property
     def tiles(self) -> int:
@@ -65,12 +73,14 @@ class Cuts:
 
 @dataclass
 class Chain:
+    """Connected operations that are tiled together, with the tiled axis of each value."""
+
     axes: dict[Value, int] = field(default_factory=dict)
     rules: dict[Op, TilingRule] = field(default_factory=dict)
 
 
 def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
-    """Aims at no value over that size, beside those that lie on the device anyway."""
+    """Aims to leave no value over `tile_bytes`, except those that stay on the device anyway."""
     return CutSearch(graph, tile_bytes, tile_bytes).cuts()
 
 
@@ -78,8 +88,8 @@ def choose_cuts(graph: Graph, tile_bytes: int) -> Cuts:
 def cuts_of_intermediates(graph: Graph, most_bytes: int, finer: int, is_wide: bool) -> Cuts:
     """As `choose_cuts`, but arguments and results stay whole.
 
-    With `finer`, the large values get so many times the tiles, as do smaller ones between them.
-    With `is_wide`, so is all that lies between them, and the program's own loops and branches.
+    `finer` multiplies the number of tiles, and has smaller values between large ones tiled too.
+    `is_wide` tiles all that lies between large values, even the program's own loops and branches.
     """
     cuts = CutSearch(_resident(graph), most_bytes, most_bytes // finer, is_wide).cuts()
     return Cuts(cuts.ops, {}, frozenset(), cuts.whole.union(graph.results))
@@ -105,7 +115,8 @@ class CutSearch:
                 free.update(op.outputs)
         used = {*self._makers, *self._readers} - free
         self._large = {value for value in used if graph.sizes[value] > most_bytes}
-        # Such as a large value's copy in half precision. To join it would take twice its size.
+        # Values of half the size are tiled too, such as a large one's copy in half precision.
+        # Joining the tiles of one would take twice its size.
         followed = {value for value in used if 2 * graph.sizes[value] > tile_bytes}
         is_finer = tile_bytes < most_bytes
         self._followed = followed & _between(graph, self._large) if is_finer else followed
@@ -151,6 +162,8 @@ class CutSearch:
         return min((self._follow(seed, axis) for axis in axes), key=self._cost, default=None)
 
     def _follow(self, seed: Value, axis: int) -> Chain:
+        """The chain that grows from tiling `seed` along that axis, through the largest values
+        first."""
         sizes, chain = self._graph.sizes, Chain({seed: axis})
         queue = [(-sizes[seed], seed)]
 
@@ -169,16 +182,15 @@ class CutSearch:
             for op in self._touching(value):
                 if op in chain.rules or op in self._cuts:
                     continue
-                rules = (
-                    w for w in self._rules_of(op) if (value, chain.axes[value]) in _places(op, w)
-                )
+                place = value, chain.axes[value]
+                rules = (rule for rule in self._rules_of(op) if place in _places(op, rule))
                 rule = min(
                     rules, key=lambda rule: (left_whole(op, rule), -rule.length), default=None
                 )
                 if rule and left_whole(op, rule) <= sizes[value]:
                     chain.rules[op] = rule
-                    for place in _places(op, rule):
-                        visit(*place)
+                    for touched in _places(op, rule):
+                        visit(*touched)
         return chain
 
     def _rules_of(self, op: Op) -> list[TilingRule]:
@@ -201,7 +213,8 @@ class CutSearch:
         return min(_MOST_TILES, 1 << (-(-largest // self._tile_bytes) - 1).bit_length())
 
     def _division(self, chain: Chain) -> Division:
-        """A reshape would have to copy a tile that starts inside one of the axes it merges."""
+        """Keeps to whole groups if it can, since a reshape has to copy a tile that starts inside
+        one of the axes that it merges."""
         lengths = [
             self._graph.avals[value].shape[axis]
             for op, rule in chain.rules.items()
@@ -214,6 +227,8 @@ class CutSearch:
         return Division(min(_MOST_TILES, -(-groups // (groups // count))), groups)
 
     def _cost(self, chain: Chain) -> tuple[int, int, bool, int]:
+        """Ranks a chain by its largest untiled value, all untiled bytes, whether it leaves a
+        convolution too few features, and the bytes moved."""
         graph, count, moved = self._graph, self._count(chain), 0
         whole = {
             value for op, rule in chain.rules.items() for value in self._misfits(op, rule, chain)
@@ -241,16 +256,17 @@ class CutSearch:
         return max(self._tile_bytes, *left.values(), 0), sum(left.values()), is_thin, moved
 
     def _rolled(self, chain: Chain) -> Iterator[Value]:
-        """The large values whose two ends one tile would read."""
+        """The large values that are rolled, so that one tile would read both their ends."""
         for op, rule in chain.rules.items():
             if op.name == "concatenate" and rule.halo:
                 makers = (self._makers.get(value) for value in op.inputs)
-                sliced = [own.inputs for own in makers if own and own.name == "slice"]
+                sliced = [maker.inputs for maker in makers if maker and maker.name == "slice"]
                 if len(sliced) > 1 and len(set(sliced)) == 1:
                     yield from self._large.intersection(sliced[0], self._makers)
 
     def _is_in_memory(self, chain: Chain) -> bool:
-        """Cheap work between arguments and results is one kernel, and has no large value."""
+        """Whether any of the chain's values would exist in memory. Cheap work between arguments and
+        results fuses into one kernel, and has none."""
         graph = self._graph
         return any(
             value in graph.streamed
@@ -266,10 +282,10 @@ class CutSearch:
             if value in graph.streamed:
                 if _can_be_fetched(graph, value, axis):
                     yield value
-            elif self._made_along(new := self._aliased[value]) == axis and self._is_read_along(
-                new, axis
-            ):
-                yield value
+            else:
+                new = self._aliased[value]
+                if self._made_along(new) == axis and self._is_read_along(new, axis):
+                    yield value
 
     def _is_assembled(self, result: Value, arguments: Container[Value]) -> bool:
         if result in self._graph.aliases:
@@ -298,8 +314,8 @@ class CutSearch:
         return value in self._results
 
     def _bridges(self) -> dict[Op, Cut]:
-        """Small values on the way from one tile back to the same, such as a softmax's sums.
-        If they were joined, no tile could go on before all had come that far."""
+        """Cuts for the small values between two tiled operations, such as a softmax's sums. If
+        those were joined, no tile could go on before all tiles had come that far."""
         found: dict[Op, Cut] = {}
         along: dict[Value, tuple[int | None, Cut]] = {}
         for op in self._graph.ops:
@@ -331,7 +347,7 @@ class CutSearch:
 
 
 def _between(graph: Graph, large: set[Value]) -> set[Value]:
-    """With those that are made shortly between two large ones, as inside a residual block."""
+    """The large values, and those made between two that are close, as inside a residual block."""
     found, gap, calls = set(large), list[Value](), math.inf
     for op in graph.ops:
         gap += op.outputs
@@ -352,9 +368,10 @@ def _on_paths_between(graph: Graph, large: set[Value]) -> set[Value]:
 
 
 def _places(op: Op, rule: TilingRule) -> list[tuple[Value, int | None]]:
+    """Each value that the operation reads or writes, with its tiled axis under this rule."""
     return [*rule.reads(op), *rule.writes(op)]
 
 
 def _can_be_fetched(graph: Graph, value: Value, axis: int) -> bool:
-    """A slice takes one copy for each index along the axes before its own."""
+    """Whether a slice takes few enough copies: one for each index along the axes before its own."""
     return math.prod(graph.avals[value].shape[:axis]) <= _MOST_COPIES_PER_SLICE

@@ -20,7 +20,7 @@ _Clones = dict[Op, dict[Value, list[Op]]]
 
 @once_per_graph
 def with_clones(graph: Graph, most_bytes: int) -> Graph:
-    """Of the first values above that size that have several readers."""
+    """Clones the large values that have several readers, where a chain of large values begins."""
     readers = _count_readers(graph.ops)
     chains: dict[Value, list[Op]] = {}
     seen, clones = set[Value](), _Clones()
@@ -31,13 +31,14 @@ def with_clones(graph: Graph, most_bytes: int) -> Graph:
         seen.update(value for value in large if value in chains)
         is_first = all(value in chains and readers[value] == 1 for value in large)
         if is_first and _is_plain(op) and graph.bytes_of(op.outputs) > most_bytes:
-            chains[op.outputs[0]] = [*(own for value in large for own in chains[value]), op]
+            chains[op.outputs[0]] = [*(maker for value in large for maker in chains[value]), op]
     return _cloned(graph, clones)
 
 
 @once_per_graph
 def with_crosswise_clones(graph: Graph, most_bytes: int) -> Graph:
-    """For the readers that leave a value above that size whole, since they cut another axis."""
+    """Clones a large value for each reader that tiles it along another axis than its maker does,
+    and so would leave it whole."""
     cuts, readers = cuts_of_intermediates(graph, most_bytes, 1, False), _count_readers(graph.ops)
     if not (whole := _left_whole(graph, cuts, most_bytes)):
         return graph
@@ -48,8 +49,8 @@ def with_crosswise_clones(graph: Graph, most_bytes: int) -> Graph:
                 continue
             chain = _chain_to(graph, value, most_bytes)
             # A chain that nothing else reads would only be cut in the same way again.
-            own = _count_readers(chain) + Counter([value])
-            if any(own[v] < readers[v] for made in chain for v in made.outputs):
+            in_chain = _count_readers(chain) + Counter([value])
+            if any(in_chain[v] < readers[v] for made in chain for v in made.outputs):
                 clones[op][value] = chain
     if (cloned := _cloned(graph, clones)) is graph:
         return graph
@@ -70,7 +71,8 @@ def _left_whole(graph: Graph, cuts: Cuts, most_bytes: int) -> set[Value]:
 
 
 def _chain_to(graph: Graph, value: Value, most_bytes: int) -> list[Op]:
-    """What makes it from small values and arguments. Empty if that is long, or can't run again."""
+    """The operations that make the value from small values and arguments. Empty if they are too
+    many, or can't run again."""
     chain, waiting = set[Op](), [value]
     while waiting:
         op = graph.makers.get(value := waiting.pop())
@@ -98,10 +100,10 @@ def _cloned(graph: Graph, clones: _Clones) -> Graph:
         operands = {}
         for value, chain in clones.get(op, {}).items():
             renamed: dict[Value, Value] = {}
-            for own in chain:
-                renamed[own.outputs[0]] = builder.new_value(graph.avals[own.outputs[0]])
-                builder.ops.append(_renamed(own, renamed))
-                savings.append(Saving("recompute", 0, own, int(own.name not in CHEAP)))
+            for original in chain:
+                renamed[original.outputs[0]] = builder.new_value(graph.avals[original.outputs[0]])
+                builder.ops.append(_renamed(original, renamed))
+                savings.append(Saving("recompute", 0, original, int(original.name not in CHEAP)))
             operands[value] = renamed[value]
         builder.ops.append(_renamed(op, operands) if operands else op)
     return builder.finish(replace(graph, savings=tuple(savings)))

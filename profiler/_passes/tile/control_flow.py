@@ -2,7 +2,7 @@
 
 The axes that rules tie together form classes, as in sharding propagation, through all bodies. If
 every operation can run a tile of one class by itself, so can the loop: that is the case for the
-batch of a `vmap`. A sum over that class is a share of the true sum, and may only be added up.
+batch of a `vmap`. A tile's sum over that class is a partial sum, and may only be added up.
 """
 
 from collections import defaultdict
@@ -54,7 +54,7 @@ def control_flow_rules(graph: Graph, op: Op) -> list[TilingRule]:
 
 
 def _map_rules(graph: Graph, op: Op) -> Iterator[TilingRule]:
-    """Without a carry, the iterations of a scan are independent."""
+    """A scan without a carry can be tiled along its iterations, which are independent."""
     ports, call = Ports.of(op), call_of(graph, op)
     if op.name == "scan" and not ports.carried:
         reads = tuple(0 if number in ports.sliced else None for number in range(len(op.operands)))
@@ -71,7 +71,7 @@ class _Flow(NamedTuple):
 
 
 class _Nest:
-    """A loop, with all that is inside it."""
+    """A loop with all that is inside it, and a union-find of the axes that are tied together."""
 
     def __init__(self, graph: Graph, op: Op) -> None:
         self.graph, self.op = graph, op
@@ -87,18 +87,19 @@ class _Nest:
         self._add_loop(graph, op, self.operands)
 
     def classes(self) -> list[dict[Place, int]]:
-        """Those that the loop's own operands or outputs are in, and no value with two axes."""
+        """The classes of axes that the loop could be tiled along. Each reaches its operands or
+        outputs, has at most one axis of any value, and none that a scan runs along."""
         members: dict[Hashable, list[tuple[Place, int]]] = defaultdict(list)
         for axis in self._parents:
             members[self._root(axis)].append(axis)
         outer = {*self.operands, *_places(self.graph, self.op.outputs)}
-        return [
-            axes
-            for own in members.values()
-            if len(axes := dict(own)) == len(own)
-            and not outer.isdisjoint(axes)
-            and self._iterations.isdisjoint(own)
-        ]
+        classes = []
+        for tied in members.values():
+            axes = dict(tied)
+            is_batch = len(axes) == len(tied) and self._iterations.isdisjoint(tied)
+            if is_batch and not outer.isdisjoint(axes):
+                classes.append(axes)
+        return classes
 
     def _add_loop(self, graph: Graph, op: Op, operands: Sequence[Place]) -> None:
         ports, outputs = Ports.of(op), _places(graph, op.outputs)
@@ -133,7 +134,7 @@ class _Nest:
             self._join([((body, value), axis) for value, axis in tied if axis is not None])
 
     def _add_flow(self, source: Place, target: Place) -> None:
-        """A scan's stack has one more axis than its rows, in front."""
+        """Ties the axes from the last backwards, since a scan's stack has one more in front."""
         self.flows.append(_Flow(source, target))
         ranks = [getattr(self.avals.get(place), "ndim", 0) for place in (source, target)]
         if ranks[0] != ranks[1]:
@@ -160,21 +161,21 @@ class _Batch:
         self._nest, self._axes = nest, axes
         lengths = {place: nest.avals[place].shape[axis] for place, axis in axes.items()}
         self._length = int(np.gcd.reduce(list(lengths.values())))
-        self._scales = {place: own // max(1, self._length) for place, own in lengths.items()}
+        self._scales = {place: length // max(1, self._length) for place, length in lengths.items()}
         self._rules: dict[Op, TilingRule] = {}
-        self._shares: set[Place] = set()
-        self._looks_across = False
+        self._partial_sums: set[Place] = set()
+        self._reduces_over_vmap = False
 
     def rule(self) -> TilingRule | None:
         nest, graph, op = self._nest, self._nest.graph, self._nest.op
-        if self._length < 2 or not all(self._choose_rule(*own) for own in nest.rules):
+        if self._length < 2 or not all(self._choose_rule(*inner) for inner in nest.rules):
             return None
-        if self._shares and (self._looks_across or not self._follow_shares()):
+        if self._partial_sums and (self._reduces_over_vmap or not self._follow_partial_sums()):
             return None
         outputs = _places(graph, op.outputs)
         pairs = zip(op.outputs, outputs, strict=True)
-        # Such as the number of iterations, which each tile now has its own of.
-        if self._looks_across and any(
+        # An untiled output, such as the number of iterations, would now differ between tiles.
+        if self._reduces_over_vmap and any(
             value in graph.read_values and place not in self._axes for value, place in pairs
         ):
             return None
@@ -185,53 +186,58 @@ class _Batch:
             partial(self._run_loop, graph, op, nest.operands),
             scaled_spans([self._scales.get(place, 1) for place in nest.operands]),
             reads_start=True,
-            summed=tuple(n for n, place in enumerate(outputs) if place in self._shares),
+            summed=tuple(n for n, place in enumerate(outputs) if place in self._partial_sums),
         )
 
     def _choose_rule(self, body: Graph, op: Op) -> bool:
-        """An operation that reads no tile needs no rule: its outputs can be sliced."""
-        reads, writes = (
-            tuple(map(self._axes.get, _places(body, own))) for own in (op.operands, op.outputs)
-        )
+        """Whether the operation can run on a tile. One that reads no tile needs no rule, since its
+        outputs can be sliced."""
+        reads = tuple(map(self._axes.get, _places(body, op.operands)))
+        writes = tuple(map(self._axes.get, _places(body, op.outputs)))
         reads_tiles = any(axis is not None for axis in reads)
         if op.name in _jax.ACROSS_VMAP:
-            self._looks_across |= reads_tiles
+            self._reduces_over_vmap |= reads_tiles
             return True
         for rule in self._nest.rules[body, op]:
             if (rule.operands, rule.outputs) == (reads, writes) and self._lines_up(body, op, rule):
                 self._rules[op] = rule
                 if rule.totals:
-                    self._shares.add((body, op.outputs[0]))
+                    self._partial_sums.add((body, op.outputs[0]))
                 return not rule.totals or rule.fold is lax.add or op.name == "scatter-add"
         return not reads_tiles
 
     def _lines_up(self, body: Graph, op: Op, rule: TilingRule) -> bool:
-        """A window, a shift or a stride would read the rows of other tiles."""
+        """Whether each tile reads only its own rows, which a window, a shift or a stride
+        doesn't."""
         scale, rest = divmod(rule.length, self._length)
-        forms = set()
+        statics = set()
         for row in () if rest else (0, 1, self._length - 1):
             tile = rule.tile(range(row * scale, (row + 1) * scale))
-            forms.add(tile.static)
+            statics.add(tile.static)
             for place, span in zip(_places(body, op.operands), tile.spans, strict=True):
-                own = self._scales.get(place)
-                if own and span != range(row * own, (row + 1) * own):
+                rows = self._scales.get(place)
+                if rows and span != range(row * rows, (row + 1) * rows):
                     return False
-        return len(forms) == 1
+        return len(statics) == 1
 
-    def _follow_shares(self) -> bool:
-        """Whether they only pass through linear operations, in types that are wide enough."""
-        nest, shares, count = self._nest, self._shares, 0
-        while count < len(shares):
-            count = len(shares)
-            shares.update([flow.target for flow in nest.flows if flow.source in shares])
+    def _follow_partial_sums(self) -> bool:
+        """Whether partial sums pass only through linear operations, in wide enough types."""
+        nest, partial_sums, count = self._nest, self._partial_sums, 0
+        while count < len(partial_sums):
+            count = len(partial_sums)
+            partial_sums.update([flow.target for flow in nest.flows if flow.source in partial_sums])
             for body, op in nest.rules:
-                numbers = [n for n, own in enumerate(_places(body, op.operands)) if own in shares]
+                numbers = [n for n, x in enumerate(_places(body, op.operands)) if x in partial_sums]
                 if numbers and not _is_linear(body, op, numbers):
                     return False
-                shares.update(_places(body, op.outputs) if numbers else ())
-        dtypes = {nest.avals[place].dtype for place in shares}
+                partial_sums.update(_places(body, op.outputs) if numbers else ())
+        dtypes = {nest.avals[place].dtype for place in partial_sums}
         is_wide = all(accumulator_for(dtype) == dtype for dtype in dtypes)
-        return is_wide and shares.isdisjoint(self._axes) and shares.isdisjoint(nest.predicates)
+        return (
+            is_wide
+            and partial_sums.isdisjoint(self._axes)
+            and partial_sums.isdisjoint(nest.predicates)
+        )
 
     def _run_loop(
         self, graph: Graph, op: Op, places: Sequence[Place], length: int, start: Any, *operands: Any
@@ -247,10 +253,10 @@ class _Batch:
             if is_predicate(op, number):
                 return results
             sources = _places(body, body.results)
-            return list(map(partial(self._passed, start), results, sources, outputs))
+            return list(map(partial(self._as_partial_sum, start), results, sources, outputs))
 
         carry = [
-            self._passed(start, operands[number], places[number], output)
+            self._as_partial_sum(start, operands[number], places[number], output)
             for number, output in zip(ports.carried, outputs, strict=False)
         ]
         bodies = [partial(run_body, number) for number in range(len(ports.arguments))]
@@ -267,7 +273,7 @@ class _Batch:
             operands = [read(env, operand) for operand in op.operands]
             with _jax.equation_context(op.equation and _jax.inlined(op.equation, op.callers)):
                 for number in _summands(op):
-                    operands[number] = self._passed(
+                    operands[number] = self._as_partial_sum(
                         start, operands[number], places[number], outputs[0]
                     )
                 if op.name in LOOPS:
@@ -280,8 +286,8 @@ class _Batch:
                     made = _jax.bind(op.equation, operands) if op.equation else operands
                     if not rule:
                         made = [
-                            self._sliced(*own, length, start)
-                            for own in zip(outputs, made, strict=True)
+                            self._sliced(place, whole, length, start)
+                            for place, whole in zip(outputs, made, strict=True)
                         ]
                 env |= {
                     value: _jax.typed_as(body.avals[value], x)
@@ -296,9 +302,10 @@ class _Batch:
         first = start * np.uint32(scale)
         return lax.dynamic_slice_in_dim(whole, first, length * scale, self._axes[place])
 
-    def _passed(self, start: Any, x: Any, source: Place, target: Place) -> Any:
-        """What every tile has in full counts only in the first one's share."""
-        if target not in self._shares or source in self._shares:
+    def _as_partial_sum(self, start: Any, x: Any, source: Place, target: Place) -> Any:
+        """Where a value that every tile has in full joins a partial sum, only the first tile keeps
+        it."""
+        if target not in self._partial_sums or source in self._partial_sums:
             return x
         return lax.select(start == 0, x, jnp.zeros_like(x))
 
@@ -316,9 +323,9 @@ def _summands(op: Op) -> range:
     return range({"dynamic_update_slice": 2, "scatter-add": 1}.get(op.name, 0))
 
 
-def _is_linear(body: Graph, op: Op, shares: list[int]) -> bool:
+def _is_linear(body: Graph, op: Op, partial_sums: list[int]) -> bool:
     if op.name in ("convert_element_type", "div"):
-        return shares == [0] and jnp.issubdtype(body.avals[op.outputs[0]].dtype, np.inexact)
+        return partial_sums == [0] and jnp.issubdtype(body.avals[op.outputs[0]].dtype, np.inexact)
     if op.name in _SCALING:
-        return shares == [0] or (op.name == "mul" and shares == [1])
-    return set(shares).issubset(_summands(op))
+        return partial_sums == [0] or (op.name == "mul" and partial_sums == [1])
+    return set(partial_sums).issubset(_summands(op))

@@ -32,7 +32,8 @@ def static_slice(call: Call) -> Iterator[TilingRule]:
 
 
 def dynamic_slice(call: Call) -> Iterator[TilingRule]:
-    """A start that is known is that of a tile of a scan, or of an earlier tiling."""
+    """Along an axis that is taken in full, or from a constant start, as in an unrolled scan or an
+    earlier tiling."""
     shape = call.operands[0].shape
 
     def halo(offset: int, span: range) -> Tile:
@@ -66,7 +67,9 @@ def gather(call: Call) -> Iterator[TilingRule]:
     rows = [axis for axis in range(len(call.shape)) if axis not in numbers.offset_dims]
     windows = [axis for axis in range(table.ndim) if axis not in dropped]
 
-    def share(source: int, length: int, start: jax.Array, tile: jax.Array, at: jax.Array) -> Any:
+    def found_in_tile(
+        source: int, length: int, start: jax.Array, tile: jax.Array, at: jax.Array
+    ) -> Any:
         """Each index belongs to one tile, and one that is out of range to the nearest."""
         place, mode = numbers.start_index_map.index(source), call.parameters["mode"]
         start = start.astype(at.dtype)
@@ -77,7 +80,7 @@ def gather(call: Call) -> Iterator[TilingRule]:
         return found, is_own
 
     def taken(total: jax.Array, found: jax.Array, is_own: jax.Array) -> jax.Array:
-        """Adding zeros in place of this would lose the sign of a zero."""
+        """Selects, since adding zeros would lose the sign of a zero."""
         return lax.select(lax.broadcast_in_dim(is_own, call.shape, rows), found, total)
 
     for source, axis in enumerate(rows):
@@ -89,7 +92,7 @@ def gather(call: Call) -> Iterator[TilingRule]:
             )
     for source in numbers.start_index_map:
         if call.parameters["slice_sizes"][source] == 1 and _can_count(indices, table.shape[source]):
-            run = partial(share, source)
+            run = partial(found_in_tile, source)
             yield TilingRule(
                 table.shape[source], (source, None), (None,), run, fold=taken, reads_start=True
             )
@@ -131,7 +134,8 @@ def scatter(call: Call) -> Iterator[TilingRule]:
 
 
 def _can_count(indices: Any, size: int) -> bool:
-    """Whether any index, less a tile's start, stays out of the tile if it isn't in it."""
+    """Whether the index type is wide enough that subtracting a tile's start can't wrap an index
+    from outside the tile into it."""
     return size <= np.iinfo(indices.dtype).max // 2
 
 

@@ -10,11 +10,11 @@ from .rule import Call, TilingRule, scaled_spans, with_item
 
 _BIAS, _OFFSETS_AND_PAGES, _STATISTIC = 3, slice(6, 10), 10
 _HEAD_AXES = {0: 2, 1: 1}
-"""By the layout's number: BTNH and BNTH."""
+"""The axis of the heads, by cuDNN's number for the layout: BTNH or BNTH."""
 
 
 def attention(call: Call) -> Iterator[TilingRule]:
-    """By batch, and by key head with the query heads that share it."""
+    """Tiles by batch, or by key head together with the query heads that share it."""
     operands, is_gradient = call.operands, len(call.operands) > _STATISTIC
     if draws_without_key(call.equation) or any(x.size for x in operands[_OFFSETS_AND_PAGES]):
         return
@@ -40,7 +40,7 @@ def foreign_call(call: Call) -> Iterator[TilingRule]:
     """With `expand_dims`, an operand that wasn't mapped has one row, which every tile reads."""
 
     def run(axis: int, length: int, _: Any, *operands: Any) -> Any:
-        avals = (own.update(shape=with_item(own.shape, axis, length)) for own in call.outputs)
+        avals = (aval.update(shape=with_item(aval.shape, axis, length)) for aval in call.outputs)
         return call.bind(*operands, result_avals=tuple(avals))
 
     for axis, length in enumerate(call.shape[: _jax.vmapped_rank(call.equation)]):
@@ -57,5 +57,5 @@ def pallas_call(call: Call) -> Iterator[TilingRule]:
     count = len(call.operands)
     for grid_axis, axes in _jax.vmapped_grid_axes(call.equation):
         if None not in axes[count:]:
-            length, own = call.shape[axes[count] or 0], partial(run, grid_axis, axes)
-            yield TilingRule(length, tuple(axes[:count]), tuple(axes[count:]), own)
+            length, run_tile = call.shape[axes[count] or 0], partial(run, grid_axis, axes)
+            yield TilingRule(length, tuple(axes[:count]), tuple(axes[count:]), run_tile)

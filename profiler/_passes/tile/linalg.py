@@ -17,11 +17,11 @@ CORE_RANKS = {
     **dict.fromkeys(("householder_product", "schur", "svd", "symmetric_product", "tridiagonal"), 2),
     "lu_pivots_to_permutation": 1,
 }
-"""The last axes of the first operand, which one problem takes up."""
+"""How many trailing axes of the first operand make up one problem."""
 
 
 def leading_axes(core_rank: int, call: Call) -> Iterator[TilingRule]:
-    """For a batch of independent problems, whose axes all operands and outputs start with."""
+    """Tiles a batch of independent problems, whose axes all operands and outputs start with."""
     for axis, length in enumerate(call.operands[0].shape[: call.operands[0].ndim - core_rank]):
         axes = (axis,) * len(call.operands), (axis,) * len(call.outputs)
         yield TilingRule(length, *axes, call.unchanged)
@@ -32,7 +32,8 @@ def fft(call: Call) -> Iterator[TilingRule]:
 
 
 def applied_to_vectors(side: str, call: Call) -> Iterator[TilingRule]:
-    """For a matrix or its inverse times the last operand, from the side in that parameter."""
+    """Tiles a matrix or its inverse times the last operand. `side` names the parameter that says
+    whether it is applied from the left."""
     yield from leading_axes(2, call)
     yield _each_vector(call, len(call.shape) - (1 if call.parameters[side] else 2))
 

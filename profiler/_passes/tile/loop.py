@@ -22,9 +22,9 @@ from ..._ir import CHEAP, Graph, Op, Value, read
 from .rule import TilingRule
 
 _MOST_UNEVEN_TILES = 256
-"""Of those that don't line up, each may need its own code."""
+"""The cap on tiles whose edges don't line up, since each may need code of its own."""
 _MOST_ROWS_IN_A_TILE = 0.75
-"""As a share of all, with its halo."""
+"""The largest share of a value's rows that a tile with its halo may cover."""
 
 _Spans = dict[Op, range]
 """For one tile, the rows that each operation computes along its rule's axis."""
@@ -35,14 +35,15 @@ class _Series:
     """Tiles with the same code, whose starts grow evenly."""
 
     number: int
-    """Of the first."""
+    """The number of the first tile."""
     count: int
     strides: list[int]
 
 
 class TileLoop:
     def __init__(self, graph: Graph, rules: Mapping[Op, TilingRule], outputs: list[Value]) -> None:
-        """`rules` has the body's operations in order. The outputs leave the loop whole."""
+        """`rules` has the body's operations in order. The outputs leave the loop whole, and the
+        operations that make them are its sinks."""
         self._graph, self.rules, self.outputs = graph, rules, outputs
         self.sinks = list(dict.fromkeys(graph.makers[value] for value in outputs))
         self._makers = {
@@ -63,7 +64,7 @@ class TileLoop:
         self._units = math.gcd(*lengths)
 
     def count_for(self, tile_bytes: int, least: int) -> int:
-        """The tiles that it takes to keep each value's within that size, and at least so many."""
+        """The number of tiles that keeps each within `tile_bytes`, and is at least `least`."""
         sizes = self._graph.sizes
         largest = max(
             sizes[value]
@@ -83,26 +84,29 @@ class TileLoop:
         return next((n for n in range(count, 2 * count) if self._units % n == 0), count)
 
     def shrinks(self, count: int, most_bytes: int) -> bool:
-        """Not if a tile needs nearly all of a value above that size, as at the edge of a roll."""
-        for series in self._series(count) if any(own.halo for own in self.rules.values()) else ():
-            for op, span in self._with_halos(self._own_spans(series.number, count)).items():
+        """False if a tile needs nearly all of a value above `most_bytes`, as at a roll's edge."""
+        if not any(rule.halo for rule in self.rules.values()):
+            return True
+        for series in self._series(count):
+            for op, span in self._with_halos(self._sink_spans(series.number, count)).items():
                 is_large = self._graph.bytes_of(op.outputs) > most_bytes and op not in self.sinks
                 if is_large and len(span) > max(1, _MOST_ROWS_IN_A_TILE * self.rules[op].length):
                     return False
         return True
 
     def run(self, count: int, env: Mapping[Value, Any]) -> list[Any]:
-        """The outputs, from the inputs' arrays."""
+        """Traces the loop on the inputs' arrays, and returns the outputs."""
         carry: dict[Value, Any] = {}
         for series in self._series(count):
-            carry = self._run_series(env, carry, self._own_spans(series.number, count), series)
+            carry = self._run_series(env, carry, self._sink_spans(series.number, count), series)
         for op in self.sinks:
             if finish := self.rules[op].finish:
                 carry[op.outputs[0]] = finish(carry[op.outputs[0]])
         avals = [self._graph.avals[value] for value in self.outputs]
         return [_jax.typed_as(aval, carry[v]) for aval, v in zip(avals, self.outputs, strict=True)]
 
-    def _own_spans(self, number: int, count: int) -> _Spans:
+    def _sink_spans(self, number: int, count: int) -> _Spans:
+        """The rows of each sink that this tile is responsible for."""
         spans = {}
         for op in self.sinks:
             length = self.rules[op].length
@@ -112,8 +116,9 @@ class TileLoop:
                 spans[op] = span
         return spans
 
-    def _with_halos(self, own: _Spans) -> _Spans:
-        spans = dict(own)
+    def _with_halos(self, sink_spans: _Spans) -> _Spans:
+        """Works back from the sinks to the rows that each operation has to compute."""
+        spans = dict(sink_spans)
         for op, rule in reversed(list(self.rules.items())):
             if op not in spans:
                 continue
@@ -131,7 +136,7 @@ class TileLoop:
         return self._graph.avals[value].shape[axis] // self.rules[maker].length
 
     def _offset(self, spans: _Spans, operand: Any, axis: int, needed: range) -> int | None:
-        """Of those rows in the tile that the loop makes of an operand, if it makes any."""
+        """Where the needed rows start in the loop's tile of an operand. None if it makes none."""
         if not (maker := self._maker(operand, axis)):
             return None
         return needed.start - spans[maker].start * self._scale(maker, operand, axis)
@@ -139,15 +144,15 @@ class TileLoop:
     def _maker(self, operand: Any, axis: int | None) -> Op | None:
         return self._makers.get((operand, axis)) if isinstance(operand, Value) else None
 
-    def _layout(self, own: _Spans) -> tuple[list[Any], dict[Any, int]]:
+    def _layout(self, sink_spans: _Spans) -> tuple[list[Any], dict[Any, int]]:
         """What a tile's code depends on, and the starts that are its operands."""
-        spans, code, starts = self._with_halos(own), list[Any](), dict[Any, int]()
+        spans, code, starts = self._with_halos(sink_spans), list[Any](), dict[Any, int]()
         for op, span in spans.items():
             rule, tile = self.rules[op], self.rules[op].tile(span)
             starts[op] = span.start
             code.append((op, len(span), tile.static))
-            if op in own:
-                code.append((own[op].start - span.start, len(own[op])))
+            if op in sink_spans:
+                code.append((sink_spans[op].start - span.start, len(sink_spans[op])))
             for number, (axis, needed) in enumerate(zip(rule.operands, tile.spans, strict=True)):
                 if axis is not None and needed:
                     offset = self._offset(spans, op.operands[number], axis, needed)
@@ -160,7 +165,7 @@ class TileLoop:
         that edge, so the time doesn't grow with the tiles."""
 
         def layout(number: int) -> tuple[list[Any], NDArray[np.int64]]:
-            code, starts = self._layout(self._own_spans(number, count))
+            code, starts = self._layout(self._sink_spans(number, count))
             return code, np.array(list(starts.values()), np.int64)
 
         def differs(first: int, strides: Any, number: int) -> bool:
@@ -168,7 +173,7 @@ class TileLoop:
             return code != other or not np.array_equal(starts + (number - first) * strides, others)
 
         first = 0
-        while self._own_spans(first, count):
+        while self._sink_spans(first, count):
             (code, starts), (following, later) = layout(first), layout(first + 1)
             strides, length = np.zeros_like(starts), 1
             if code == following:
@@ -179,9 +184,9 @@ class TileLoop:
             first += length
 
     def _run_series(
-        self, env: Mapping[Value, Any], carry: dict[Value, Any], own: _Spans, series: _Series
+        self, env: Mapping[Value, Any], carry: dict[Value, Any], sink_spans: _Spans, series: _Series
     ) -> dict[Value, Any]:
-        firsts, spans = self._layout(own)[1], self._with_halos(own)
+        firsts, spans = self._layout(sink_spans)[1], self._with_halos(sink_spans)
         strides = dict(zip(firsts, series.strides, strict=True))
 
         def starts_at(index: jax.Array) -> dict[Any, jax.Array]:
@@ -191,17 +196,17 @@ class TileLoop:
 
         def compute(index: jax.Array, carry: dict[Value, Any]) -> list[list[Any]]:
             made = self._compute(env, spans, starts_at(index), carry)
-            return [made[op] for op in own]
+            return [made[op] for op in sink_spans]
 
-        if unmet := [op for op in own if carry.keys().isdisjoint(op.outputs)]:
+        if unmet := [op for op in sink_spans if carry.keys().isdisjoint(op.outputs)]:
             carry = carry | self._initial(env, unmet, spans, starts_at)
 
         def iteration(state: Any, _: None) -> Any:
             index, carry = state
             carry, starts = dict(carry), starts_at(index)
-            for op, made in zip(own, compute(index, carry), strict=True):
+            for op, made in zip(sink_spans, compute(index, carry), strict=True):
                 with _jax.equation_context(op.equation):
-                    carry |= self._absorb(op, carry, made, own[op], spans[op], starts[op])
+                    carry |= self._absorb(op, carry, made, sink_spans[op], spans[op], starts[op])
             return (index + np.uint32(1), carry), None
 
         return lax.scan(iteration, (np.uint32(0), carry), None, series.count)[0][1]
@@ -209,16 +214,17 @@ class TileLoop:
     def _initial(
         self, env: Mapping[Value, Any], ops: list[Op], spans: _Spans, starts_at: Any
     ) -> dict[Value, Any]:
-        """The type of a running total is known only once its rule has been traced."""
+        """The carry's first values. A running total's type is known only once its rule is
+        traced."""
         scatters = {op: read(env, op.operands[0]) for op in ops if _is_scatter(self.rules[op])}
         carry = {op.outputs[0]: first for op, first in scatters.items()}
 
-        def shares(index: jax.Array) -> list[Any]:
+        def partial_results(index: jax.Array) -> list[Any]:
             made = self._compute(env, spans, starts_at(index), {})
             return [made[op][0] for op in totals]
 
         if totals := [op for op in ops if self.rules[op].fold]:
-            avals = jax.make_jaxpr(shares)(np.uint32(0)).out_avals
+            avals = jax.make_jaxpr(partial_results)(np.uint32(0)).out_avals
             carry |= {op.outputs[0]: _jax.zeros(a) for op, a in zip(totals, avals, strict=True)}
         others = (v for v in self.outputs if v not in carry and self._graph.makers[v] in ops)
         return carry | {value: _jax.zeros(self._graph.avals[value]) for value in others}
@@ -226,7 +232,7 @@ class TileLoop:
     def _compute(
         self, env: Mapping[Value, Any], spans: _Spans, starts: Mapping[Any, Any], carry: Any
     ) -> dict[Op, list[Any]]:
-        """One tile of each operation's outputs, or its share of their total."""
+        """One tile of each operation's outputs, or its contribution to their total."""
         made: dict[Op, list[Any]] = {}
         sliced: dict[Any, Any] = {}
 
@@ -263,9 +269,15 @@ class TileLoop:
         return made
 
     def _absorb(
-        self, op: Op, carry: Any, made: list[Any], own: range, computed: range, start: jax.Array
+        self,
+        op: Op,
+        carry: Any,
+        made: list[Any],
+        sink_spans: range,
+        computed: range,
+        start: jax.Array,
     ) -> dict[Value, Any]:
-        """A sink's outputs, with one more tile in them."""
+        """A sink's outputs, with one more tile written or folded into them."""
         rule, value = self.rules[op], op.outputs[0]
         if _is_scatter(rule):
             return {value: made[0]}
@@ -273,7 +285,7 @@ class TileLoop:
             total = rule.fold(carry[value], *made)
             # Only a sum starts from the zeros that the loop is given.
             return {value: total if rule.fold is lax.add else lax.select(start > 0, total, made[0])}
-        skipped, updated = own.start - computed.start, {}
+        skipped, updated = sink_spans.start - computed.start, {}
         for number, ((value, axis), tile) in enumerate(zip(rule.writes(op), made, strict=True)):
             if value not in carry:
                 continue
@@ -281,7 +293,7 @@ class TileLoop:
                 whole = lax.add(carry[value], tile) if number in (rule.summed or ()) else tile
             else:
                 scale = self._scale(op, value, axis)
-                first, stop = skipped * scale, (skipped + len(own)) * scale
+                first, stop = skipped * scale, (skipped + len(sink_spans)) * scale
                 rows = lax.slice_in_dim(tile, first, stop, axis=axis)
                 at = (start + np.uint32(skipped)) * np.uint32(scale)
                 whole = lax.dynamic_update_slice_in_dim(carry[value], rows, at, axis)
@@ -290,5 +302,5 @@ class TileLoop:
 
 
 def _is_scatter(rule: TilingRule) -> bool:
-    """Each tile updates what the one before it left."""
+    """Whether each tile updates the array that the tile before it left."""
     return rule.totals and not rule.fold and rule.summed is None

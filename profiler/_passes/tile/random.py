@@ -42,10 +42,12 @@ def random_bits(call: Call) -> Iterator[TilingRule]:
 def each_key(call: Call) -> Iterator[TilingRule]:
     """Along the axes of an array of keys, which all operands and outputs start with."""
     avals = [*call.operands, *call.outputs]
-    keys = [own for own in avals if jax.dtypes.issubdtype(own.dtype, jax.dtypes.prng_key)]
+    keys = [aval for aval in avals if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)]
     if not keys or not is_elementwise_generator(keys[0].dtype):
         return
-    rank = max(own.ndim for own in call.operands) if call.name == "random_fold_in" else keys[0].ndim
+    rank = (
+        max(aval.ndim for aval in call.operands) if call.name == "random_fold_in" else keys[0].ndim
+    )
     for axis, length in enumerate(call.shape[:rank]):
         reads = tuple(
             axis if x.shape[axis : axis + 1] == (length,) else None for x in call.operands
@@ -54,7 +56,7 @@ def each_key(call: Call) -> Iterator[TilingRule]:
 
 
 def is_elementwise_generator(key_type: np.dtype[np.generic]) -> bool:
-    """Given an array of `rbg` keys, JAX draws all of the bits from the first."""
+    """False for `rbg`: given an array of such keys, JAX draws all of the bits from the first."""
     return "rbg" not in key_type.name
 
 

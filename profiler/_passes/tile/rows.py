@@ -12,7 +12,7 @@ from .unroll import with_cuts
 
 
 def slice_into_rows(graph: Graph, stacks: Set[Value], least_bytes: int) -> Graph:
-    """A smaller array stays whole."""
+    """Arrays of up to `least_bytes` stay whole."""
     return with_cuts(graph, _RowSearch(graph, stacks, least_bytes).cuts())
 
 

@@ -14,33 +14,35 @@ Axes = tuple[int | None, ...]
 
 class Tile(NamedTuple):
     spans: tuple[range, ...]
-    """What it reads of each operand. An operand whose span is empty is left out."""
+    """The rows that the tile reads of each operand. An operand with none is left out."""
     static: Hashable
-    """All that its code depends on, beside its operands' shapes."""
+    """The static argument of `run`: all that the tile's code depends on but its operands'
+    shapes."""
 
 
 @dataclass(frozen=True)
 class TilingRule:
     length: int
-    """Of the axis that the tiles run along. An output's axis may be a multiple of it."""
+    """The length of the tiled axis. An output's axis may be a multiple of it."""
     operands: Axes
-    """Every tile reads the whole of an operand that has no axis."""
+    """Each operand's tiled axis. Every tile reads the whole of an operand that has None."""
     outputs: Axes
-    """An output that has no axis is a total over the tiles."""
+    """Each output's tiled axis. An output that has None is a total over the tiles."""
     run: Callable[..., Any] | None
-    """Of a tile's form, its start and its operands. None for the equation as it is."""
+    """Computes a tile, as `run(static, start, *operands)`. None applies the equation unchanged."""
     halo: Callable[[range], Tile] | None = None
-    """None where a tile reads its own span of each operand. Its form is then its length."""
+    """Maps a tile's rows to what it reads. With None it reads the same rows of each operand, and
+    `static` is its length."""
     fold: Callable[..., Any] | None = None
-    """Adds all that a tile's `run` gives to the total, which starts as the first of that. Without
-    it, a total is the next tile's first operand."""
+    """Folds a tile's results into the total, as `fold(total, *results)`. The total starts as the
+    first tile's first result. With None, the total is the next tile's first operand."""
     reads_start: bool = False
     """Whether a tile's values depend on where it lies."""
     summed: tuple[int, ...] | None = None
     """Only for a loop or a branch: the outputs that are sums over the tiles. Its others without an
     axis are the same in every tile."""
     finish: Callable[[Any], Any] | None = None
-    """Takes the output from a total that holds more."""
+    """Extracts the output from a total that holds more, as `argmax`'s holds the maximum too."""
 
     @property
     def totals(self) -> bool:
@@ -58,7 +60,7 @@ class TilingRule:
 
 
 def scaled_spans(scales: Sequence[int]) -> Callable[[range], Tile] | None:
-    """Where each operand has so many rows for each of the rule's."""
+    """The `halo` of a rule whose operands have `scales` rows for each of the rule's rows."""
 
     def halo(span: range) -> Tile:
         return Tile(tuple(range(span.start * n, span.stop * n) for n in scales), len(span))
@@ -84,7 +86,7 @@ class Call:
         return self.bind(*operands)
 
     def resizing(self, name: str, axis: int) -> Callable[..., Any]:
-        """The `run` of a rule in which one parameter has the tile's length at that place."""
+        """The `run` of a rule that sets `parameters[name][axis]` to the tile's length."""
         sizes = self.parameters[name]
         return lambda length, _, *x: self.bind(*x, **{name: with_item(sizes, axis, length)})
 

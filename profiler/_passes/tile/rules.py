@@ -32,16 +32,16 @@ _FOLDS = {
 
 @once_per_graph
 def tiling_rules(graph: Graph, op: Op) -> list[TilingRule]:
-    """Those along leading axes come first."""
+    """The operation's usable rules, with those along leading axes first."""
     if op.has_effects or not op.outputs:
         return []
     return [rule for rule in all_rules(graph, op) if is_usable(graph, op, rule)]
 
 
 def is_usable(graph: Graph, op: Op, rule: TilingRule) -> bool:
-    """For the types and the shardings of these values."""
+    """Whether the rule suits the types and the shardings of the operation's values."""
     sliced = (value for value, axis in rule.reads(op) if axis is not None)
-    for value in (*sliced, *(own for own in op.outputs if own in graph.read_values)):
+    for value in (*sliced, *(output for output in op.outputs if output in graph.read_values)):
         aval = graph.avals[value]
         is_key = hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
         # An `associative_scan` slices and joins empty arrays on its way.
@@ -56,7 +56,7 @@ def has_rule(op: Op) -> bool:
 
 
 def all_rules(graph: Graph, op: Op) -> Iterator[TilingRule]:
-    """Whatever its types and shardings."""
+    """The operation's rules, whatever its types and shardings."""
     if not op.equation or op.name in ELEMENTWISE:
         operands = list(map(graph.aval_of, op.operands))
         yield from _elementwise(operands, graph.avals[op.outputs[0]].shape)
@@ -66,14 +66,14 @@ def all_rules(graph: Graph, op: Op) -> Iterator[TilingRule]:
 
 def call_of(graph: Graph, op: Op) -> Call:
     assert op.equation
-    operands, outputs = (list(map(graph.aval_of, own)) for own in (op.operands, op.outputs))
+    operands, outputs = list(map(graph.aval_of, op.operands)), list(map(graph.aval_of, op.outputs))
     call = Call(op.equation, operands, outputs)
     call.known = [_constant_integer(graph, operand) for operand in op.operands]
     return call
 
 
 def _crosses_shards(graph: Graph, op: Op, rule: TilingRule) -> bool:
-    """Such a tile would lie on some of the devices, and XLA would gather the whole to take it."""
+    """Whether a tiled axis is sharded. XLA would gather the whole array to take such a tile."""
     return any(
         axis is not None and graph.shape_on_device(value)[axis] < graph.avals[value].shape[axis]
         for value, axis in (*rule.reads(op), *rule.writes(op))
@@ -93,11 +93,11 @@ def _elementwise(operands: list[Any], shape: tuple[int, ...]) -> Iterator[Tiling
             yield TilingRule(length, axes, (axis,), None)
 
 
-def _beside(name: str, call: Call) -> Iterator[TilingRule]:
+def _other_axes(name: str, call: Call) -> Iterator[TilingRule]:
     """For an operation that works along the axes in that parameter, and keeps the others."""
-    own = np.atleast_1d(call.parameters[name]) % max(1, len(call.shape))
+    worked_along = np.atleast_1d(call.parameters[name]) % max(1, len(call.shape))
     for axis, length in enumerate(call.shape):
-        if axis not in own:
+        if axis not in worked_along:
             axes = (axis,) * len(call.operands), (axis,) * len(call.outputs)
             yield TilingRule(length, *axes, call.unchanged)
 
@@ -126,23 +126,23 @@ def _all_alike(call: Call) -> Iterator[TilingRule]:
 
 def _reduction(fold: Callable[..., Any], call: Call) -> Iterator[TilingRule]:
     yield from _dropping("axes", call)
-    share = partial(partial_result, call) if fold in (lax.add, lax.mul) else call.unchanged
+    run = partial(partial_result, call) if fold in (lax.add, lax.mul) else call.unchanged
     for axis in call.parameters["axes"]:
-        yield TilingRule(call.operands[0].shape[axis], (axis,), (None,), share, fold=fold)
+        yield TilingRule(call.operands[0].shape[axis], (axis,), (None,), run, fold=fold)
 
 
 def _index_of_extreme(call: Call) -> Iterator[TilingRule]:
-    """Along its own axis, a total is the best value so far and its index, stacked as integers."""
+    """Along the reduced axis, the total is the best value so far and its index, as integers."""
     yield from _dropping("axes", call)
     (axis,), (x,), index_type = call.parameters["axes"], call.operands, call.outputs[0].dtype
     bits = 8 * max(4, x.dtype.itemsize, index_type.itemsize)
     integer = np.dtype(f"uint{bits}")
     if jax.dtypes.issubdtype(x.dtype, np.floating):
         wide = np.dtype(f"float{bits}")
+    elif jax.dtypes.issubdtype(x.dtype, np.signedinteger):
+        wide = np.dtype(f"int{bits}")
     else:
-        wide = (
-            np.dtype(f"int{bits}") if jax.dtypes.issubdtype(x.dtype, np.signedinteger) else integer
-        )
+        wide = integer
     is_max = call.parameters.get("is_max", call.name == "argmax")
     extreme = lax.reduce_max if is_max else lax.reduce_min
 
@@ -150,13 +150,13 @@ def _index_of_extreme(call: Call) -> Iterator[TilingRule]:
         with _jax.x64_if_needed([integer]):
             best = lax.bitcast_convert_type(extreme(x.astype(wide), (axis,)), integer)
             index = lax.add(call.bind(x).astype(integer), start.astype(integer))
-            return lax.concatenate([lax.expand_dims(own, (0,)) for own in (best, index)], 0)
+            return lax.concatenate([lax.expand_dims(part, (0,)) for part in (best, index)], 0)
 
-    def fold(total: Any, share: Any) -> Any:
+    def fold(total: Any, in_tile: Any) -> Any:
         with _jax.x64_if_needed([integer]):
-            both = lax.concatenate([lax.slice_in_dim(own, 0, 1) for own in (total, share)], 0)
+            both = lax.concatenate([lax.slice_in_dim(part, 0, 1) for part in (total, in_tile)], 0)
             is_better = call.bind(lax.bitcast_convert_type(both, wide), axes=(0,)).astype(bool)
-            return lax.select(lax.broadcast(is_better, (2,)), share, total)
+            return lax.select(lax.broadcast(is_better, (2,)), in_tile, total)
 
     def finish(total: Any) -> Any:
         with _jax.x64_if_needed([integer]):
@@ -191,9 +191,9 @@ def _iota(call: Call) -> Iterator[TilingRule]:
         return lax.add(counts, start).astype(call.outputs[0].dtype)
 
     for axis, length in enumerate(call.shape):
-        is_own = axis == call.parameters["dimension"]
-        run = partial(counted_on, axis) if is_own else call.resizing("shape", axis)
-        yield TilingRule(length, (), (axis,), run, reads_start=is_own)
+        counts_along = axis == call.parameters["dimension"]
+        run = partial(counted_on, axis) if counts_along else call.resizing("shape", axis)
+        yield TilingRule(length, (), (axis,), run, reads_start=counts_along)
 
 
 def _reshape(call: Call) -> Iterator[TilingRule]:
@@ -228,8 +228,8 @@ def _reshape(call: Call) -> Iterator[TilingRule]:
 
 
 def _concatenate(call: Call) -> Iterator[TilingRule]:
-    own = call.parameters["dimension"]
-    ends = np.cumsum([0, *(x.shape[own] for x in call.operands)]).tolist()
+    joined = call.parameters["dimension"]
+    ends = np.cumsum([0, *(x.shape[joined] for x in call.operands)]).tolist()
 
     def halo(span: range) -> Tile:
         spans = (
@@ -238,15 +238,17 @@ def _concatenate(call: Call) -> Iterator[TilingRule]:
         )
         return Tile(tuple(spans), None)
 
-    yield from _beside("dimension", call)
-    yield TilingRule(call.shape[own], (own,) * len(call.operands), (own,), call.unchanged, halo)
+    yield from _other_axes("dimension", call)
+    yield TilingRule(
+        call.shape[joined], (joined,) * len(call.operands), (joined,), call.unchanged, halo
+    )
 
 
 def _stack(call: Call) -> Iterator[TilingRule]:
-    own = call.parameters["axis"]
+    stacked = call.parameters["axis"]
     for axis, length in enumerate(call.shape):
-        if axis != own:
-            sources = (axis - (axis > own),) * len(call.operands)
+        if axis != stacked:
+            sources = (axis - (axis > stacked),) * len(call.operands)
             yield TilingRule(length, sources, (axis,), call.unchanged)
 
 
@@ -260,20 +262,20 @@ def _product(call: Call) -> Iterator[TilingRule]:
     for axis, pair in enumerate(sources):
         yield TilingRule(call.shape[axis], pair, (axis,), call.unchanged)
 
-    share = partial(partial_result, call)
+    run = partial(partial_result, call)
     for pair in zip(*summed, strict=True) if call.outputs[0].dtype != np.bool else ():
-        yield TilingRule(call.operands[0].shape[pair[0]], pair, (None,), share, fold=lax.add)
+        yield TilingRule(call.operands[0].shape[pair[0]], pair, (None,), run, fold=lax.add)
 
 
 _RULES: dict[str, Callable[[Call], Iterator[TilingRule]]] = {
     **{name: partial(_reduction, fold) for name, fold in _FOLDS.items()},
     **dict.fromkeys(
         ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split", "top_k"),
-        partial(_beside, "axis"),
+        partial(_other_axes, "axis"),
     ),
     **dict.fromkeys(("argmax", "argmin", "index_of_extreme"), _index_of_extreme),
-    "sort": partial(_beside, "dimension"),
-    "rev": partial(_beside, "dimensions"),
+    "sort": partial(_other_axes, "dimension"),
+    "rev": partial(_other_axes, "dimensions"),
     "squeeze": partial(_dropping, "dimensions"),
     "unstack": partial(_dropping, "axis"),
     "broadcast_in_dim": _broadcast,
@@ -285,7 +287,7 @@ _RULES: dict[str, Callable[[Call], Iterator[TilingRule]]] = {
     **dict.fromkeys(("threefry2x32", "threefry4x32", "philox2x32", "philox4x32"), _all_alike),
     "optimization_barrier": _all_alike,
     "reduce": _general_reduction,
-    "approx_top_k": partial(_beside, "reduction_dimension"),
+    "approx_top_k": partial(_other_axes, "reduction_dimension"),
     **{name: partial(linalg.leading_axes, rank) for name, rank in linalg.CORE_RANKS.items()},
     "fft": linalg.fft,
     "ormqr": partial(linalg.applied_to_vectors, "left"),

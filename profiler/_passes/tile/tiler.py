@@ -1,7 +1,7 @@
 """Puts the operations on large values in loops over tiles, so that those values never exist whole.
 
-Each sweep becomes one loop. What is small enough, or is needed whole, leaves the loop as an
-output. A later loop that reads a large value computes its tiles again from such outputs.
+`grouping` says which operations share a loop. What is small enough, or is needed whole, leaves the
+loop as an output. A later loop that reads a large value recomputes its tiles from such outputs.
 """
 
 import math
@@ -31,23 +31,23 @@ from .grouping import group_into_loops
 from .loop import TileLoop
 
 _MOST_REPEATS = 1.5
-"""For each operation in a loop, how often it may run in further ones."""
+"""How often, on average, an operation in a loop may be recomputed in later loops."""
 _TILES_IN_LIMIT = 2
-"""About so many are live at once in a loop."""
+"""About so many tiles are live at once in a loop."""
 _SHARE_FOR_TILES = 0.8
 
 
 class LoopOptions(NamedTuple):
     most_bytes: int
-    """It aims at no larger value."""
+    """A larger value is tiled."""
     is_wide: bool = False
     """Whether a tile may pass through small products, and the program's own loops and branches."""
     fuses_reductions: bool = True
 
 
 def tile_in_loops(graph: Graph, options: LoopOptions, loop_bytes: float) -> Graph:
-    """Returns the graph itself if no value can be tiled. Also if their chain is long: its last
-    loops would repeat too much, or hold over `loop_bytes`."""
+    """Returns the same graph if no value can be tiled. Also if the chain is so long that its last
+    loops would recompute too much, or read and write over `loop_bytes`."""
     source, loops = graph, _loops(graph, options)
     crosswise = with_crosswise_clones(graph, options.most_bytes)
     if crosswise is not graph and (other := _loops(crosswise, options)):
@@ -56,7 +56,7 @@ def tile_in_loops(graph: Graph, options: LoopOptions, loop_bytes: float) -> Grap
         cloned = with_clones(source, options.most_bytes)
         if (other := _loops(cloned, options)) and other.passes < loops.passes:
             source, loops = cloned, other
-    if not loops or any(own.held_bytes >= loop_bytes for own in loops.needs.values()):
+    if not loops or any(need.held_bytes >= loop_bytes for need in loops.needs.values()):
         return graph
     counts = {}
     for loop, need in loops.needs.items():
@@ -66,17 +66,18 @@ def tile_in_loops(graph: Graph, options: LoopOptions, loop_bytes: float) -> Grap
 
 
 def _matched_for_comparisons(counts: dict[TileLoop, int]) -> tuple[int, ...]:
-    """Tiles of one shape round in one way, so ties stay ties where a loop computes them again."""
+    """Gives a loop that compares values as many tiles as the loops that share its work. Tiles of
+    one shape round alike, so ties stay ties when they are recomputed."""
     for loop in counts:
         if any(map(compares_values, loop.rules)):
             heavy = {op for op in loop.rules if op.name not in CHEAP}
             sharing = [other for other in counts if not heavy.isdisjoint(other.rules)]
-            counts |= dict.fromkeys(sharing, max((counts[own] for own in sharing), default=0))
+            counts |= dict.fromkeys(sharing, max((counts[other] for other in sharing), default=0))
     return tuple(counts.values())
 
 
 def ops_in_loops(graph: Graph, options: LoopOptions) -> frozenset[Op]:
-    """Whatever memory those loops take."""
+    """The operations that tile loops would take in, however much memory those loops need."""
     loops = _loops(graph, options)
     return frozenset(op for loop in (loops.needs if loops else ()) for op in loop.rules)
 
@@ -85,7 +86,7 @@ class _Need(NamedTuple):
     held_bytes: int
     """What a loop reads and writes."""
     live_bytes: int
-    """The most that its body would hold, with all tiles as one."""
+    """The peak of the loop's body, if it ran as one tile."""
 
 
 class _Loops(NamedTuple):
@@ -114,16 +115,16 @@ def _loops(graph: Graph, options: LoopOptions) -> _Loops | None:
         return None
     tiler, steps, needs = _Tiler(graph, cuts, options), list[Op | TileLoop](), {}
     most_repeats = _MOST_REPEATS * sum(op.name not in CHEAP for op in cuts.ops)
-    for sweep in group_into_loops(graph, cuts.ops, is_wide):
-        if isinstance(sweep, Op):
-            steps.append(sweep)
-        elif not (loop := tiler.loop_for(sweep)):
-            steps += sweep
+    for item in group_into_loops(graph, cuts.ops, is_wide):
+        if isinstance(item, Op):
+            steps.append(item)
+        elif not (loop := tiler.loop_for(item)):
+            steps += item
         elif tiler.repeats > most_repeats:
             return None
         else:
-            # Those that make tiled values end as dead code.
-            steps += [loop, *(op for op in sweep if op not in loop.sinks)]
+            # The originals that only make tiled values end up as dead code.
+            steps += [loop, *(op for op in item if op not in loop.sinks)]
             needs[loop] = tiler.need_of(loop)
     distinct = sum(op.name not in CHEAP for op in tiler.looped)
     if not tiler.looped or tiler.repeats > _MOST_REPEATS * distinct:
@@ -171,10 +172,11 @@ class _Tiler:
         self.savings: list[Saving] = []
         self.repeats = 0
 
-    def loop_for(self, sweep: list[Op]) -> TileLoop | None:
-        """It is given the sweeps in their order."""
-        graph, members = self._old, set(sweep)
-        sinks = self._mark_tiled(sweep)
+    def loop_for(self, ops: list[Op]) -> TileLoop | None:
+        """The loop for these operations, if it has outputs. Call it for the loops in their
+        order."""
+        graph, members = self._old, set(ops)
+        sinks = self._mark_tiled(ops)
         body = self._with_sources(sinks, members)
         # What the loop computes anyway isn't computed again after it.
         for op in members.intersection(body).difference(sinks):
@@ -215,10 +217,11 @@ class _Tiler:
             live.difference_update(dead)
         return _Need(held, peak)
 
-    def _mark_tiled(self, sweep: list[Op]) -> list[Op]:
-        """Returns the operations that read or make a tiled value, and make another that is read."""
-        sinks, members, sizes = [], set(sweep), self._old.sizes
-        for op in sweep:
+    def _mark_tiled(self, ops: list[Op]) -> list[Op]:
+        """Notes the values that exist only as tiles. Returns the sinks: the operations that touch
+        such a value, and have an output that leaves the loop."""
+        sinks, members, sizes = [], set(ops), self._old.sizes
+        for op in ops:
             if self._is_fused(op):
                 continue
             along = {v for v, axis in self._cuts[op].rule.writes(op) if axis is not None}
@@ -235,8 +238,8 @@ class _Tiler:
     def _leaving(self, op: Op) -> list[Value]:
         return [v for v in op.outputs if v in self._old.read_values and v not in self._tiled]
 
-    def _with_sources(self, sinks: list[Op], sweep: set[Op]) -> list[Op]:
-        """With all that the loop computes for them, in the program's order."""
+    def _with_sources(self, sinks: list[Op], members: set[Op]) -> list[Op]:
+        """The sinks and all that the loop computes for them, in the program's order."""
         body, waiting = set(sinks), list(sinks)
         while waiting:
             op = waiting.pop()
@@ -245,12 +248,12 @@ class _Tiler:
                 if axis is None or maker is None or maker in body or maker not in self._cuts:
                     continue
                 is_along = (value, axis) in self._cuts[maker].rule.writes(maker)
-                if is_along and (value in self._tiled or self._is_fused(maker) or maker in sweep):
+                if is_along and (value in self._tiled or self._is_fused(maker) or maker in members):
                     body.add(maker)
                     waiting.append(maker)
         return sorted(body, key=self._position.__getitem__)
 
     def _is_fused(self, op: Op) -> bool:
-        """Cheap work on whole values, whose result XLA wouldn't store anyway."""
+        """Whether it is cheap work on whole values, whose result XLA wouldn't store anyway."""
         is_stored = not self._materialised.isdisjoint(op.outputs)
         return op.name in CHEAP and not is_stored and self._tiled.isdisjoint(op.inputs)

@@ -37,22 +37,22 @@ _MOST_UNROLLED = 16
 
 
 def unroll_tiles(graph: Graph, most_bytes: int, most_tiles: int, finer: int = 1) -> Graph:
-    """Aims at no value over that size, beside the arguments and the results. The graph itself, if
-    that takes no tiles, or more of all its operations together than `most_tiles`."""
+    """Aims to leave no value over `most_bytes`, except arguments and results. Returns the same
+    graph if that takes no tiles, or more than `most_tiles` over all operations."""
     cuts = cuts_of_intermediates(graph, most_bytes, finer, False)
     finest = max((cut.division.tiles for cut in cuts.ops.values()), default=0)
     is_worth_it = 0 < finest <= _MOST_UNROLLED and cuts.tiles <= most_tiles
-    return _unrolled_between_edges(graph, most_bytes, finer) if is_worth_it else graph
+    return _unrolled_intermediates(graph, most_bytes, finer) if is_worth_it else graph
 
 
 @once_per_graph
-def _unrolled_between_edges(graph: Graph, most_bytes: int, finer: int) -> Graph:
+def _unrolled_intermediates(graph: Graph, most_bytes: int, finer: int) -> Graph:
     return with_cuts(graph, cuts_of_intermediates(graph, most_bytes, finer, False))
 
 
 def slice_arguments(graph: Graph, most_bytes: int, most_tiles: int) -> Graph:
     """As `unroll_tiles`, but large arguments and results are read and written in slices too.
-    The graph itself, if none is."""
+    Returns the same graph if none would be."""
     if all(graph.sizes[value] <= most_bytes for value in (*graph.streamed, *graph.results)):
         return graph
     for _ in range(_PASSES):
@@ -81,7 +81,7 @@ class _Tiles:
     axis: int
     values: dict[range, Value] = field(default_factory=dict)
     stop: int = 0
-    """Where those that are made so far end."""
+    """Where the tiles that have been made so far end."""
 
     def add(self, span: range, value: Value) -> None:
         self.values[span], self.stop = value, span.stop
@@ -92,7 +92,7 @@ class _Unroller:
         self._old, self._cuts, self._builder = graph, cuts, Builder(graph)
         self._tiles: dict[Value, _Tiles] = {}
         self._joined: set[Value] = set()
-        self._taken: dict[tuple[Value, int, range], Operand] = {}  # in the present sweep
+        self._taken: dict[tuple[Value, int, range], Operand] = {}  # in the current loop
         self._traces: dict[Hashable, _jax.Jaxpr] = {}
         self._slices, self._totals = dict(graph.slices), set(graph.totals)
 
@@ -101,8 +101,9 @@ class _Unroller:
         for argument, (axis, division) in self._cuts.arguments.items():
             self._tiles[argument] = tiles = _Tiles(axis)
             for span in division.spans(old.avals[argument].shape[axis]):
-                tiles.add(span, own := self._new_tile(argument, axis, span))
-                self._slices[own] = Slice(argument, axis, span.start)
+                tile = self._new_tile(argument, axis, span)
+                tiles.add(span, tile)
+                self._slices[tile] = Slice(argument, axis, span.start)
         fetched = frozenset(self._slices).difference(old.slices)
 
         results = [value for value in old.results if value not in self._cuts.assembled]
@@ -111,7 +112,7 @@ class _Unroller:
             if isinstance(ops, Op):
                 builder.ops.append(ops)
             else:
-                self._sweep(ops)
+                self._unroll_loop(ops)
             for op in [ops] if isinstance(ops, Op) else ops:
                 for result in filter(self._cuts.assembled.__contains__, op.outputs):
                     results += self._leave_in_slices(op, result, aliases)
@@ -128,8 +129,8 @@ class _Unroller:
             )
         )
 
-    def _sweep(self, ops: list[Op]) -> None:
-        """In rounds. An operation whose window reaches into the next tile falls one behind."""
+    def _unroll_loop(self, ops: list[Op]) -> None:
+        """Adds one tile of each operation per round. One with a halo falls a round behind."""
         cuts = {op: self._cuts.ops[op] for op in ops}
         left = {op: division.spans(rule.length)[::-1] for op, (rule, division, _) in cuts.items()}
         totals: dict[Op, Operand] = {}
@@ -150,7 +151,7 @@ class _Unroller:
                         made.tile = op, span.start
         for op, (rule, division, _) in cuts.items():
             if rule.fold is lax.add and len(division.spans(rule.length)) == rule.length > 1:
-                # XLA takes a sum of one term for that term, and doesn't add it to a zero.
+                # XLA simplifies a sum of one term to that term, so -0 would stay -0.
                 (totals[op],) = self._call(op, (plus_zero,), totals[op])
             if rule.finish:
                 (totals[op],) = self._call(op, (rule.finish,), totals[op])
@@ -160,15 +161,13 @@ class _Unroller:
                 self._join(op)
 
     def _is_ready(self, op: Op, rule: TilingRule, span: range) -> bool:
-        return all(
-            axis is None
-            or not needed
-            or not self._lies_in_tiles(operand, axis)
-            or needed.stop <= self._tiles[operand].stop  # type: ignore[index]
-            for operand, axis, needed in zip(
-                op.operands, rule.operands, rule.tile(span).spans, strict=True
-            )
-        )
+        """Whether all the tiles that this one reads have been made."""
+        needs = zip(op.operands, rule.operands, rule.tile(span).spans, strict=True)
+        for operand, axis, needed in needs:
+            is_tiled = axis is not None and needed and self._lies_in_tiles(operand, axis)
+            if is_tiled and needed.stop > self._tiles[operand].stop:  # type: ignore[index]
+                return False
+        return True
 
     def _make_tile(self, op: Op, rule: TilingRule, span: range, totals: dict[Op, Operand]) -> None:
         tile = rule.tile(span)
@@ -190,31 +189,32 @@ class _Unroller:
 
         if not rule.totals:
             for value, made in zip(op.outputs, outputs, strict=True):
-                own = self._own(op, self._typed_as(op, value, made), operands)
+                new = self._distinct(op, self._typed_as(op, value, made), operands)
                 scale = self._old.avals[value].shape[self._tiles[value].axis] // rule.length
-                self._tiles[value].add(range(span.start * scale, span.stop * scale), own)
+                self._tiles[value].add(range(span.start * scale, span.stop * scale), new)
                 if value in self._totals:
-                    self._totals.add(own)
+                    self._totals.add(new)
             return
         if rule.fold and op in totals:
             outputs = self._call(op, (rule.fold,), totals[op], *outputs)
-        totals[op] = total = self._own(op, outputs[0], operands)
+        totals[op] = total = self._distinct(op, outputs[0], operands)
         self._totals.add(total)
 
     def _take(self, op: Op, value: Value, axis: int, span: range) -> Operand:
+        """Those rows of a value, joined from its tiles or sliced from the whole."""
         if (key := (value, axis, span)) in self._taken:
             return self._taken[key]
         if self._lies_in_tiles(value, axis):
-            stretches: list[Operand] = []
-            for own, tile in self._tiles[value].values.items():
-                start, stop = max(own.start, span.start), min(own.stop, span.stop)
-                if stop - start == len(own):
-                    stretches.append(tile)
+            parts: list[Operand] = []
+            for rows, tile in self._tiles[value].values.items():
+                start, stop = max(rows.start, span.start), min(rows.stop, span.stop)
+                if stop - start == len(rows):
+                    parts.append(tile)
                 elif start < stop:
-                    stretches += self._call(
-                        op, (_stretch, axis, start - own.start, stop - own.start), tile
+                    parts += self._call(
+                        op, (_rows, axis, start - rows.start, stop - rows.start), tile
                     )
-            (taken,) = self._call(op, (_joined, axis), *stretches)
+            (taken,) = self._call(op, (_joined, axis), *parts)
         elif len(span) == self._builder.avals[value].shape[axis]:
             taken = value
         else:
@@ -225,7 +225,7 @@ class _Unroller:
         return taken
 
     def _lies_in_tiles(self, value: Operand, axis: int) -> bool:
-        """Once it has been joined, its tiles would only be a second copy."""
+        """False once the value has been joined, since its tiles would then be a second copy."""
         tiles = self._tiles.get(value) if isinstance(value, Value) else None
         return tiles is not None and tiles.axis == axis and value not in self._joined
 
@@ -247,10 +247,11 @@ class _Unroller:
         tiles, slices = self._tiles[array], []
         for span, old in tiles.values.items():
             taken = self._take(op, result, tiles.axis, span)
-            slices.append(own := self._own(op, taken, [result, *self._slices]))
-            self._slices[own] = Slice(array, tiles.axis, span.start)
+            new = self._distinct(op, taken, [result, *self._slices])
+            slices.append(new)
+            self._slices[new] = Slice(array, tiles.axis, span.start)
             if array != result:
-                aliases[own] = old
+                aliases[new] = old
         return slices
 
     def _call(self, op: Op, code: tuple[Any, ...], *operands: Operand) -> list[Operand]:
@@ -259,16 +260,15 @@ class _Unroller:
         is_shared = code[0] in _PLUMBING and op.equation and not region_in(op.callers)
         # Tracing takes most of this pass's time.
         traces = _shared_traces if is_shared else self._traces
-        if (
-            key := (op.equation.ctx if op.equation and is_shared else op, code, avals)
-        ) not in traces:
+        key = op.equation.ctx if op.equation and is_shared else op, code, avals
+        if key not in traces:
             jaxpr = builder.trace(partial(code[0], *code[1:]), operands, op.origins)
             traces[key] = _jax.without_sources(jaxpr) if is_shared else jaxpr
         return builder.inline(traces[key], operands, op.origins, verbatim=True)
 
     def _typed_as(self, op: Op, value: Value, made: Operand) -> Operand:
-        wanted, own = self._old.avals[value], self._builder.aval_of(made)
-        if (own.dtype, own.weak_type) == (wanted.dtype, wanted.weak_type):
+        wanted, actual = self._old.avals[value], self._builder.aval_of(made)
+        if (actual.dtype, actual.weak_type) == (wanted.dtype, wanted.weak_type):
             return made
         return self._call(op, (_jax.convert, wanted.dtype, wanted.weak_type), made)[0]
 
@@ -276,8 +276,8 @@ class _Unroller:
         aval = self._old.avals[value]
         return self._builder.new_value(aval.update(shape=with_item(aval.shape, axis, len(span))))
 
-    def _own(self, op: Op, made: Operand, others: Sequence[Operand]) -> Value:
-        """A copy, if it is one of the others: each value stands for one thing."""
+    def _distinct(self, op: Op, made: Operand, others: Sequence[Operand]) -> Value:
+        """Copies `made` if it is a literal or one of `others`, so that no value has two roles."""
         if isinstance(made, Value) and made not in others:
             return made
         return self._define(op, self._builder.new_value(self._builder.aval_of(made)), made)
@@ -287,7 +287,7 @@ class _Unroller:
         return value
 
 
-def _stretch(axis: int, start: int, stop: int, tile: jax.Array) -> jax.Array:
+def _rows(axis: int, start: int, stop: int, tile: jax.Array) -> jax.Array:
     return lax.slice_in_dim(tile, start, stop, axis=axis)
 
 
@@ -299,6 +299,6 @@ def _sliced(axis: int, length: int, whole: jax.Array, start: jax.Array) -> jax.A
     return lax.dynamic_slice_in_dim(whole, start, length, axis)
 
 
-_PLUMBING = _stretch, _joined, _sliced, _jax.convert, lax.add
+_PLUMBING = _rows, _joined, _sliced, _jax.convert, lax.add
 _shared_traces: dict[Hashable, _jax.Jaxpr] = {}
-"""Of the functions that do the same for any operation. They hold no arrays."""
+"""Traces of the `_PLUMBING`, which is the same for any operation. They hold no arrays."""

@@ -1,6 +1,6 @@
 """The tiling rules of operations that slide a window.
 
-Along a spatial axis, a tile reads a little past its own span, and has padding of its own: the
+Along a spatial axis, a tile reads a halo beyond its own rows, and has padding of its own: the
 operation's at the ends of the axis, and none between.
 """
 
@@ -17,7 +17,8 @@ _Padding = tuple[int, int]
 
 
 def _covering(first: int, last: int, size: int, dilation: int = 1) -> tuple[range, _Padding]:
-    """The elements at these places of a dilated axis, and the padding that gives just those."""
+    """The rows that lie from `first` to `last` of a dilated axis, and the padding that gives
+    exactly that range."""
     start = min(max(0, -(-first // dilation)), size - 1)
     stop = min(max(start + 1, last // dilation + 1), size)
     return range(start, stop), (start * dilation - first, last - (stop - 1) * dilation)
@@ -32,21 +33,21 @@ def convolution(call: Call) -> Iterator[TilingRule]:
     of_image, of_kernel, of_output = parameters["dimension_numbers"]
     has_groups = parameters["feature_group_count"] > 1 or parameters["batch_group_count"] > 1
 
-    def under(place: int, outputs: range, taps: range) -> tuple[range, _Padding]:
+    def input_rows(place: int, outputs: range, taps: range) -> tuple[range, _Padding]:
         stride, spacing = parameters["window_strides"][place], parameters["rhs_dilation"][place]
         low = parameters["padding"][place][0]
         first, last = (outputs[end] * stride + taps[end] * spacing - low for end in (0, -1))
         return _covering(first, last, image[of_image[place + 2]], parameters["lhs_dilation"][place])
 
     def of_outputs(place: int, span: range) -> Tile:
-        rows, padding = under(place, span, range(kernel[of_kernel[place + 2]]))
+        rows, padding = input_rows(place, span, range(kernel[of_kernel[place + 2]]))
         return Tile((rows, span), padding)
 
     def of_taps(place: int, span: range) -> Tile:
-        rows, padding = under(place, range(call.shape[of_output[place + 2]]), span)
+        rows, padding = input_rows(place, range(call.shape[of_output[place + 2]]), span)
         return Tile((rows, span), padding)
 
-    def share_of_taps(place: int, padding: _Padding, _: Any, *operands: Any) -> Any:
+    def sum_over_taps(place: int, padding: _Padding, _: Any, *operands: Any) -> Any:
         return unrounded(call, *operands, padding=with_item(parameters["padding"], place, padding))
 
     has_sums = call.outputs[0].dtype != bool
@@ -63,9 +64,9 @@ def convolution(call: Call) -> Iterator[TilingRule]:
         yield TilingRule(call.shape[axis], (row, None), (axis,), run, partial(of_outputs, place))
         # In the gradient of a kernel, the taps are the pixels of the output's gradient.
         if kernel[tap] > call.shape[axis] and has_sums:
-            share = partial(share_of_taps, place)
+            run_taps = partial(sum_over_taps, place)
             yield TilingRule(
-                kernel[tap], (row, tap), (None,), share, partial(of_taps, place), lax.add
+                kernel[tap], (row, tap), (None,), run_taps, partial(of_taps, place), lax.add
             )
     if not has_groups:
         yield TilingRule(
@@ -110,7 +111,7 @@ def pooling_spread(call: Call) -> Iterator[TilingRule]:
 
 
 def pooling_gradient(call: Call) -> Iterator[TilingRule]:
-    """Of the windows that `rewrites` leaves to XLA."""
+    """For the large windows that `_ir/rewrites.py` leaves to XLA."""
     names = ("window_dimensions", "window_strides", "padding")
     for axis, length in enumerate(call.shape):
         if tuple(call.parameters[name][axis] for name in names) == (1, 1, (0, 0)):
@@ -135,8 +136,8 @@ def pad(call: Call) -> Iterator[TilingRule]:
         rows, padding = _covering(span[0] - low, span[-1] - low, shape[axis], between + 1)
         return Tile((rows, span), (*padding, between))
 
-    def run(axis: int, own: tuple[int, int, int], _: Any, *operands: Any) -> Any:
-        return call.bind(*operands, padding_config=with_item(edges, axis, own))
+    def run(axis: int, padding: tuple[int, int, int], _: Any, *operands: Any) -> Any:
+        return call.bind(*operands, padding_config=with_item(edges, axis, padding))
 
     for axis, length in enumerate(call.shape):
         yield TilingRule(length, (axis, None), (axis,), partial(run, axis), partial(halo, axis))
