@@ -4,9 +4,10 @@ from .limits import Limits
 from .new_run import NewRun
 from .recorder import is_recording, labelling, note_device, open_recorder, planning
 from .sources import is_own_file, own_packages, stack_of
-from .steps import Row, StepFacts, note_fitted
+from .steps import LazyRequests, Row, StepFacts, note_fitted
 
 __all__ = [
+    "LazyRequests",
     "Limits",
     "NewRun",
     "Row",

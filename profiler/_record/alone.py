@@ -77,13 +77,15 @@ def _arguments(config: pytest.Config) -> list[str]:
 
 
 def _basetemp(config: pytest.Config) -> str | None:
-    """pytest empties the one that it is given, and without one it deletes earlier runs' folders."""
+    """A temporary folder for the child. pytest empties the folder that it is given, and without one
+    it deletes earlier runs' folders."""
     factory = getattr(config, "_tmp_path_factory", None)
     return factory and str(factory.mktemp("alone"))
 
 
 def _options_of_open_files(config: pytest.Config) -> list[str]:
-    """Those of any plugin that name a file which this run is writing, such as `--report-log`."""
+    """The options of any plugin that name a file which this run is writing, such as
+    `--report-log`."""
     written = _open_for_writing(os.getpid())
     if hasattr(config, "workerinput"):
         # Under xdist, the controller has them.
@@ -98,7 +100,8 @@ def _options_of_open_files(config: pytest.Config) -> list[str]:
 
 
 def _open_for_writing(process: int) -> set[str]:
-    """Not those that it also reads or appends to, which the test may need, and can share."""
+    """The files that a process has open only to write. The test may share those that it reads or
+    appends to."""
     files = []
     with suppress(psutil.Error):
         files = psutil.Process(process).open_files()
@@ -107,7 +110,8 @@ def _open_for_writing(process: int) -> set[str]:
 
 
 def _coverage_variables(config: pytest.Config) -> dict[str, str]:
-    """pytest-cov erases its data file as it starts, and merges those of longer names at its end."""
+    """Gives the child its own coverage file. pytest-cov erases its file as it starts, and merges
+    files with longer names at its end."""
     controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
     if not controller:
         return {}

@@ -25,7 +25,7 @@ class Recording:
         self._peak_bytes = 0
         self._notes: dict[str, Any] = {}
         self._run: NewRun | None = None
-        """Once it is whole."""
+        """Set once the run's files are written."""
 
     @property
     def peak_bytes(self) -> int | None:
@@ -94,11 +94,11 @@ def profile(
 
 @contextmanager
 def _reporting(run: Path, recording: Recording) -> Iterator[None]:
-    process, failure, own = os.getpid(), None, None
+    process, failure, recorder = os.getpid(), None, None
     with NewRun(run) as new, ExitStack() as recorded:
         if new.recording:
-            own = recorded.enter_context(open_recorder(new.recording))
-            note_device(own.labels)
+            recorder = recorded.enter_context(open_recorder(new.recording))
+            note_device(recorder.labels)
         try:
             yield
         except BaseException as error:
@@ -108,10 +108,10 @@ def _reporting(run: Path, recording: Recording) -> Iterator[None]:
             recording._read(close=True)
             recorded.close()
             if os.getpid() == process:
-                stopped = {"stopped": own.stopped} if own and own.stopped else {}
+                stopped = {"stopped": recorder.stopped} if recorder and recorder.stopped else {}
                 new.finish(ending_of(failure) | stopped, recording._notes, recording.peak_bytes)
                 recording._run = new if new.is_written else None
-                _tell(new, failure)
+                _warn(new, failure)
             del failure
 
 
@@ -132,11 +132,11 @@ def _reporting_notes(run: Path, recording: Recording) -> Iterator[None]:
             with NewRun(run) as new:
                 new.finish_unrecorded(about, recording._notes)
             recording._run = new if new.is_written else None
-            _tell(new, failure)
+            _warn(new, failure)
         del failure
 
 
-def _tell(new: NewRun, failure: BaseException | None) -> None:
+def _warn(new: NewRun, failure: BaseException | None) -> None:
     if failure is not None and new.analysis and new.analysis.ran_out_of_memory:
         failure.add_note(f"\n{refusal_text(new.analysis)}")
     if new.warnings:

@@ -1,4 +1,4 @@
-"""Opens up an executable: the blocks that it asks for, and the buffers that XLA puts in each."""
+"""Reads an executable's buffer assignment: the blocks that it asks for, and the buffers in each."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,12 @@ from typing import Any, get_args
 
 from .. import _jax
 from .._ir import FATE_SCOPE, TRANSFER, Fate
-from .._report import COPIED_IN, Buffer, Label, Program, Request, Stack, plain_scope, role_of
+from .._report import COPIED_IN, Buffer, Label, Program, Request, Role, Stack, plain_scope, role_of
 from .gpu_executable import module_and_assignment
-from .hlo import Index, Module
+from .hlo import Index, Module, result_number
 from .protos import parse, shape_text
 from .sources import Place, stack_of, without_ours
-from .state import argument_role, pair_state
+from .state import pair_state
 
 _TABLE = Label("XLA's table of results", role="workspace")
 
@@ -41,10 +41,6 @@ class _Reader:
         self._module, self._devices = Module(proto), len(executable.local_devices())
         self._compiled_under = [p[2] for p in without_ours(_jax.places(executable.traceback))]
         self._stacks: dict[int, Stack] = {}
-        self._differentiates = any(
-            "transpose(" in instruction.metadata.name
-            for instruction in self._module.instructions.values()
-        )
         self._definitions = {
             buffer.id: (buffer.location.instruction, tuple(buffer.location.index))
             for buffer in self._assignment.buffers
@@ -53,27 +49,22 @@ class _Reader:
     def program(self) -> Program:
         module = self._module
         names = [parameter.metadata.name.replace("\\", "") for parameter in module.parameters]
-        shapes = [shape_text(parameter.shape) for parameter in module.parameters]
-        results = [shape_text(s) for s in module.root.shape.elements or [module.root.shape]]
-        donations = {
-            _flat(entry.result): entry.parameter for entry in module.proto.aliasing.entries
-        }
-        pairs = pair_state(shapes, results, donations, self._differentiates)
+        pairs = pair_state(module)
         paired = set(pairs.values())
-        arguments = [
-            Label(
-                "argument", shape, role=argument_role(n in paired, self._differentiates), name=name
-            )
-            for n, (shape, name) in enumerate(zip(shapes, names, strict=True))
-        ]
+        arguments = []
+        for number, parameter in enumerate(module.parameters):
+            role: Role = "input" if module.takes_gradient else "other"
+            if number in paired:
+                role = "state"
+            shape = shape_text(parameter.shape)
+            arguments.append(Label("argument", shape, role=role, name=names[number]))
         state = {result: names[argument] for result, argument in pairs.items()}
-        requests = [
-            self._request(allocation, state)
-            for allocation in self._assignment.allocations
-            if allocation.size
-            and not (allocation.is_parameter or allocation.is_constant)
-            and not (allocation.is_thread_local or allocation.memory_space)
-        ]
+        requests = []
+        for allocation in self._assignment.allocations:
+            exists_already = allocation.is_parameter or allocation.is_constant
+            is_outside_pool = allocation.is_thread_local or allocation.memory_space
+            if allocation.size and not exists_already and not is_outside_pool:
+                requests.append(self._request(allocation, state))
         # JAX's own small functions have no line of the user's, and their arguments no names.
         if not (pairs or any(self._stacks.values())):
             arguments = []
@@ -84,41 +75,43 @@ class _Reader:
         if not allocation.is_result:
             return Request(allocation.size, self._buffers(allocation))
         root = self._module.root
-        homes = (home for assigned in allocation.assigned for home in self._homes(assigned))
-        index = next((index for number, index in homes if number == root.id), ())
+        aliases = (alias for assigned in allocation.assigned for alias in self._aliases(assigned))
+        index = next((index for number, index in aliases if number == root.id), ())
         if root.shape.elements and not index:
             return Request.of(allocation.size, _TABLE, -1)
-        label, result = self._label(root.id, index), _flat(index)
+        label, result = self._label(root.id, index), result_number(index)
         if result in state:
             role = label.role if label.role == "gradient" else "state"
             label = label._replace(role=role, name=state[result])
+        elif self._module.takes_gradient and label.role in ("activation", "other"):
+            label = label._replace(role="output")
         return Request.of(allocation.size, label, result)
 
     def _buffers(self, allocation: Any) -> tuple[Buffer, ...]:
         at_offset: dict[int, list[Buffer]] = defaultdict(list)
         for assigned in allocation.assigned:
-            homes = self._homes(assigned)
-            if assigned.size and homes[0][0] in self._module.positions:
-                label = self._label(*homes[0])
-                if label.role == "other" and not self._differentiates:
+            aliases = self._aliases(assigned)
+            if assigned.size and aliases[0][0] in self._module.positions:
+                label = self._label(*aliases[0])
+                if label.role == "other" and not self._module.takes_gradient:
                     label = label._replace(role="activation")
-                buffer = Buffer(label, assigned.offset, assigned.size, *self._lifetime(homes))
+                buffer = Buffer(label, assigned.offset, assigned.size, *self._lifetime(aliases))
                 at_offset[buffer.offset].append(buffer)
         # An operation in place, or a loop, takes its operand's bytes over while that is in use.
         buffers = []
         for alike in at_offset.values():
             alike.sort(key=lambda buffer: buffer.first)
-            buffers += [a._replace(end=min(a.end, b.first)) for a, b in pairwise(alike)] + alike[
-                -1:
-            ]
+            for earlier, later in pairwise(alike):
+                buffers.append(earlier._replace(end=min(earlier.end, later.first)))
+            buffers.append(alike[-1])
         return tuple(buffer for buffer in buffers if buffer.first < buffer.end)
 
-    def _homes(self, assigned: Any) -> list[tuple[int, Index]]:
-        return self._module.homes(*self._definitions[assigned.buffer])
+    def _aliases(self, assigned: Any) -> list[tuple[int, Index]]:
+        return self._module.aliases(*self._definitions[assigned.buffer])
 
-    def _lifetime(self, homes: Sequence[tuple[int, Index]]) -> tuple[int, int]:
-        last = max(self._module.last_use(number) for number, _ in homes)
-        return self._module.positions[homes[0][0]], last + 1
+    def _lifetime(self, aliases: Sequence[tuple[int, Index]]) -> tuple[int, int]:
+        last = max(self._module.last_use(number) for number, _ in aliases)
+        return self._module.positions[aliases[0][0]], last + 1
 
     def _label(self, number: int, index: Index) -> Label:
         module = self._module
@@ -133,15 +126,14 @@ class _Reader:
         if maker is None:
             return Label(module.opcode(instruction, index), text)
         # XLA joins the names of operations that it merges.
-        _, *scopes, op = f"/{maker.metadata.name.split(';')[0].partition('/')[2]}".split("/")
+        name_stack = maker.metadata.name.split(";")[0]
+        *scopes, op = name_stack.partition("/")[2].split("/")
         role = role_of(maker.metadata.name)
         is_last = index == (len(instruction.shape.elements) - 1,)
         if instruction.opcode == "custom-call" and is_last and text.startswith(("u8[", "i8[")):
             prefix, role = "workspace for ", "workspace"
         # The innermost scope has the last word. `jax.checkpoint` names its own.
-        fates = [
-            found or "recomputed" for found in _FATE.findall(maker.metadata.name.split(";")[0])
-        ]
+        fates = [found or "recomputed" for found in _FATE.findall(name_stack)]
         fate: Any = fates[-1] if fates and role != "workspace" else ""
         if op == TRANSFER:
             op, fate = "prefetch", "prefetched"
@@ -156,11 +148,8 @@ class _Reader:
         return self._stacks[frame]
 
     def _inside(self, places: list[Place]) -> list[Place]:
-        """Without the lines that first called the function, which later calls may not share."""
+        """Drops the callers that the function was compiled under, which later calls may not
+        share."""
         functions, outer = [place[2] for place in places], self._compiled_under
         counts = range(min(len(functions), len(outer)), 0, -1)
         return places[next((n for n in counts if functions[:n] == outer[-n:]), 0) :]
-
-
-def _flat(index: Sequence[int]) -> int:
-    return index[0] if index else 0

@@ -1,7 +1,7 @@
 """Tells the native journal which line is calling XLA, and which executable it runs.
 
-`jax.jit` finds and launches its executable in C++. So a call is entered with the executable that
-its function ran last, and put right as it returns.
+`jax.jit` finds and launches its executable in C++. So each call starts with a guess, the executable
+that its function ran last, which is corrected as the call returns.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from .._report import COPIED_IN, Label, Program, Site
 from ..pool._bindings import Allocation, enter, leave, native
 from ..pool._xla import arena_of
 from .labels import Labels
-from .prospects import RefusedCall, refused_call
+from .refused_call import RefusedCall, refused_call
 from .sources import stack_of, wrapper_frame
 from .steps import program_of
 
@@ -37,11 +37,12 @@ _Function = Callable[..., Any]
 
 class _Thread(threading.local):
     is_muted = False
-    """Whether its caller labels the blocks, as `fit` does while it plans."""
+    """Whether calls go unlabelled because an outer one labels their blocks, as while `fit`
+    plans."""
     launched: "ref[_jax.Launcher] | None" = None
-    """What it last launched from Python."""
+    """The executable that this thread last launched from Python."""
     ran: Program | None = None
-    """What its latest call of a jitted function turned out to run."""
+    """The program that this thread's latest call of a jitted function turned out to run."""
     was_refused = False
     """Whether that call ran out of memory. A GPU raises only when the results are used."""
 
@@ -76,7 +77,8 @@ class Calls:
             yield
 
     def site(self, program: Program, where: _jax.Where | None = None) -> int:
-        """By default at the calling line. Is 0 on our own threads, which borrow a call."""
+        """The number of a call's site, by default at the calling line. It is 0 on Shoehorn's own
+        threads, whose blocks count for the call that they work for."""
         where = where or _jax.where()
         number = self._sites.get(key := (program, *where))
         if number is None:
@@ -99,17 +101,18 @@ class Calls:
         finally:
             self._thread.is_muted = was_muted
             self._leave(call, site)
-            # Planning gets past its refusals.
+            # The planner survives its own refusals, so they aren't the call's.
             self._thread.was_refused &= not muted
 
     def _name_arguments(self, program: Program, arguments: Callable[[], Iterable[Any]]) -> None:
-        """Only the first time: after that, state is what the program itself returned."""
+        """Records which blocks are a program's arguments. Its first call is enough: after that, its
+        state is what the program itself returned."""
         if not program.arguments or program in self._named:
             return
         self._named.add(program)
         site, labels = self.site(program), program.arguments
         for number, (label, array) in enumerate(zip(labels, arguments(), strict=False)):
-            # The call itself says what is wrong with a deleted or a failed array.
+            # A deleted or failed array raises here. The call itself will report it.
             with contextlib.suppress(RuntimeError, ValueError):
                 for device, address in _jax.buffers_of(array):
                     tier = arena_of(device).handle
@@ -157,7 +160,7 @@ class Calls:
                     # The launch was a call of its own, and this one only prepared it.
                     latest[function], site = program_of(launcher), self.site(_STARTING, where)
                 elif not ran:
-                    # C++ may have got its executable while we were muted, and so without a notice.
+                    # C++ may have cached the executable while we were muted, without our hook.
                     _jax.forget_executables(function)
                 thread.ran = thread.launched = None
                 self._leave(call, site)
@@ -217,8 +220,8 @@ class Calls:
 
 
 def _wait_on_cpu(results: Sequence[Any]) -> None:
-    """There, XLA leaves a call whose arguments aren't ready to another thread. That would take the
-    call's blocks under some later line."""
+    """Waits for a call's results. On the CPU, XLA hands a call whose arguments aren't ready to
+    another thread, which would take its blocks under some later line."""
     try:
         if results and type(results[0]) is _jax.Array:
             results[0].block_until_ready()

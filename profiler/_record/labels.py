@@ -2,16 +2,16 @@
 
 import os
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._report import NOWHERE, Frame, Label, Program, Site, Stack, record
+from .._report import NOWHERE, Frame, Label, Program, Request, Site, Stack, record
 
 
 class LabelFile:
-    """Never raises, since it is written from inside the user's calls."""
+    """The file of labels. It never raises, since it is written from inside the user's calls."""
 
     def __init__(self, path: Path) -> None:
         self.error, self._descriptor = 0, -1
@@ -36,7 +36,7 @@ class LabelFile:
 
 
 class Labels:
-    """Shared by all the recordings that are open."""
+    """Numbers frames, stacks, labels, programs and sites, for all the recordings that are open."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -67,7 +67,7 @@ class Labels:
             self._flush()
 
     def number(self, site: Site) -> int:
-        """It is on file before it is returned, so that a run that is killed can be read."""
+        """The site's number. Its definition is written first, so that a killed run can be read."""
         with self._lock:
             if site not in self._numbers["site"]:
                 fields = self._program(site.program), self._stack(site.stack), site.scope
@@ -104,10 +104,17 @@ class Labels:
     def _program(self, program: Program) -> int:
         if (known := self._numbers["program"].get(program)) is not None:
             return known
-        requests = [
-            (size, [(self._label(label), *place) for label, *place in buffers], result)
-            for size, buffers, result in program.requests
-        ]
+        requests = self._requests(program.requests)
         other, arguments = self._label(program.other), list(map(self._label, program.arguments))
-        rest = program.devices, program.purpose, program.facts
+        facts = program.facts
+        if facts and program.jit_requests:
+            facts = facts | {"jit_requests": self._requests(program.jit_requests)}
+        rest = program.devices, program.purpose, facts
         return self._define("program", program, program.name, other, requests, arguments, *rest)
+
+    def _requests(self, requests: Sequence[Request]) -> list[Any]:
+        written = []
+        for size, buffers, result in requests:
+            numbered = [(self._label(label), *place) for label, *place in buffers]
+            written.append((size, numbered, result))
+        return written

@@ -1,6 +1,6 @@
-"""Holds the tests that are marked `memory_limit` to it.
+"""Fails a test that peaks above its `memory_limit` mark.
 
-The pool must go under JAX before that starts, and marks are known only once the tests have been
+The pool must be installed before JAX starts, and marks are known only once the tests have been
 imported. If importing them has started JAX, each marked test runs in a process of its own.
 
 Where there can be no pool, a marked test runs all the same, and counts as skipped if it passes.
@@ -52,7 +52,7 @@ class Limits:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        """From here on, so that the fixtures' arrays have their lines."""
+        """Starts to record before the fixtures run, so that their arrays have their lines."""
         if item.get_closest_marker(MARK) and not _lack_of_pool():
             run = Path(self._files.enter_context(tempfile.TemporaryDirectory()))
             self._folder = start_recording(run)

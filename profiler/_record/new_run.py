@@ -1,8 +1,8 @@
-"""Gives a new run a place in the folder that it names, at no cost to anything that is there.
+"""Chooses where a new run is written, so that nothing in its folder is lost.
 
 In a folder without a run, it is written in place. Beside an earlier run it is written in
-`pending-run-N`, and moves up once it is whole. While others record there, it gets
-`concurrent-run-N` for good. Each of these is a run folder, so `shoehorn report` reads it after a
+`pending-run-N`, and replaces that run once it is complete. While another run records there, it
+stays in `concurrent-run-N`. Each of these is a run folder, so `shoehorn report` reads it after a
 kill.
 """
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class NewRun:
-    """Entering it refuses a folder that can't take the run. A full disk is no refusal."""
+    """Entering it raises if the folder can't take the run. A full disk only adds a warning."""
 
     def __init__(self, named: Path, *, may_replace: bool = True) -> None:
         self._named, self._may_replace = named, may_replace
@@ -72,8 +72,8 @@ class NewRun:
         *,
         was_killed: bool = False,
     ) -> None:
-        """Writes the summary and the page. Whatever the files do, it only adds to `warnings`."""
-        # Not before: NumPy starts threads, which would take the signals of `shoehorn run`'s script.
+        """Writes the summary and the page. An error from the files only adds to `warnings`."""
+        # Imported late: NumPy starts threads, which would take signals meant for the script.
         from .._report import write_run
 
         try:
@@ -82,7 +82,7 @@ class NewRun:
             write_run(self.folder, analysis, notes, peak_bytes, title=self._named.absolute().name)
             is_cut = was_killed or analysis.notes.get("stopped") or analysis.notes.get("full_disk")
             if self.folder != self._named and self._is_first and not (is_cut or in_the_way):
-                self._move_up()
+                self._replace_earlier_run()
             self.is_written = True
             if self.folder != self._named:
                 cause = "it was cut short." if self._is_first else "another was recording there."
@@ -91,13 +91,13 @@ class NewRun:
                 )
         except (OSError, ValueError) as error:
             self.warnings.append(f"Shoehorn couldn't write the run in {self._named}: {error}")
-            self._leave_remains()
+            self._clean_up_after_failure()
         if self._stopped and self.recording:
             stop = f"The recording in {self.folder / RECORDING} stops early: {self._stopped}."
             self.warnings.insert(0, stop)
 
     def finish_unrecorded(self, about: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-        """Where there is no pool. It leaves a summary and a page, and no recording."""
+        """Finishes a run that had no pool. It leaves a summary and a page, and no recording."""
         self.finish({**about, "unrecorded": True}, notes)
         if self.is_written:
             with suppress(OSError):
@@ -135,7 +135,7 @@ class NewRun:
             self._lock.close()
             self.folder, self.recording, self._stopped = self._named, None, "it was deleted"
         if not self.recording:
-            # By now there may be room for the summary and its notes.
+            # By now there may be space for the summary and its notes.
             self._start()
         assert self.recording
         if self._stopped:
@@ -148,7 +148,8 @@ class NewRun:
         return self.analysis
 
     def _step_aside(self) -> str | None:
-        """The program itself may have written a file under one of our names. Says so, if it has."""
+        """Moves the run to a pending folder if the program wrote a file under one of the run's
+        names. Returns the reason, if so."""
         try:
             if self._is_first:
                 check_run(self._named)
@@ -163,8 +164,9 @@ class NewRun:
             return str(error)
         return None
 
-    def _move_up(self) -> None:
-        """In such an order that the folder always has a summary, and no other run's recording."""
+    def _replace_earlier_run(self) -> None:
+        """Replaces the earlier run with the pending one. The order of the moves keeps a summary in
+        the folder throughout, and never beside another run's recording."""
         named, pending = self._named, self.folder
         earlier = pending / "earlier-recording"
         check_run(named)
@@ -189,8 +191,9 @@ class NewRun:
         for folder in (pending, *pending_runs(named)):
             _remove_run(folder)
 
-    def _leave_remains(self) -> None:
-        """A recording without events would only stand in the next run's way."""
+    def _clean_up_after_failure(self) -> None:
+        """After a failure to write: removes an empty recording, which would block the next run, or
+        else says how to read it."""
         if self.analysis and not len(self.analysis.recorded.events):
             if not (self.folder / SUMMARY).exists():
                 self._remove()
@@ -198,7 +201,7 @@ class NewRun:
             self.warnings.append(f"shoehorn report {self.folder} reads what was recorded.")
 
     def _remove(self) -> None:
-        """Of a run that has only a recording."""
+        """Removes this run, which has only a recording so far."""
         with suppress(OSError):
             _remove_files(recorded_files(self.folder / RECORDING))
             (self.folder / RECORDING).rmdir()
@@ -209,7 +212,7 @@ class NewRun:
 
 
 def start_recording(run: Path) -> Path:
-    """In a folder that has none. Gives the recording's own."""
+    """Makes the recording's folder, with the heading of its labels, and returns it."""
     folder = run / RECORDING
     folder.mkdir(exist_ok=True)
     with (folder / LABELS).open("xb") as labels:
@@ -226,7 +229,7 @@ def _new_folder(run: Path, prefix: str) -> Path:
 
 
 def _remove_run(folder: Path) -> None:
-    """As far as it holds only our own files."""
+    """Removes a run's folder, but none of the user's files in it."""
     with suppress(OSError, ForeignFileError):
         check_run(folder)
         _remove_files([folder / PAGE, folder / SUMMARY, *folder.glob(f"{UNFINISHED}*")])

@@ -19,7 +19,7 @@ SEGMENT_EVENTS = 1 << 17
 
 
 class _Shared:
-    """By the recordings that are open, which may be nested or on several threads."""
+    """What the open recordings share. They may be nested, or on several threads."""
 
     def __init__(self) -> None:
         self.labels, self.undo = Labels(), ExitStack()
@@ -43,7 +43,7 @@ def is_recording() -> bool:
 
 
 def planning() -> AbstractContextManager[None]:
-    """All that `fit` tries out counts as one call."""
+    """Records all that `fit` runs meanwhile as one call, named "planning"."""
     return _within(PLANNING)
 
 
@@ -66,16 +66,17 @@ def open_recorder(folder: Path) -> Iterator[Recorder]:
         error = 0 if tape else ctypes.get_errno()
         shared = _shared = _shared or _Shared()
         file = shared.labels.add_file(folder / LABELS)
-    own, earlier = Recorder(shared.labels), shared.calls.refused
+    recorder, earlier = Recorder(shared.labels), shared.calls.refused
     try:
         native.shoehorn_sample()
-        yield own
+        yield recorder
     finally:
         if os.getpid() == process:
             if (refused := shared.calls.refused) and refused is not earlier:
                 # The recording matters more than its advice.
                 with suppress(Exception):
-                    shared.labels.note(prospect={"program": refused.name, "mend": refused.mend()})
+                    prospect = {"program": refused.name, "mend": refused.least_change()}
+                    shared.labels.note(prospect=prospect)
             with _lock:
                 native.shoehorn_sample()
                 if tape:
@@ -85,11 +86,11 @@ def open_recorder(folder: Path) -> Iterator[Recorder]:
                     _shared = None
                     shared.undo.close()
             if error := error or file.error:
-                own.stopped = os.strerror(error)
+                recorder.stopped = os.strerror(error)
 
 
 def note_device(labels: Labels) -> None:
-    """Starts JAX, if it hasn't started."""
+    """Notes the backend and the device. This starts JAX, if it hasn't started."""
     device = _jax.local_devices()[0]
     labels.note(backend=device.platform, device=device.device_kind)
 

@@ -25,7 +25,7 @@ own_packages = {"shoehorn"}
 
 
 def stack_of(places: Iterable[Place]) -> Stack:
-    """Of places with the outermost first."""
+    """The frames that are worth showing. Both they and `places` have the outermost first."""
     frames = [frame for place in places if (frame := _frame(*place))]
     # A library's frames matter only below the user's last, where they say what it does there.
     last = max((number for number, frame in enumerate(frames) if frame.is_own), default=0)
@@ -33,12 +33,13 @@ def stack_of(places: Iterable[Place]) -> Stack:
 
 
 def without_ours(places: Iterable[Place]) -> list[Place]:
-    """A fitted program is compiled from deep inside `fit`."""
+    """Drops the profiler's frames, since a fitted program is compiled from deep inside `fit`."""
     return [place for place in places if not place[0].startswith(f"{_PROFILER}{os.sep}")]
 
 
 def wrapper_frame() -> Frame | None:
-    """Of a library's own `jit` or the like, between the user's innermost line and this call."""
+    """The frame of a wrapper such as `nnx.jit`, if one lies between the user's line and this
+    call."""
     for frame, line in traceback.walk_stack(None):
         path = frame.f_code.co_filename.replace(os.sep, "/")
         if any(part in path for part in WRAPPER_FILES) and not is_own_file(path):
@@ -60,7 +61,7 @@ def _frame(path: str, line: int, function: str) -> Frame | None:
 
 @lru_cache(4096)
 def is_own_file(file: str) -> bool | None:
-    """None for a file that isn't shown at all."""
+    """True for the user's file, False for a library's, and None for one that is never shown."""
     path = PurePath(file)
     if file.startswith("<frozen") or path.is_relative_to(_PROFILER):
         return None

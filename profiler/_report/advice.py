@@ -18,14 +18,15 @@ WRAPPER_FILES: dict[str, Wrapper] = {
     "/jax/_src/pmap.py": "jax.pmap",
     KERAS: "library",
 }
-"""Parts of paths. The stack of a call that goes through such a file ends in a frame of it."""
+"""Tells each wrapper by a part of its file's path. A call through one has it as its last frame."""
 
 _CONTROL_FLOW = ("scan", "while", "cond")
 _command_line = subprocess.list2cmdline if os.name == "nt" else shlex.join
 
 
 def wrapper_of(site: Site) -> Wrapper:
-    """Is "eager" where the recording can't tell, since the advice for that suits any arrays."""
+    """What compiled the call. "eager" if the recording can't tell, since that advice suits any
+    code."""
     for part, wrapper in WRAPPER_FILES.items():
         if site.stack and not site.stack[-1].is_own and part in site.stack[-1].path:
             return wrapper
@@ -40,7 +41,8 @@ def wrapper_of(site: Site) -> Wrapper:
 
 
 def how_to_fit(analysis: Analysis, site: Site, option: str = "") -> str:
-    """With one of `fit`'s options, or else also the command that needs no change to the script."""
+    """The code that puts the call under `fit`. Without an `option` for `fit`, it also gives the
+    command that does so with no change to the script."""
     program, wrapper = site.program, wrapper_of(site)
     is_named = program.purpose == "call" and program.name.isidentifier() and wrapper != "eager"
     name = program.name if is_named else "step"
@@ -75,7 +77,7 @@ def how_to_fit(analysis: Analysis, site: Site, option: str = "") -> str:
 
 
 def how_to_donate(site: Site) -> str | None:
-    """The option of the user's wrapper, if there is one to give."""
+    """The option that donates arguments in the user's wrapper, if it has one."""
     match wrapper_of(site):
         case "jax.jit" | "nnx.jit" | "jax.pmap":
             return "donate_argnums"

@@ -15,6 +15,8 @@ from .tags import Tag, tag_blocks
 
 
 class Tier(NamedTuple):
+    """One kind of the pool's memory, on one device."""
+
     number: int
     memory: str
     gpu: int
@@ -26,6 +28,9 @@ class Tier(NamedTuple):
 
 
 class Holding(NamedTuple):
+    """The live bytes of one label. `is_idle` marks a hole in XLA's block, which that label's buffer
+    uses at another time."""
+
     label: Label
     size: int
     count: int  # type: ignore[assignment]
@@ -34,12 +39,14 @@ class Holding(NamedTuple):
 
 @dataclass(frozen=True)
 class Moment:
+    """What one tier holds after one allocation or free."""
+
     tier: Tier
     number: int
     live_bytes: int
     seconds: float
     site: Site | None
-    """Where the latest block was taken."""
+    """The call that took the newest live block."""
     holdings: list[Holding]
     """Largest first."""
 
@@ -66,17 +73,17 @@ class Analysis:
 
     @cached_property
     def peak(self) -> Moment | None:
-        """On the device that held the most."""
+        """The moment with the most bytes live, on the device that held the most."""
         return self._highest(np.ones(len(self.blocks.times), bool))
 
     def peak_since(self, time: int) -> Moment | None:
-        """With what was live at that time."""
+        """The peak from that time on, including what was already live."""
         first = np.searchsorted(self.blocks.times, time) - 1
         return self._highest(np.arange(len(self.blocks.times)) >= first)
 
     @cached_property
     def running_peak(self) -> Moment | None:
-        """The same, outside compiling and planning, if that is lower."""
+        """The peak outside compiling and planning, if the overall peak is inside them."""
         if not (self.peak and self.peak.site and self.peak.site.program.purpose == "preparation"):
             return None
         prepares = np.array([tag.site.program.purpose == "preparation" for tag in self.tags])
@@ -86,7 +93,8 @@ class Analysis:
 
     @cached_property
     def last_refusal(self) -> int | None:
-        """Its place among the events. XLA's trials of algorithms survive theirs."""
+        """The index of the last refused request among the events. Refusals that XLA's autotuner
+        survived don't count."""
         events, died = self.recorded.events, self.notes.get("out_of_memory")
         for place in np.flatnonzero(events["kind"] == Kind.REFUSE)[::-1].tolist():
             if died or self.recorded.site(events["site"][place]).program.name != "compiling":
@@ -95,7 +103,7 @@ class Analysis:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        """A script may also catch the error, and leave with a status of its own."""
+        """Also true if the script caught the error, and then exited with a failure."""
         if self.last_refusal is None:
             return False
         later = self.recorded.events["kind"][self.last_refusal :]
@@ -112,7 +120,7 @@ class Analysis:
 
     @cached_property
     def waits(self) -> np.ndarray:
-        """Without the events that only mark a step as timed."""
+        """The waits for copies, without the events that only mark a step as timed."""
         waits = self.recorded.of_kind(Kind.WAIT)
         return waits[waits["size"] > 0]
 
@@ -120,8 +128,8 @@ class Analysis:
         return (int(time) - self.start) / 1e9
 
     def levels(self, kind: Kind, tier: int) -> tuple[Numbers, Numbers]:
-        """The places of the events that set such a level, and its values. What is in use comes
-        without the pool's own part."""
+        """The indices of the events that set a level, such as the limit, and its values. `IN_USE`
+        comes without the pool's own bytes."""
         events = self.recorded.events
         places = np.flatnonzero((events["kind"] == kind) & (events["tier"] == tier))
         pool = events["address"][places] if kind == Kind.IN_USE else 0
@@ -133,7 +141,7 @@ class Analysis:
         return f"{self.file_name(frame)}:{frame.line}" if frame else "(no line)"
 
     def file_name(self, frame: Frame) -> str:
-        """With its folder, where another file has that name."""
+        """The file's name, with its folder if another file has the same name."""
         return frame.file if self._files[frame.file] < 2 else "/".join(Path(frame.path).parts[-2:])
 
     @cached_property
@@ -149,18 +157,17 @@ class Analysis:
         tier = max(levels, key=lambda tier: levels[tier].max(initial=0), default=None)
         if not tier or not levels[tier].any():
             return None
-        # The last time, when a run's state is what its steps made, and its events are all there.
+        # Of equal peaks the last, since by then the state has the labels that the steps gave it.
         return self.at(tier, len(among) - 1 - int(levels[tier][::-1].argmax()))
 
 
 def holdings_of(tags: list[Tag], numbers: Numbers, sizes: Numbers) -> list[Holding]:
-    """Of some blocks, by their tags' numbers and their sizes."""
+    """Sums blocks by label, largest first. Each block is given as its tag's number and its size."""
     totals = np.zeros(len(tags), np.int64)
     np.add.at(totals, numbers, sizes)
     held, counts = Counter[tuple[Label, bool]](), Counter[tuple[Label, bool]]()
-    for number, count in zip(
-        *(x.tolist() for x in np.unique(numbers, return_counts=True)), strict=True
-    ):
+    distinct, block_counts = np.unique(numbers, return_counts=True)
+    for number, count in zip(distinct.tolist(), block_counts.tolist(), strict=True):
         for label, _, size, is_idle in tags[number].parts:
             held[label, is_idle] += int(totals[number]) if size is None else count * size
             counts[label, is_idle] += count

@@ -18,13 +18,13 @@ Numbers = NDArray[np.int64]
 @dataclass(frozen=True)
 class Blocks:
     events: NDArray[np.void]
-    """The one that first shows each block, in the order of their births."""
+    """The first event of each block, in order of allocation."""
     born: Numbers
     died: Numbers
     times: Numbers
-    """Of each moment."""
+    """The time of each moment, in nanoseconds."""
     places: Numbers
-    """Of each moment among all the events."""
+    """The index of each moment among all the events."""
 
     def live_bytes(self, tier: int) -> Numbers:
         changes, within = np.zeros(len(self.times) + 1, np.int64), self.events["tier"] == tier
@@ -37,7 +37,7 @@ class Blocks:
         return np.flatnonzero(is_live & (self.events["tier"] == tier))
 
     def moment_at(self, places: Any) -> Any:
-        """The last one before each of these events, or -1."""
+        """The last moment up to each of these event indices, or -1."""
         return np.searchsorted(self.places, places, "right") - 1
 
     def find(self, numbers: Numbers) -> Numbers:
@@ -53,7 +53,7 @@ def blocks_of(events: NDArray[np.void]) -> Blocks:
     numbers, first, inverse = np.unique(events["block"][shown], True, True)
     births = shown[first]
 
-    # One that a segment neither frees nor hands on was freed in a segment that is gone.
+    # A block that is neither freed nor carried over was freed in a segment that was deleted.
     last_segment = np.zeros(len(numbers), np.int64)
     np.maximum.at(last_segment, inverse, segment[shown])
     deaths = np.append(starts, len(events))[last_segment + 1]
@@ -85,20 +85,22 @@ def lookup(keys: NDArray[Any], wanted: NDArray[Any]) -> Numbers:
 
 
 def sites_of(events: NDArray[Any], calls: NDArray[Any]) -> NDArray[Any]:
-    """A call's site is certain only once it has ended."""
+    """Each event's site. The event that ends its call overrides it, since only then is it certain
+    which executable ran."""
     ended = lookup(calls["call"], events["call"])
     return np.where(ended < 0, events["site"], np.pad(calls["site"], (0, 1))[ended])
 
 
 def groups(*columns: NDArray[Any]) -> tuple[Numbers, Numbers, Numbers]:
-    """For each row its group of equal rows and its turn in that, and for each group its first."""
+    """Groups equal rows. Returns each row's group, each row's rank within its group, and each
+    group's first row."""
     order = np.lexsort(columns)
     is_first = np.zeros(len(order), bool)
     is_first[:1] = True
     for column in columns:
         ordered = column[order]
         is_first[1:] |= ordered[1:] != ordered[:-1]
-    numbers, turns = np.empty((2, len(order)), np.int64)
+    numbers, ranks = np.empty((2, len(order)), np.int64)
     numbers[order] = np.cumsum(is_first) - 1
-    turns[order] = np.arange(len(order)) - np.flatnonzero(is_first)[numbers[order]]
-    return numbers, turns, order[is_first]
+    ranks[order] = np.arange(len(order)) - np.flatnonzero(is_first)[numbers[order]]
+    return numbers, ranks, order[is_first]

@@ -40,7 +40,7 @@ def report(run: Path, lines: int, trace: Path | None) -> None:
         click.echo("This run has no memory recording, since it had no pool.")
     elif summary:
         click.echo(
-            f"Peak: {format_size(summary['peak_bytes'])}. This run has no recording of its lines."
+            f"Peak: {format_size(summary['peak_bytes'])}. This run has no recording of its blocks."
         )
     if summary:
         write_page(run, analysis, summary)

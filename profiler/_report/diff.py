@@ -6,7 +6,7 @@ from .._sizes import format_size
 from .analysis import Analysis
 from .format import Frame
 from .tables import Group, by_line
-from .text import table
+from .text import signed_size, table
 
 # The code has often been edited in between, which moves some lines and rewrites others.
 _SAME_LINE: tuple[Callable[[Frame], Hashable], ...] = (
@@ -25,10 +25,10 @@ def diff_text(before: Analysis, after: Analysis, lines: int) -> str:
         by_line(run, peak.holdings) if peak else []
         for run, peak in zip((before, after), peaks, strict=True)
     )
-    title = "Peak" + " outside compiling and planning" * bool(
-        before.running_peak or after.running_peak
-    )
-    heading = f"{title}: from {format_size(old)} to {format_size(new)} ({_change(new - old)})"
+    title = "Peak"
+    if before.running_peak or after.running_peak:
+        title += " outside compiling and planning"
+    heading = f"{title}: from {format_size(old)} to {format_size(new)} ({signed_size(new - old)})"
     changed = [(b, a) for b, a in _pairs(olds, news) if _size(b) != _size(a)]
     changed.sort(key=lambda pair: -abs(_size(pair[1]) - _size(pair[0])))
     if not changed:
@@ -36,12 +36,12 @@ def diff_text(before: Analysis, after: Analysis, lines: int) -> str:
     rows = [("Change", "Before", "After", "Line", "What")] + [_row(*p) for p in changed[:lines]]
     if rest := changed[lines:]:
         change = sum(_size(a) - _size(b) for b, a in rest)
-        rows.append((_change(change), "", "", f"{len(rest):,} more", ""))
+        rows.append((signed_size(change), "", "", f"{len(rest):,} more", ""))
     return f"{heading}\n\n{table(rows, 3)}"
 
 
 def _pairs(olds: list[Group], news: list[Group]) -> Iterator[tuple[Group | None, Group | None]]:
-    """Among lines that read alike, the first goes with the first."""
+    """Matches each old line with a new one, or with None. Identical lines are matched in order."""
     olds, news = (sorted(side, key=lambda g: g.frame or ()) for side in (olds, news))
     for same in _SAME_LINE:
         waiting: dict[Hashable, list[Group]] = {}
@@ -63,12 +63,8 @@ def _row(old: Group | None, new: Group | None) -> tuple[str, str, str, str, str]
     assert shown
     name = f"{shown.name} (was {old.name})" if old and old.name != shown.name else shown.name
     before, after = (format_size(group.size) if group else "" for group in (old, new))
-    return _change(_size(new) - _size(old)), before, after, name, shown.what
+    return signed_size(_size(new) - _size(old)), before, after, name, shown.what
 
 
 def _size(group: Group | None) -> int:
     return group.size if group else 0
-
-
-def _change(size: int) -> str:
-    return f"{'-' if size < 0 else '+'}{format_size(abs(size))}"

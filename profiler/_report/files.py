@@ -10,11 +10,11 @@ HEADING, FORMAT = "shoehorn recording", 2
 SUMMARY, PAGE, RECORDING = "summary.json", "report.html", "recording"
 LABELS, SEGMENTS = "labels.jsonl", "events-*.bin"
 PENDING, CONCURRENT = "pending-run-", "concurrent-run-"
-"""With a number, the folder of a run that hasn't taken the place that it named, or never will."""
+"""Prefixes of the numbered subfolders for a run that can't take its named folder yet, or at all."""
 
 FULL_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 KILLED = -9
-"""The status after SIGKILL, which Windows has no name for, though it reads such recordings."""
+"""The status after SIGKILL. A number, since Windows reads such recordings but lacks the signal."""
 
 
 def has_run(run: Path) -> bool:
@@ -34,12 +34,13 @@ def record(kind: str, *fields: Any) -> bytes:
 
 
 def note(folder: Path, **facts: Any) -> None:
-    """While no recorder is writing there. A kill may have left the last line unfinished."""
+    """Appends a note to a closed recording. It starts a new line, in case a kill cut the last."""
     with (folder / LABELS).open("ab") as labels:
         labels.write(b"\n" + record("note", facts))
 
 
 def ending_of(error: BaseException | None) -> dict[str, Any]:
+    """The notes that say how a run ended."""
     if error is None:
         return {"error": None}
     # By the text, since libraries wrap these failures in errors of their own.
@@ -53,5 +54,5 @@ def ending_of(error: BaseException | None) -> dict[str, Any]:
     return {
         "error": type(error).__name__,
         "out_of_memory": isinstance(error, MemoryError) or is_about_memory,
-        "full_disk": any(own in text for own in full_disk_texts),
+        "full_disk": any(known in text for known in full_disk_texts),
     }

@@ -30,7 +30,7 @@ def write_page(
 
 
 def open_run(folder: Path) -> tuple[Analysis | None, dict[str, Any] | None]:
-    """Its recording and its summary. It has at least one of them."""
+    """Returns the run's recording and its summary. At most one of them is None."""
     # The summary comes second, since a run that is still going may write one meanwhile.
     analysis, summary = _open_recording(folder), folder / SUMMARY
     return analysis, read_summary(summary) if summary.is_file() else None

@@ -1,4 +1,7 @@
-"""What a recording holds, for its writer and its reader. `docs/runs.md` describes the files."""
+"""What a recording holds, for its writer and its reader.
+
+`docs/reference/runs.md` describes the files.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,13 +25,14 @@ Kind = IntEnum(
 )
 MEMORIES = ("host", "file", "device", "pinned")
 KERAS = "/keras/"
-"""A part of the paths of its files."""
+"""What the paths of Keras's files contain."""
 
-Role = Literal["state", "input", "activation", "gradient", "workspace", "other"]
+Role = Literal["state", "input", "output", "activation", "gradient", "workspace", "other"]
 Fate = Literal["", "kept", "dropped", "recomputed", "offloaded", "prefetched"]
 ROLES: dict[Role, str] = {
     "state": "Parameters and state",
     "input": "Inputs",
+    "output": "Outputs",
     "activation": "Activations",
     "gradient": "Gradients",
     "workspace": "Workspace",
@@ -55,27 +59,27 @@ Stack = tuple[Frame, ...]
 
 
 def without_repeats(frames: Sequence[Frame]) -> Stack:
-    """JAX repeats the callers of a loop."""
+    """Keeps the last of each repeated frame. JAX repeats the callers of a loop."""
     return tuple(reversed(dict.fromkeys(reversed(frames))))
 
 
 def line_of(stack: Stack) -> Frame | None:
-    """The user's innermost, or else a library's."""
+    """The innermost frame in the user's files, or else the innermost of all."""
     return next((frame for frame in reversed(stack) if frame.is_own), stack[-1] if stack else None)
 
 
 class Label(NamedTuple):
-    """What some bytes are."""
+    """Describes some bytes: the operation that made them, where, and their role."""
 
     op: str
     shape: str = ""
     scope: str = ""
     stack: Stack = ()
-    """In a program, it starts at the traced function."""
+    """For a label inside a program, the stack starts at the traced function."""
     role: Role = "other"
     fate: Fate = ""
     name: str = ""
-    """Its place among a step's arguments."""
+    """The argument's name, such as `params['bias']`."""
 
     @property
     def what(self) -> str:
@@ -104,7 +108,7 @@ class Request(NamedTuple):
     size: int
     buffers: tuple[Buffer, ...]
     result: int = -1
-    """Its place among the results, or -1 if it holds temporaries, or `ON_HOST`."""
+    """The result's index, or -1 for temporaries, or `ON_HOST` for an offloaded block."""
 
     @classmethod
     def of(cls, size: int, label: Label, result: int = 0) -> "Request":
@@ -117,15 +121,18 @@ class Program:
 
     name: str
     other: Label
-    """Of the blocks that it takes beside its requests."""
+    """The label of the blocks that it takes and that match no request."""
     requests: tuple[Request, ...] = ()
-    """In the order in which it makes them."""
+    """In the order in which it asks for them."""
     arguments: tuple[Label, ...] = ()
     devices: int = 1
     purpose: Literal["call", "preparation", "stage", "step"] = "call"
-    """Compiling and planning are preparation. A fitted step is a step, in format 1 of stages."""
+    """Compiling and planning are "preparation", and a fitted function is a "step". In format 1, a
+    step ran as several programs, each a "stage"."""
     facts: dict[str, Any] | None = None
-    """Of a fitted step, or of one row of its plan."""
+    """A fitted step's plan, or a stage's row in that plan."""
+    jit_requests: tuple[Request, ...] = ()
+    """What a fitted step would ask for under `jax.jit`. Older recordings lack it."""
 
 
 class Site(NamedTuple):
@@ -138,4 +145,4 @@ class Site(NamedTuple):
 
 
 NOWHERE = Site(Program("", Label("made outside any recorded call")))
-"""Site 0."""
+"""Site 0, for blocks that no recorded call took."""

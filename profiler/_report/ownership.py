@@ -41,7 +41,7 @@ def check(path: Path, is_ours: Callable[[Path], bool]) -> None:
 
 
 def replace(path: Path, text: Iterable[str], is_ours: Callable[[Path], bool]) -> None:
-    """Whole or not at all."""
+    """Writes a file atomically, unless the user's own file is in its place."""
     unfinished = path.with_name(f"{UNFINISHED}{os.urandom(8).hex()}")
     try:
         with unfinished.open("x", encoding="utf-8", errors="replace", newline="\n") as file:
@@ -71,7 +71,7 @@ def is_page(path: Path) -> bool:
 
 
 def recorded_files(folder: Path) -> list[Path]:
-    """Without any that the user has put beside them."""
+    """The recording's files, without any that the user has put beside them."""
     return [path for path in folder.glob("*") if _RECORDED.fullmatch(path.name)]
 
 

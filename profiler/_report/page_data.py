@@ -27,21 +27,25 @@ def pack(
     series: Mapping[str, Any],
 ) -> str:
     """Base 64 of a zlib stream: the length of some JSON, that JSON, and then its columns."""
-    columns = _columns(analysis) if analysis else {}
-    head = {**series, **(_describe(analysis, steps, refused) if analysis else {})}
+    columns = _block_columns(analysis) if analysis else {}
+    columns |= _step_columns(steps) if steps else {}
+    head = {**series, **(_describe(analysis, refused) if analysis else {})}
     head["columns"] = [(name, column.dtype.name, len(column)) for name, column in columns.items()]
     text = json.dumps(head, separators=(",", ":"), default=lambda x: x.tolist()).encode()
     parts = [len(text).to_bytes(4, "little"), text, *(c.tobytes() for c in columns.values())]
     return base64.b64encode(zlib.compress(b"".join(parts), 4)).decode()
 
 
-def _columns(analysis: Analysis) -> dict[str, np.ndarray]:
+def _block_columns(analysis: Analysis) -> dict[str, np.ndarray]:
+    """One entry for each block or moment. Rising numbers are stored as differences, to compress."""
     blocks = analysis.blocks
     tiers, addresses = np.zeros((2, len(blocks.born)), np.int64)
     for number, tier in enumerate(analysis.tiers):
-        own = blocks.events["tier"] == tier.number
-        tiers[own] = number
-        addresses[own] = _closed_up(blocks.events["address"][own], blocks.events["size"][own])
+        in_tier = blocks.events["tier"] == tier.number
+        tiers[in_tier] = number
+        addresses[in_tier] = _closed_up(
+            blocks.events["address"][in_tier], blocks.events["size"][in_tier]
+        )
     return {
         "microseconds": np.diff((blocks.times - analysis.start) // 1000, prepend=0).astype("<f4"),
         "born": np.diff(blocks.born, prepend=0).astype("<u4"),
@@ -53,7 +57,13 @@ def _columns(analysis: Analysis) -> dict[str, np.ndarray]:
     }
 
 
+def _step_columns(steps: Steps) -> dict[str, np.ndarray]:
+    columns = {"stepNumber": steps.numbers, "stepFirst": steps.firsts, "stepLast": steps.lasts}
+    return {name: np.diff(values, prepend=0).astype("<f8") for name, values in columns.items()}
+
+
 def _closed_up(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The addresses from zero, without the long ranges that no block ever had."""
     order = np.argsort(addresses)
     starts = addresses[order]
     gaps = starts - np.append(starts[:1], np.maximum.accumulate(starts + sizes[order])[:-1])
@@ -62,25 +72,22 @@ def _closed_up(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return closed
 
 
-def _describe(analysis: Analysis, steps: Steps | None, refused: Sequence[Tag]) -> dict[str, Any]:
-    names, blocks, events = _Names(analysis), analysis.blocks, analysis.recorded.events
-    tags = [
-        [(names.label(label), offset, size, is_idle) for label, offset, size, is_idle in tag.parts]
-        for tag in analysis.tags
-    ]
+def _describe(analysis: Analysis, refused: Sequence[Tag]) -> dict[str, Any]:
+    names, blocks = _Names(analysis), analysis.blocks
+    tags = []
+    for tag in analysis.tags:
+        tags.append([(names.label(label), *place) for label, *place in tag.parts])
     insides = [
         _inside(analysis, names, tag, request)
         for request, tag in _largest([*analysis.tags, *refused])
     ]
     waits = analysis.waits[-_MOST_MARKS:]
-    refusals = np.flatnonzero(events["kind"] == Kind.REFUSE)[-_MOST_MARKS:]
     peak = analysis.peak
     return {
         "tiers": [_tier(analysis, tier) for tier in analysis.tiers],
         "peak": peak and (analysis.tiers.index(peak.tier), peak.number),
-        "lastStep": steps and (steps.firsts[-1], steps.lasts[-1]),
+        "gaps": blocks.moment_at(np.array(analysis.recorded.gaps, np.int64) - 1),
         "waits": (np.searchsorted(blocks.times, waits["time"]) - 1, waits["size"] / 1e9),
-        "refusals": blocks.moment_at(refusals),
         "tags": tags,
         "isTrial": [tag.site.program.purpose == "preparation" for tag in analysis.tags],
         "insides": insides,
@@ -96,11 +103,13 @@ def _tier(analysis: Analysis, tier: Tier) -> dict[str, Any]:
         return analysis.blocks.moment_at(places[starts]), highest
 
     kinds = {"limit": Kind.LIMIT, "reserved": Kind.RESERVED, "outside": Kind.IN_USE}
-    return {"name": tier.name} | {name: levels(kind) for name, kind in kinds.items()}
+    described = {name: levels(kind) for name, kind in kinds.items()}
+    refusals = analysis.levels(Kind.REFUSE, tier.number)[0][-_MOST_MARKS:]
+    return {"name": tier.name, "refusals": analysis.blocks.moment_at(refusals), **described}
 
 
 def _largest(tags: Sequence[Tag]) -> list[tuple[Request, Tag]]:
-    """Of XLA's blocks of temporaries."""
+    """The largest of XLA's blocks of temporaries, each with one tag that it occurs under."""
     by_program = {
         id(tag.request): (tag.request, tag)
         for tag in tags
@@ -110,12 +119,11 @@ def _largest(tags: Sequence[Tag]) -> list[tuple[Request, Tag]]:
 
 
 def _inside(analysis: Analysis, names: "_Names", tag: Tag, request: Request) -> dict[str, Any]:
+    """One entry of "Inside XLA's block"."""
     program = tag.site.program
-    row = (
-        f", row {program.facts['row'] + 1} of its plan"
-        if program.facts and program.purpose == "stage"
-        else ""
-    )
+    row = ""
+    if program.facts and program.purpose == "stage":
+        row = f", row {program.facts['row'] + 1} of its plan"
     # Arguments and constants come first in the schedule, and nothing happens at them.
     start = min(buffer.first for buffer in request.buffers)
     buffers = [b._replace(first=b.first - start, end=b.end - start) for b in request.buffers]
@@ -139,15 +147,17 @@ class _Names:
     def label(self, label: Label) -> int:
         if (number := self._numbers.get(("labels", label))) is not None:
             return number
-        frames = [
-            self._add("frames", f, (f"{self._analysis.file_name(f)}:{f.line}", *f[2:]))
-            for f in label.stack
-        ]
+        frames = []
+        for frame in label.stack:
+            place = self._analysis.line((frame,))
+            row = place, frame.function, frame.text, frame.is_own
+            frames.append(self._add("frames", frame, row))
         stack = self._add("stacks", label.stack, frames)
         return self._add("labels", label, (*label[:3], stack, *label[4:]))
 
     def _add(self, table: str, key: Hashable, row: Any) -> int:
         rows = self.tables[table]
-        if (number := self._numbers.setdefault((table, key), len(rows))) == len(rows):
+        number = self._numbers.setdefault((table, key), len(rows))
+        if number == len(rows):
             rows.append(row)
         return number

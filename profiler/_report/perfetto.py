@@ -40,7 +40,7 @@ def write_trace(analysis: Analysis, path: Path) -> None:
 
 
 def _is_empty(path: Path) -> bool:
-    """As a pipe is, or a file that the shell has just made for us."""
+    """True of a pipe, and of a file that the shell has just made for a redirection."""
     return path.exists() and not path.stat().st_size
 
 
@@ -69,10 +69,9 @@ def _calls(analysis: Analysis) -> Iterator[_Event]:
         return f"{program.name or program.other.op} at {analysis.line(stack)}"
 
     calls = analysis.recorded.of_kind(Kind.CALL)
-    starts, lengths = (
-        _microseconds(analysis, calls["address"]),
-        (calls["time"] - calls["address"]) / 1e3,
-    )
+    # The event that ends a call has its start in `address`, and its thread in `size`.
+    starts = _microseconds(analysis, calls["address"])
+    lengths = (calls["time"] - calls["address"]) / 1e3
     columns = calls["site"].tolist(), calls["size"].tolist(), starts, lengths.tolist()
     for site, thread, start, length in zip(*columns, strict=True):
         yield {
@@ -121,16 +120,13 @@ def _tiers(analysis: Analysis) -> Iterator[_Event]:
                     "args": {"bytes": level},
                 }
 
-        own = np.flatnonzero(blocks.events["tier"] == tier.number)
-        for block in own[
-            np.argsort(-blocks.events["size"][own], kind="stable")[:_MOST_BLOCKS]
-        ].tolist():
-            parts, size = (
-                analysis.tags[analysis.tag_numbers[block]].parts,
-                blocks.events["size"][block],
-            )
+        in_tier = np.flatnonzero(blocks.events["tier"] == tier.number)
+        largest_first = in_tier[np.argsort(-blocks.events["size"][in_tier], kind="stable")]
+        for block in largest_first[:_MOST_BLOCKS].tolist():
+            parts = analysis.tags[analysis.tag_numbers[block]].parts
+            size = blocks.events["size"][block]
             label = max(parts, key=lambda part: part.size or 0).label
-            what = "XLA's temporaries, such as " * (len(parts) > 1) + label.what
+            what = f"XLA's temporaries, such as {label.what}" if len(parts) > 1 else label.what
             about = {"bytes": int(size), "line": analysis.line(label.stack), "what": what}
             about |= {"scope": label.scope, "fate": label.fate, "name": label.name}
             start, end = times[blocks.born[block]], times[min(blocks.died[block], len(times) - 1)]

@@ -64,13 +64,15 @@ _FACTS = {
 
 @dataclass(frozen=True)
 class Recorded:
+    """A recording's events, and the labels that they refer to."""
+
     events: NDArray[np.void]
-    """Of all the segments, in order."""
+    """The events of all the segments, in order."""
     sites: dict[int, Site]
     frames: list[Frame]
     notes: dict[str, Any]
-    missing_segments: int
-    """Those that the recorder deleted to bound its size."""
+    gaps: list[int]
+    """The indices of the events before which the recorder deleted some, to bound its size."""
 
     def site(self, number: int) -> Site:
         return self.sites.get(number, NOWHERE)
@@ -83,12 +85,20 @@ def read_recording(folder: Path) -> Recorded:
     tables = _read_labels(folder / LABELS)
     numbered = {path.stem.partition("-")[2]: path for path in folder.glob(SEGMENTS)}
     numbers = sorted(int(name) for name in numbered if name.isdecimal() and name == str(int(name)))
-    segments = [_read_segment(numbered[str(number)]) for number in numbers]
-    # A later one that ends while it repeats the live blocks would seem to have freed the rest.
-    whole = segments[:1] + [s for s in segments[1:] if len(s) and len(s) > s[0]["size"]]
-    missing = numbers[-1] + 1 - len(numbers) if numbers else 0
-    events = np.concatenate([np.zeros(0, EVENT), *whole])
-    return Recorded(events, tables.sites, list(tables.frames.values()), tables.notes, missing)
+    parts, gaps, length, previous = [np.zeros(0, EVENT)], [], 0, -1
+    for number in numbers:
+        segment = _read_segment(numbered[str(number)])
+        # Each segment starts by repeating the live blocks. If it is cut there, skip it, or else
+        # the rest of them would seem to have been freed.
+        is_cut = not len(segment) or len(segment) <= segment[0]["size"]
+        if is_cut and number != numbers[0]:
+            continue
+        if number != previous + 1:
+            gaps.append(length)
+        parts.append(segment)
+        length, previous = length + len(segment), number
+    frames = list(tables.frames.values())
+    return Recorded(np.concatenate(parts), tables.sites, frames, tables.notes, gaps)
 
 
 def _read_segment(path: Path) -> NDArray[np.void]:
@@ -134,7 +144,8 @@ class _Tables:
         self._programs: dict[int, Program] = {}
 
     def add(self, kind: str, *fields: Any) -> None:
-        """Passes over a line that is malformed, and raises for one that refers to such a line."""
+        """Adds one line of the file. Skips a malformed one, and raises if it refers to such a
+        line."""
         if kind == "note":
             self._add_note(*fields)
         elif kind == "program":
@@ -165,15 +176,24 @@ class _Tables:
         schema = _INDEX, str, _INDEX, [_REQUEST], [_INDEX], _INDEX, str, _FACTS[purpose]
         if not matches(list(fields), schema):
             return
-        labels, asked = self._labels, []
-        for size, buffers, result in requests:
-            if result >= 0 and not buffers:
-                return
-            inside = tuple(Buffer(labels[label], *place) for label, *place in buffers)
+        asked = self._requests(requests)
+        if self._version == 1 and purpose == "step":
             # In format 1, a step's stages took its blocks on the device.
-            is_on_host = self._version == 1 and purpose == "step"
-            asked.append(Request(size, inside, ON_HOST if is_on_host else result))
-        given = tuple(labels[argument] for argument in arguments)
+            asked = tuple(request._replace(result=ON_HOST) for request in asked)
+        given = tuple(self._labels[argument] for argument in arguments)
+        as_jit: tuple[Request, ...] = ()
+        if matches(facts, {"jit_requests": [_REQUEST]}):
+            with contextlib.suppress(ValueError, LookupError):
+                as_jit = self._requests(facts.pop("jit_requests"))
         self._programs[number] = Program(
-            name, labels[other], tuple(asked), given, devices, purpose, facts
+            name, self._labels[other], asked, given, devices, purpose, facts, as_jit
         )
+
+    def _requests(self, written: list[Any]) -> tuple[Request, ...]:
+        requests = []
+        for size, buffers, result in written:
+            if result >= 0 and not buffers:
+                raise ValueError("A result has no buffer.")
+            inside = tuple(Buffer(self._labels[label], *place) for label, *place in buffers)
+            requests.append(Request(size, inside, result))
+        return tuple(requests)

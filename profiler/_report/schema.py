@@ -22,7 +22,7 @@ def matches(value: Any, schema: Any) -> bool:
         return is_as_long and all(map(matches, value, schema))
     if isinstance(schema, dict):
         has_keys = isinstance(value, dict) and value.keys() >= schema.keys()
-        return has_keys and all(matches(value[key], own) for key, own in schema.items())
+        return has_keys and all(matches(value[key], part) for key, part in schema.items())
     if isinstance(schema, set):
         return any(matches(value, alternative) for alternative in schema)
     return schema(value) if callable(schema) else value == schema

@@ -6,21 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .analysis import Analysis
-from .blocks import Numbers, groups
+from .blocks import Blocks, Numbers
 from .format import Frame, Kind, Site, Stack, line_of
 
 _MOST_SAMPLES = 200
-_STRETCHES = 4
 _LEAST_STEPS = 3
 
 
 class Steps(NamedTuple):
     site: Site
-    """Of the last."""
+    """Where the last step was called."""
     numbers: Numbers
-    """From 1. A long recording lacks some."""
+    """Each step's number, from 1. A long recording lacks some steps."""
     firsts: Numbers
-    """The moment before each."""
+    """The moment just before each step."""
     lasts: Numbers
 
 
@@ -29,7 +28,12 @@ class Growth(NamedTuple):
     what: str
     bytes_per_step: float
     levels: list[int]
-    """After some steps, spread over the run."""
+    """The bytes that the line holds after some steps, spread over the run, and then at its end."""
+
+    @property
+    def source(self) -> str:
+        frame = line_of(self.stack)
+        return frame.text if frame else ""
 
 
 def find_steps(analysis: Analysis) -> Steps | None:
@@ -41,8 +45,8 @@ def find_steps(analysis: Analysis) -> Steps | None:
     calls, advances = events[places], np.zeros(len(places), np.int64)
     # Each shape has a site of its own, which counts its own calls.
     for number in np.unique(calls["site"]):
-        own = calls["site"] == number
-        advances[own] = np.diff(calls["block"][own], prepend=0)
+        at_site = calls["site"] == number
+        advances[at_site] = np.diff(calls["block"][at_site], prepend=0)
     firsts = np.searchsorted(analysis.blocks.times, calls["address"]) - 1
     called = [analysis.recorded.site(number) for number in calls["site"].tolist()]
     # Under `fit_every_jit`, a short last batch may fit as it is, and so have no plan.
@@ -51,8 +55,11 @@ def find_steps(analysis: Analysis) -> Steps | None:
 
 
 def _step_sites(analysis: Analysis, calls: list[int]) -> list[int]:
-    """Those of one line: of the largest fitted step, or else of the function that is called over
-    and over, has state, and takes the most memory."""
+    """Chooses the sites whose calls count as steps. They all call one function from one line.
+
+    That is the largest fitted function, or else the function that is called repeatedly, has state,
+    and takes the most memory.
+    """
     taken = Counter[Site]()
     sizes = np.bincount(analysis.tag_numbers, analysis.blocks.events["size"], len(analysis.tags))
     for tag, size in zip(analysis.tags, sizes.tolist(), strict=True):
@@ -79,31 +86,81 @@ def _step_sites(analysis: Analysis, calls: list[int]) -> list[int]:
 
 
 def find_growth(analysis: Analysis, steps: Steps | None) -> list[Growth]:
-    """A line grows if the least that it holds rises in each stretch of the run. That passes over
-    the first step, caches that fill up, and what comes and goes with evaluation."""
+    """The lines whose memory grows, fastest first.
+
+    A line grows if the least that it holds rises in each quarter of the run. That ignores the first
+    step, caches that fill up, and what comes and goes with evaluation.
+    """
     if not steps or len(steps.numbers) <= _LEAST_STEPS:
         return []
-    sampled = np.unique(np.linspace(1, len(steps.numbers) - 1, _MOST_SAMPLES).astype(int))
-    moments, numbers, blocks = steps.lasts[sampled], steps.numbers[sampled], analysis.blocks
-    first, end = np.searchsorted(moments, blocks.born), np.searchsorted(moments, blocks.died)
-    # A loop that loads a function's weights is no leak.
-    is_argument = np.array([tag.argument is not None for tag in analysis.tags], bool)
-    seen = np.flatnonzero((first < end) & ~is_argument[analysis.tag_numbers])
-    tags, _, firsts = groups(analysis.tag_numbers[seen])
-    labels = [analysis.tags[n].parts[0].label for n in analysis.tag_numbers[seen[firsts]].tolist()]
-    lines: dict[Frame | None, int] = {}
-    of_tags = np.array([lines.setdefault(line_of(x.stack), len(lines)) for x in labels], np.int64)
+    blocks, count = analysis.blocks, len(steps.numbers)
+    if count > _LEAST_STEPS + 1 and _last_was_refused(analysis, steps):
+        # It made none of its results, so what the steps return would seem to have stopped growing.
+        count -= 1
+    sampled = np.unique(np.linspace(1, count - 1, _MOST_SAMPLES).astype(int))
+    moments, numbers = steps.lasts[sampled], steps.numbers[sampled]
 
-    changes, sizes = np.zeros((len(lines), len(moments) + 1), np.int64), blocks.events["size"][seen]
-    np.add.at(changes, (of_tags[tags], first[seen]), sizes)
-    np.add.at(changes, (of_tags[tags], end[seen]), -sizes)
-    at_end = np.bincount(tags, sizes * (end[seen] == len(moments)), len(labels))
-    stretches = np.array_split(np.arange(len(moments)), min(_STRETCHES, len(moments)))
+    labels = [tag.parts[0].label for tag in analysis.tags]
+    lines: dict[Frame | None, int] = {}
+    line_of_tag = np.zeros(len(labels), np.int64)
+    may_leak, is_array = np.zeros((2, len(labels)), bool)
+    for number, tag in enumerate(analysis.tags):
+        line_of_tag[number] = lines.setdefault(line_of(labels[number].stack), len(lines))
+        # On the CPU, XLA may free a call's temporaries some time after the call has ended.
+        is_array[number] = tag.request is None or tag.request.result >= 0
+        # A loop that loads a function's weights is no leak.
+        may_leak[number] = is_array[number] and (not tag.argument or tag.argument.role == "input")
+    line_of_block, sizes = line_of_tag[analysis.tag_numbers], blocks.events["size"]
+
+    # Each block is live in the samples from `first` to just before `end`.
+    first, end = np.searchsorted(moments, blocks.born), np.searchsorted(moments, blocks.died)
+
+    def levels_by_line(counts: np.ndarray) -> Numbers:
+        seen = np.flatnonzero((first < end) & counts)
+        changes = np.zeros((len(lines), len(moments) + 1), np.int64)
+        np.add.at(changes, (line_of_block[seen], first[seen]), sizes[seen])
+        np.add.at(changes, (line_of_block[seen], end[seen]), -sizes[seen])
+        return np.cumsum(changes[:, :-1], 1)
+
+    are_arrays = is_array[analysis.tag_numbers]
+    all_levels = levels_by_line(are_arrays)
+    quarters = np.array_split(np.arange(len(moments)), min(4, len(moments)))
     found = []
-    for line, levels in enumerate(np.cumsum(changes[:, :-1], 1)):
-        lows = [stretch[levels[stretch].argmin()] for stretch in stretches]
-        if (np.diff(levels[lows]) > 0).all():
-            label = labels[np.where(of_tags == line, at_end, -1).argmax()]
-            rate = np.ptp(levels[lows]) / max(1, np.ptp(numbers[lows]))
-            found.append(Growth(label.stack, label.what, float(rate), levels.tolist()))
+    for line, suspect in enumerate(levels_by_line(may_leak[analysis.tag_numbers])):
+        lows = [quarter[suspect[quarter].argmin()] for quarter in quarters]
+        if not (np.diff(suspect[lows]) > 0).all():
+            continue
+        levels = all_levels[line]
+        late = np.flatnonzero(are_arrays & (line_of_block == line) & (end == len(moments)))
+        held = late[first[late] < len(moments)]
+        if not len(held):
+            continue
+        label = labels[np.bincount(analysis.tag_numbers[held], sizes[held]).argmax()]
+        rate = np.ptp(suspect[lows]) / max(1, np.ptp(numbers[lows]))
+        at_end = _level_at_end(blocks, late, levels)
+        found.append(Growth(label.stack, label.what, float(rate), [*levels.tolist(), at_end]))
     return sorted(found, key=lambda growth: -growth.bytes_per_step)
+
+
+def _last_was_refused(analysis: Analysis, steps: Steps) -> bool:
+    if analysis.last_refusal is None:
+        return False
+    return bool(
+        steps.firsts[-1] <= analysis.blocks.moment_at(analysis.last_refusal) <= steps.lasts[-1]
+    )
+
+
+def _level_at_end(blocks: Blocks, late: Numbers, levels: Numbers) -> int:
+    """What a growing line holds once the loop's last turn is over. `late` are those of its blocks
+    that outlive the last step, or come after it.
+
+    A recording doesn't show where that turn ends. The line may make temporaries before then, and a
+    script that returns frees everything after. So this is the highest level that is no more than
+    one gain above that after the last step, or else what is never freed, if that is more.
+    """
+    sizes = blocks.events["size"][late]
+    freed = blocks.died[late] < len(blocks.times)
+    order = np.argsort(np.concatenate([blocks.born[late], blocks.died[late][freed]]))
+    course = np.cumsum(np.concatenate([sizes, -sizes[freed]])[order])
+    plausible = course[course <= levels[-1] + np.diff(levels).max()]
+    return int(max(plausible.max(initial=levels[-1]), course[-1]))

@@ -1,4 +1,4 @@
-"""Makes and reads `summary.json`, which `docs/runs.md` describes."""
+"""Makes and reads `summary.json`, which `docs/reference/runs.md` describes."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,8 @@ import numpy as np
 from .analysis import Analysis
 from .format import Kind
 from .json import free_key, to_json
-from .plans import changed_programs
+from .plans import ChangedProgram, changed_programs, plan_of
+from .refusal import last_refusal
 from .schema import is_amount, is_finite, matches
 from .steps import find_steps
 from .tables import by_line
@@ -19,9 +20,16 @@ FORMAT = 1
 
 _MOST_SAMPLES = 2048
 _NO_STEP = {"budget_bytes": None, "jit_bytes": None, "offloaded_bytes": 0, "recomputed_ops": 0}
+_OPTIONAL = "missing_bytes", "plan_lines"
 _SHOWN = {
     **dict.fromkeys(_NO_STEP, is_amount),
     "planned_peak_bytes": is_amount,
+    "missing_bytes": is_amount,
+    "peak_lines": [{"line": str, "bytes": is_amount}],
+    "plan_lines": [{"line": str, "jit_bytes": is_amount, "bytes": is_amount}],
+    "changed_programs": [
+        dict.fromkeys(ChangedProgram._fields, is_amount) | {"name": str, "line": str}
+    ],
     "live_bytes": [is_amount],
     "losses": [{is_finite, None}],
     "confusion_matrix": [[{is_amount, None}]],
@@ -31,7 +39,7 @@ _SHOWN = {
     "validation_accuracy": is_amount,
     "mean_average_precision": is_amount,
 }
-"""What the page computes with."""
+"""The schema of each key that the page computes with."""
 
 
 def summarise(
@@ -45,7 +53,7 @@ def summarise(
     for name, value in to_json(dict(notes)).items():
         # A step that is made of several fitted ones knows its own figures best.
         is_figure = name in _NO_STEP and matches(value, {is_amount, None})
-        if name in summary and not is_figure:
+        if (name in summary or name in _OPTIONAL) and not is_figure:
             name = free_key(f"noted_{name}", notes)
         summary[name] = value
     return summary
@@ -92,7 +100,7 @@ def _figures(analysis: Analysis) -> dict[str, Any]:
         live = live[max(0, steps.firsts[-1]) : steps.lasts[-1] + 1]
     stride = max(1, -(-len(live) // _MOST_SAMPLES))
     scratch = analysis.levels(Kind.SCRATCH, 0)[1].max(initial=0)
-    return facts | {
+    figures = facts | {
         "format": FORMAT,
         "backend": backend,
         "device": analysis.notes.get("device"),
@@ -101,7 +109,15 @@ def _figures(analysis: Analysis) -> dict[str, Any]:
             {"line": group.name, "bytes": group.size}
             for group in by_line(analysis, peak.holdings if peak else [])
         ],
-        "changed_programs": [own._asdict() for own in changed_programs(analysis)],
+        "changed_programs": [program._asdict() for program in changed_programs(analysis)],
         "library_scratch_bytes": scratch if backend == "cpu" else None,
         "live_bytes": np.maximum.reduceat(live, np.arange(0, len(live), stride)),
     }
+    if analysis.ran_out_of_memory and (refusal := last_refusal(analysis)):
+        figures["missing_bytes"] = refusal.missing_bytes
+    if (plan := plan_of(analysis, steps)) and plan.changes:
+        figures["plan_lines"] = [
+            {"line": change.name, "jit_bytes": change.before.size, "bytes": change.after.size}
+            for change in plan.changes
+        ]
+    return figures

@@ -12,6 +12,8 @@ _MOST_NAMED = 2
 
 
 class Group(NamedTuple):
+    """One row of a table: what a line or a scope holds."""
+
     name: str
     size: int
     holdings: list[Holding]
@@ -25,11 +27,12 @@ class Group(NamedTuple):
         for label, size, count, is_idle in self.holdings:
             sizes[label.what] += size
             counts[label.what] += 0 if is_idle else count
-        named = [
-            text + f" x{counts[text]:,}" * (counts[text] > 1)
-            for text, _ in sizes.most_common(_MOST_NAMED)
-        ]
-        return ", ".join(named + ["..."] * (len(sizes) > _MOST_NAMED))
+        named = []
+        for text, _ in sizes.most_common(_MOST_NAMED):
+            named.append(f"{text} x{counts[text]:,}" if counts[text] > 1 else text)
+        if len(sizes) > _MOST_NAMED:
+            named.append("...")
+        return ", ".join(named)
 
 
 def by_line(analysis: Analysis, holdings: Iterable[Holding]) -> list[Group]:
@@ -46,7 +49,7 @@ def by_line(analysis: Analysis, holdings: Iterable[Holding]) -> list[Group]:
 
 
 def _layer(label: Label) -> str:
-    """Keras runs all its layers from one line of the user's, each in a scope of its name."""
+    """The Keras layer, if any. Keras runs them all from one line of the user's, each in a scope."""
     return label.scope if any(KERAS in frame.path for frame in label.stack) else ""
 
 

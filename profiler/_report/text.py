@@ -9,7 +9,7 @@ from .._sizes import format_size
 from .analysis import Analysis, Holding, Moment
 from .files import KILLED, PAGE
 from .format import ROLES, Kind, Site
-from .plans import changed_programs
+from .plans import changed_programs, plan_of
 from .refusal import Refusal, last_refusal
 from .steps import find_growth, find_steps
 from .tables import by_line, by_role
@@ -20,9 +20,12 @@ _LEAST_GROWTH = 1 << 20
 
 
 def report_text(analysis: Analysis, lines: int = LINES) -> str:
-    parts = [ending_text(analysis), peak_text(analysis, lines), _growth_text(analysis)]
-    parts += [
+    parts = [
+        ending_text(analysis),
+        peak_text(analysis, lines),
+        _growth_text(analysis),
         _changes_text(analysis, lines),
+        _savings_text(analysis, lines),
         outside_text(analysis),
         gaps_text(analysis),
         refusal_text(analysis, lines),
@@ -31,7 +34,7 @@ def report_text(analysis: Analysis, lines: int = LINES) -> str:
 
 
 def closing_text(analysis: Analysis, run: Path) -> str:
-    """After the script's own output."""
+    """What `shoehorn run` prints after the script's own output."""
     if analysis.ran_out_of_memory:
         body = refusal_text(analysis)
     else:
@@ -43,6 +46,8 @@ def closing_text(analysis: Analysis, run: Path) -> str:
 def ending_text(analysis: Analysis) -> str:
     stopped = analysis.notes.get("stopped")
     cut = f"The recording stops early: {printable(stopped)}." if stopped else ""
+    if analysis.ran_out_of_memory:
+        return f"The run ran out of memory. {cut}".strip()
     return f"{_how_it_ended(analysis.notes)} {cut}".strip()
 
 
@@ -95,7 +100,7 @@ def site_text(analysis: Analysis, site: Site) -> str:
 def refusal_text(analysis: Analysis, lines: int = _CLOSING_LINES) -> str:
     if not (refusal := last_refusal(analysis)):
         return ""
-    parts = [refusal_heading(analysis, refusal)]
+    parts = [f"{refusal_heading(analysis, refusal)}\n{shortage_text(refusal)}"]
     parts.append(f"The request was for:\n{_lines_table(analysis, refusal.wanted, lines)}")
     if held := refusal.moment.holdings:
         parts.append(f"These held the memory:\n{_lines_table(analysis, held, lines)}")
@@ -104,12 +109,21 @@ def refusal_text(analysis: Analysis, lines: int = _CLOSING_LINES) -> str:
 
 
 def refusal_heading(analysis: Analysis, refusal: Refusal) -> str:
-    moment = refusal.moment
     title = "Out of memory" if analysis.ran_out_of_memory else "The run got past a refusal"
+    lack = "the free memory is too scattered"
+    if refusal.missing_bytes:
+        lack = f"{format_size(refusal.missing_bytes)} short"
+    return f"{title} {site_text(analysis, refusal.site)}: {lack}."
+
+
+def shortage_text(refusal: Refusal) -> str:
+    """The figures that add up to what is missing."""
+    moment, later = refusal.moment, ""
+    if refusal.later_bytes:
+        later = f", and had another {format_size(refusal.later_bytes)} to ask for"
     return (
-        f"{title} {site_text(analysis, refusal.site)}: no room for {format_size(refusal.size)} "
-        f"in {moment.tier.name}, with {format_size(moment.live_bytes)} of "
-        f"{format_size(refusal.room)} live."
+        f"It asked for {format_size(refusal.size)} in {moment.tier.name}{later}. "
+        f"{format_size(moment.live_bytes)} of {format_size(refusal.capacity)} was live."
     )
 
 
@@ -125,17 +139,18 @@ def outside_text(analysis: Analysis) -> str:
             )
         else:
             scratch = analysis.levels(Kind.SCRATCH, 0)[1].max(initial=0)
-            sentences.append(
+            sentence = (
                 f"Outside the pool, the process held up to {format_size(size)} of RAM: Python, "
                 "NumPy's arrays, the compiler and libraries."
-                + f" Kernel libraries took up to {format_size(scratch)} of scratch."
-                * bool(scratch)
             )
+            if scratch:
+                sentence += f" Kernel libraries took up to {format_size(scratch)} of scratch."
+            sentences.append(sentence)
     return "\n".join(dict.fromkeys(sentences))
 
 
 def gaps_text(analysis: Analysis) -> str:
-    if not analysis.recorded.missing_segments:
+    if not analysis.recorded.gaps:
         return ""
     return (
         "The run was too long to keep whole. The recording has its start, its peak, its end, and "
@@ -144,26 +159,55 @@ def gaps_text(analysis: Analysis) -> str:
 
 
 def _growth_text(analysis: Analysis) -> str:
-    rows = [
-        (format_size(grown.bytes_per_step), analysis.line(grown.stack), grown.what)
-        for grown in find_growth(analysis, find_steps(analysis))[:_CLOSING_LINES]
-        if grown.levels[-1] - grown.levels[0] >= _LEAST_GROWTH
-    ]
-    return f"Memory that grows with each step:\n{table(rows, 1)}" if rows else ""
+    rows = []
+    for grown in find_growth(analysis, find_steps(analysis))[:_CLOSING_LINES]:
+        if grown.levels[-1] - grown.levels[0] >= _LEAST_GROWTH:
+            sizes = format_size(grown.bytes_per_step), format_size(grown.levels[-1])
+            rows.append((*sizes, analysis.line(grown.stack), grown.what))
+    if not rows:
+        return ""
+    titles = "A step", "At the end", "Line", "What"
+    return f"Memory that grows with each step:\n{table([titles, *rows], 2)}"
 
 
 def _changes_text(analysis: Analysis, lines: int) -> str:
     if not (programs := changed_programs(analysis)):
         return ""
     rows = [("Saved", "Peak", "Time", "Recomputed", "Offloaded", "Calls", "Program")]
-    for own in programs[:lines]:
-        sizes = map(format_size, (own.saved_bytes, own.peak_bytes, own.offloaded_bytes))
-        saved, peak, offloaded = sizes
-        costs = f"{own.slowdown:.2f}x", f"{own.recomputed_ops:,} ops", offloaded
-        rows.append((saved, peak, *costs, f"{own.calls:,}", f"{own.name} at {own.line}"))
+    for program in programs[:lines]:
+        rows.append(
+            (
+                format_size(program.saved_bytes),
+                format_size(program.peak_bytes),
+                f"{program.slowdown:.2f}x",
+                f"{program.recomputed_ops:,} ops",
+                format_size(program.offloaded_bytes),
+                f"{program.calls:,}",
+                f"{program.name} at {program.line}",
+            )
+        )
     more = f"\n  and {len(programs) - lines:,} more" if programs[lines:] else ""
     title = "Programs that were changed to fit. Savings and times are estimates, beside jax.jit:"
     return f"{title}\n{table(rows, 6)}{more}"
+
+
+def _savings_text(analysis: Analysis, lines: int) -> str:
+    plan = plan_of(analysis, find_steps(analysis))
+    if not plan or not plan.saved_bytes or not plan.changes:
+        return ""
+    rows = [("Change", "jax.jit", "The plan", "Line", "")]
+    for change in plan.changes[:lines]:
+        sizes = format_size(change.before.size), format_size(change.after.size)
+        rows.append((signed_size(-change.saved_bytes), *sizes, change.name, ", ".join(change.how)))
+    if rest := plan.changes[lines:]:
+        saved = sum(change.saved_bytes for change in rest)
+        rows.append((signed_size(-saved), "", "", f"{len(rest):,} more", ""))
+    title = f"Where the plan of {printable(plan.name)} saves {format_size(plan.saved_bytes)}:"
+    return f"{title}\n{table(rows, 3)}"
+
+
+def signed_size(size: int) -> str:
+    return f"{'-' if size < 0 else '+'}{format_size(abs(size))}"
 
 
 def _lines_table(analysis: Analysis, holdings: Sequence[Holding], lines: int) -> str:
@@ -175,18 +219,18 @@ def _lines_table(analysis: Analysis, holdings: Sequence[Holding], lines: int) ->
 
 
 def table(rows: Iterable[Sequence[str]], numbers: int) -> str:
-    """That many columns on the left hold numbers."""
+    """Aligns columns. The first `numbers` of them are aligned to the right."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "".join(
-            f"  {cell:{'>' if column < numbers else '<'}{width}}"
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    lines = []
+    for row in cells:
+        line = ""
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            line += "  " + (cell.rjust(width) if column < numbers else cell.ljust(width))
+        lines.append(line.rstrip())
+    return "\n".join(lines)
 
 
 def printable(text: str) -> str:
-    """A name from a user's code mustn't steer the terminal."""
+    """Escapes control characters, so that a name from the user's code can't steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -72,12 +72,12 @@ def run(
         new.finish({"status": status}, {}, was_killed=status == KILLED)
     # The script's status stands, even if standard error is a file on a full disk.
     with suppress(OSError):
-        _tell(new)
+        _print_summary(new)
     exit_as(status)
 
 
 def _package_of(command: Sequence[str]) -> str | None:
-    """The one that `-m` names. Raises if there is nothing to run."""
+    """The package that `-m` names, if any. Raises if there is nothing to run."""
     first = command[0]
     if first.startswith("-m"):
         if not (module := first[2:] or "".join(command[1:2])):
@@ -100,8 +100,8 @@ def _environment(folder: Path | None, **settings: Any) -> dict[str, str]:
     }
 
 
-def _tell(new: NewRun) -> None:
-    # Not before: NumPy starts threads, which would take the signals that are the child's.
+def _print_summary(new: NewRun) -> None:
+    # Imported late: NumPy starts threads, which would take signals that are meant for the child.
     from .._report import closing_text
 
     if new.analysis and new.is_written:

@@ -25,7 +25,8 @@ _JAX_OPTIONS = {
 
 
 def start() -> None:
-    """Also puts the environment back, so that the script's own children run as they always do."""
+    """Arranges to record once JAX is imported. It restores the environment, so that the script's
+    children aren't recorded."""
     settings = json.loads(os.environ.pop(SETTINGS))
     del os.environ["PYTHONPATH"]
     if (path := settings.pop("python_path")) is not None:
@@ -57,16 +58,16 @@ def _record(
         install_when_jax_starts(limit)
         return
     stack = ExitStack()
-    own = stack.enter_context(open_recorder(Path(folder)))
+    recorder = stack.enter_context(open_recorder(Path(folder)))
 
     def close() -> None:
         if os.getpid() != process:
             return
-        own.labels.note(**ending_of(getattr(sys, "last_value", None)))
+        recorder.labels.note(**ending_of(getattr(sys, "last_value", None)))
         stack.close()
-        if own.stopped:
+        if recorder.stopped:
             with suppress(OSError):
-                note(Path(folder), stopped=own.stopped)
+                note(Path(folder), stopped=recorder.stopped)
 
     atexit.register(close)
-    install_when_jax_starts(limit, then=lambda: note_device(own.labels))
+    install_when_jax_starts(limit, then=lambda: note_device(recorder.labels))

@@ -15,5 +15,5 @@ _LOCK = ".shoehorn-lock"
 
 
 def joining(run: Path, admit: Callable[[], None]) -> AbstractContextManager[bool]:
-    """Gives whether this run is the first there. If so, `admit` may raise before others go on."""
+    """Yields whether no other run is recording there. If so, `admit` runs first, and may raise."""
     return sharing(run / _LOCK, admit)

@@ -1,4 +1,4 @@
-// Timelines and address maps of tracks, which zoom together.
+// The two charts of a track: its live bytes over time, and its blocks by address.
 
 const FATES = {
   kept: "Kept",
@@ -27,94 +27,22 @@ function describeLabel(label, palette) {
   ];
 }
 
-// The horizontal axis of some charts. `positions` has each moment's place on it, and then its end.
-class View {
-  constructor(positions, formatTick, describeMoment) {
-    Object.assign(this, { positions, formatTick, describeMoment, charts: [], chosen: null });
-    this.whole = [positions[0], positions.at(-1)];
-    this.transform = d3.zoomIdentity;
-  }
-
-  add(chart) {
-    const { width, height, pointer } = chart.plot;
-    const extent = [[0, 0], [width, height]];
-    this.width = width;
-    this.zoom ??= d3
-      .zoom()
-      .scaleExtent([1, 1e9])
-      .extent(extent)
-      .translateExtent(extent)
-      .on("zoom", ({ transform }) => this.moveTo(transform));
-    const columnOf = (event) => Math.max(0, Math.min(width - 1, Math.floor(d3.pointer(event)[0])));
-    pointer
-      .call(this.zoom)
-      .on("dblclick.zoom", () => this.show())
-      .on("click", (event) => this.onClick?.(chart.track, chart.moments[columnOf(event)]))
-      .on("pointermove", (event) => {
-        const column = columnOf(event);
-        for (const { plot } of this.charts) plot.hovered.attr("d", `M${column + 0.5},0v${plot.height}`);
-        showTip(event, chart.describe(column, d3.pointer(event)[1]));
-      })
-      .on("pointerleave", () => {
-        for (const { plot } of this.charts) plot.hovered.attr("d", null);
-        hideTip();
-      });
-    this.charts.push(chart);
-    return chart;
-  }
-
-  moveTo(transform) {
-    this.transform = transform;
-    for (const { plot } of this.charts) plot.pointer.property("__zoom", transform);
-    cancelAnimationFrame(this.frame);
-    this.frame = requestAnimationFrame(() => this.draw());
-  }
-
-  // From one moment to another, or else all of them.
-  show(first = 0, last = this.positions.length) {
-    const x = d3.scaleLinear(this.whole, [0, this.width]);
-    const [left, right] = [Math.max(0, first), last + 1].map((at) => x(this.positions[at] ?? this.whole[1]));
-    this.moveTo(d3.zoomIdentity.scale(this.width / Math.max(1e-6, right - left)).translate(-left, 0));
-  }
-
-  momentAt(position) {
-    return d3.bisectRight(this.positions, position, 1, this.positions.length - 1) - 1;
-  }
-
-  columnOf(moment) {
-    const at = Math.max(0, moment);
-    return this.x((this.positions[at] + this.positions[at + 1]) / 2);
-  }
-
-  draw() {
-    this.x = this.transform.rescaleX(d3.scaleLinear(this.whole, [0, this.width]));
-    const edges = d3
-      .range(this.width + 1)
-      .map((column) => this.momentAt(this.x.invert(column)));
-    for (const chart of this.charts) {
-      const { context, width, height, marks, xAxis } = chart.plot;
-      context.clearRect(0, 0, width, height);
-      marks.text("");
-      chart.moments = chart.track.sample(edges);
-      chart.draw(this);
-      if (chart.hasAxis) xAxis.call(d3.axisBottom(this.x).ticks(width / 110).tickFormat(this.formatTick).tickSize(4));
-      const column = this.chosen?.track === chart.track ? this.columnOf(this.chosen.moment) : -1;
-      if (column >= 0 && column <= width) {
-        marks.append("path").attr("class", "chosen").attr("d", `M${column},0v${height}`);
-      }
-    }
-  }
-}
-
-// A level that changes at some moments, at one of them.
+// The value at one moment of a level, such as the limit, that changes at some moments.
 function levelAt([moments, values], moment) {
   return values[Math.max(0, d3.bisectRight(moments, moment) - 1)] ?? 0;
 }
 
+const VIEW_KEYS = "← → choose a moment, + − zoom, 0 shows all";
+const STEP_BAND = 16;
+const PIXELS_PER_STEP_NUMBER = 60;
+
 class Timeline {
-  constructor(parent, tier, { height, palette, hasAxis, budget, waits, refusals }) {
-    Object.assign(this, { tier, track: tier.track, palette, hasAxis, budget, waits, refusals });
-    this.plot = makePlot(parent, height, `Live bytes in ${tier.name}`, hasAxis ? undefined : 8);
+  // Beside its height and its palette, it may get any of `budget`, `waits`, `gaps` and `steps` to draw.
+  constructor(parent, tier, { height, ...options }) {
+    Object.assign(this, { tier, track: tier.track, ...options });
+    const top = MARGIN.top + (this.steps?.numbers.length ? STEP_BAND : 0);
+    const bottom = this.hasAxis ? MARGIN.bottom : 8;
+    this.plot = makePlot(parent, { height, top, bottom, label: `Live bytes: ${tier.name}`, keys: VIEW_KEYS });
   }
 
   draw(view) {
@@ -131,7 +59,7 @@ class Timeline {
     ]
       .filter(([, , level]) => level)
       .map(([style, name, level]) => [style, name, Array.from(moments, (at) => levelAt(level, at))])
-      .filter(([, , values]) => d3.max(values) > 0 && d3.max(values) <= (this.refusals?.length ? 8 : 2.5) * most);
+      .filter(([, , values]) => d3.max(values) > 0 && d3.max(values) <= (tier.refusals?.length ? 8 : 2.5) * most);
     const top = Math.max(most, ...levels.map(([, , values]) => d3.max(values)));
     const y = d3.scaleLinear([0, top * (1 + 18 / height)], [height, 0]);
     yAxis.call(bytesAxis(y, height / 45).tickSize(-width).tickPadding(6));
@@ -148,37 +76,78 @@ class Timeline {
       below.forEach((_, column) => (below[column] += layer[column]));
     });
 
-    this.note(tier.name, 4, 11);
-    levels.forEach(([style, name, values], number) => {
+    let right = width - 4;
+    for (const [style, name, values] of levels) {
       const line = d3.line((_, column) => column, y).defined((value) => value > 0);
       this.plot.marks.append("path").attr("class", style).attr("d", line.curve(d3.curveStepAfter)(values));
-      this.note(`${name} ${formatSize(values.at(-1))}`, width - 4 - 125 * number, y(values.at(-1)) - 4, style, "end");
-    });
+      const level = values.findLast((value) => value > 0);
+      const note = this.note(`${name} ${formatSize(level)}`, right, y(level) - 4, style, "end");
+      right -= note.node().getComputedTextLength() + 12;
+    }
+    const name = this.note(tier.name, 4, 11);
+    if (name.node().getComputedTextLength() > right) name.attr("y", 30);
     this.drawMarks(view);
+    if (this.steps?.numbers.length) this.drawSteps();
   }
 
   drawMarks(view) {
     const { width, height, marks } = this.plot;
-    const columns = (moments) => new Set(moments.map((at) => Math.round(view.columnOf(at))).filter((x) => x >= 0 && x <= width));
-    const path = (moments, shape) => [...columns(moments)].map((x) => `M${x},${shape}`).join("");
-    marks.append("path").attr("class", "wait").attr("d", path(this.waits?.[0] ?? [], `${height}v5`));
-    marks.append("path").attr("class", "limit").attr("d", path(this.refusals ?? [], `0v${height}`));
-    for (const x of [...columns(this.refusals ?? [])].slice(-1)) this.note("refused", x - 4, height - 6, "limit", "end");
+    const mark = (style, moments = [], shape) => {
+      const columns = moments.map((at) => Math.round(view.columnOf(at))).filter((x) => x >= 0 && x <= width);
+      const distinct = [...new Set(columns)];
+      if (distinct.length) marks.append("path").attr("class", style).attr("d", distinct.map((x) => `M${x},${shape}`).join(""));
+      return distinct;
+    };
+    mark("wait", this.waits?.[0], `${height}v5`);
+    mark("gap", this.gaps?.map((before) => before + 0.5), `0v${height}`);
+    const refused = mark("limit", this.tier.refusals, `0v${height}`).at(-1);
+    if (refused > 60) this.note("refused", refused - 4, height - 6, "limit", "end");
+    else if (refused >= 0) this.note("refused", refused + 4, height - 6, "limit");
+  }
+
+  // A band above the plot, with a bar for each step and round numbers above some.
+  drawSteps() {
+    const band = this.plot.marks.append("g").attr("class", "steps").attr("transform", "translate(0,-6)");
+    const numbers = Array.from(this.moments, (moment) => this.steps.numberAt(moment));
+    const [first, last] = d3.extent(numbers.filter(Boolean));
+    const stride = Math.max(1, d3.tickStep(first, last, numbers.length / PIXELS_PER_STEP_NUMBER) || 1);
+    let [bars, labelledUpTo, start, lastMultiple] = ["", -Infinity, 0, -1];
+    for (let end = 1; end <= numbers.length; end++) {
+      if (numbers[end] === numbers[start]) continue;
+      if (numbers[start]) {
+        bars += `M${start},0H${end - (end - start > 3)}`;
+        const text = `${labelledUpTo < 0 ? "step " : ""}${count(numbers[start])}`;
+        const textWidth = 6.5 * text.length;
+        const left = clamp((start + end - textWidth) / 2, 0, numbers.length - textWidth);
+        const multiple = Math.floor(numbers[start] / stride);
+        const isRound = multiple > lastMultiple;
+        lastMultiple = multiple;
+        if (isRound && left > labelledUpTo + 14) {
+          band.append("text").attr("x", left + textWidth / 2).attr("y", -6).attr("text-anchor", "middle").text(text);
+          labelledUpTo = left + textWidth;
+        }
+      }
+      start = end;
+    }
+    band.append("path").attr("d", bars);
   }
 
   note(text, x, y, style = "", anchor = "start") {
     const note = this.plot.marks.append("text").attr("class", `note ${style}`).text(text);
-    note.attr("x", x).attr("y", y).attr("text-anchor", anchor);
+    return note.attr("x", x).attr("y", y).attr("text-anchor", anchor);
   }
 
+  // The rows of the tooltip at a column.
   describe(column) {
     const { tier, palette, view } = this;
     const moment = this.moments[column];
-    const [at, seconds] = this.waits ?? [[], []];
-    const waited = d3.sum(seconds, (time, wait) => (Math.abs(view.columnOf(at[wait]) - column) < 3 ? time : 0));
+    const isNear = (at) => at === moment || Math.abs(view.columnOf(at) - column) < 3;
+    const [waitMoments, waitSeconds] = this.waits ?? [[], []];
+    const waited = d3.sum(waitSeconds, (seconds, wait) => (isNear(waitMoments[wait]) ? seconds : 0));
     const level = (name, text) => tier[name] && levelAt(tier[name], moment) && `${formatSize(levelAt(tier[name], moment))} ${text}`;
     return [
-      `${formatSize(this.track.live[moment])} live, ${view.describeMoment(moment)}`,
+      `${formatSize(this.track.live[moment])} live`,
+      { text: view.describeMoment(moment), quiet: true },
       ...palette.keys
         .map((key, number) => [key, this.layers[number][column]])
         .filter(([, bytes]) => bytes > 0)
@@ -186,7 +155,9 @@ class Timeline {
         .map(([key, bytes]) => ({ text: `${palette.names[key]}: ${formatSize(bytes)}`, dot: key })),
       level("reserved", "reserved"),
       level("outside", "outside the pool"),
-      waited && `Compute waited ${formatSeconds(waited)} for copies`,
+      waited && `Compute waited ${formatDuration(waited)} for copies`,
+      tier.refusals?.some(isNear) && "The next request was refused",
+      this.gaps?.some(isNear) && "The recording has a gap after this",
     ];
   }
 }
@@ -194,7 +165,7 @@ class Timeline {
 class AddressMap {
   constructor(parent, track, { height, palette }) {
     Object.assign(this, { track, palette, hasAxis: true });
-    this.plot = makePlot(parent, height, "Blocks by address");
+    this.plot = makePlot(parent, { height, label: "Blocks by address", keys: `↑ ↓ choose a block, ${VIEW_KEYS}` });
   }
 
   draw(view) {
@@ -226,19 +197,27 @@ class AddressMap {
     });
   }
 
+  // The row of the next block above (1) or below (-1) that one.
+  nextRow(column, row, direction) {
+    const rows = this.track.middles(this.moments[column]).map(this.y);
+    return (direction > 0 ? rows.find((other) => other < row) : rows.findLast((other) => other > row)) ?? row;
+  }
+
+  // The rows of the tooltip at a point.
   describe(column, row) {
     const moment = this.moments[column];
     const found = this.track.find(moment, this.y.invert(row), this.y.invert(this.plot.height - 1.5));
-    if (!found) return [`Free, ${this.view.describeMoment(moment)}`];
+    if (!found) return ["Free", { text: this.view.describeMoment(moment), quiet: true }];
     const { block, part } = found;
     const { size, born, died } = this.track.blocks;
-    const end = died[block] < this.track.live.length ? this.view.describeMoment(died[block]) : "never";
+    const isFreed = died[block] < this.track.live.length;
     return [
       `${formatSize(part.size ?? size[block])}: ${part.label.op} ${part.label.shape}`,
       ...describeLabel(part.label, this.palette),
       part.size && part.size < size[block] && `Part of a block of ${formatSize(size[block])}`,
       part.isIdle && "A hole when that block is at its fullest",
-      `Taken ${this.view.describeMoment(born[block])}, freed ${end}`,
+      { text: `Taken ${this.view.describeMoment(born[block])}`, quiet: true },
+      { text: isFreed ? `Freed ${this.view.describeMoment(died[block])}` : "Never freed", quiet: true },
     ];
   }
 }

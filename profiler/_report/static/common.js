@@ -1,8 +1,9 @@
 // What all the charts share. Names from the recording reach the page only through `text`.
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
-const MARGIN = { left: 66, right: 26, top: 8, bottom: 24 };
+const MARGIN = { left: 62, right: 4, top: 8, bottom: 24 };
 const count = d3.format(",");
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 
 // `d3.cumsum` is too slow for a million values.
 function runningSums(values, unit = 1) {
@@ -22,8 +23,13 @@ function formatSize(bytes) {
   return `${d3.format(power ? (value < 10 ? ",.2f" : ",.1f") : ",.0f")(value)} ${UNITS[power]}`;
 }
 
-function formatSeconds(seconds) {
+function formatDuration(seconds) {
   return seconds < 1 ? `${(1e3 * seconds).toFixed(2)} ms` : `${d3.format(",.3f")(seconds)} s`;
+}
+
+// Since the start of the run. The recording has microseconds.
+function formatTime(seconds, decimals = 6) {
+  return `${d3.format(`,.${decimals}f`)(seconds)} s`;
 }
 
 // Ticks at round numbers of a binary unit.
@@ -45,42 +51,27 @@ function colourOf(name) {
   return colour;
 }
 
-function chosen(name) {
+function checked(name) {
   return document.querySelector(`[name="${name}"]:checked`)?.value;
 }
 
-// Each row is some text, or an object with `text`, and perhaps a `dot`'s class or `code`.
-function showTip(event, rows) {
-  const tip = d3.select("#tip").attr("hidden", null).text("");
-  for (const row of rows.filter((row) => row && row.text !== "")) {
-    const line = tip.append("div");
-    if (row.dot) line.append("i").attr("class", `dot ${row.dot}`);
-    line.append(row.code ? "code" : "span").text(row.text ?? row);
-  }
-  const { width, height } = tip.node().getBoundingClientRect();
-  const fits = event.clientX + width + 30 < innerWidth;
-  tip.style("left", `${Math.max(4, fits ? event.clientX + 16 : event.clientX - width - 16)}px`);
-  tip.style("top", `${Math.max(4, Math.min(event.clientY + 12, innerHeight - height - 8))}px`);
-}
-
-function hideTip() {
-  d3.select("#tip").attr("hidden", "");
-}
-
-// The SVG of a chart, with its origin at the plot's top left.
-function makePlot(parent, height, label, bottom = MARGIN.bottom) {
+// A canvas between two SVG layers, all with their origin at the plot's top left.
+function makePlot(parent, { height, label, keys, top = MARGIN.top, bottom = MARGIN.bottom }) {
   const box = parent.append("div").attr("class", "chart");
-  const outer = { width: box.node().clientWidth, height: height + MARGIN.top + bottom };
+  const outer = { width: box.node().clientWidth, height: height + top + bottom };
   const width = Math.max(100, outer.width - MARGIN.left - MARGIN.right);
   box.style("height", `${outer.height}px`);
+  // Screen readers pass the arrow keys on only to an application.
+  box.attr("tabindex", 0).attr("role", "application").attr("aria-roledescription", "chart");
+  box.attr("aria-label", `${label}. ${keys}`).attr("aria-describedby", "tip");
   const layer = () =>
     box
       .append("svg")
+      .attr("aria-hidden", true)
       .attr("width", outer.width)
       .attr("height", outer.height)
       .append("g")
-      .attr("transform", `translate(${MARGIN.left},${MARGIN.top})`);
-  box.attr("role", "img").attr("aria-label", label);
+      .attr("transform", `translate(${MARGIN.left},${top})`);
   const back = layer();
   const canvas = box
     .append("canvas")
@@ -89,11 +80,13 @@ function makePlot(parent, height, label, bottom = MARGIN.bottom) {
     .style("width", `${width}px`)
     .style("height", `${height}px`)
     .style("left", `${MARGIN.left}px`)
-    .style("top", `${MARGIN.top}px`);
+    .style("top", `${top}px`);
   const context = canvas.node().getContext("2d");
   context.scale(devicePixelRatio, devicePixelRatio);
   const front = layer();
+  box.append("div").attr("class", "keys").attr("aria-hidden", true).text(keys);
   return {
+    box,
     width,
     height,
     context,
@@ -103,4 +96,15 @@ function makePlot(parent, height, label, bottom = MARGIN.bottom) {
     hovered: front.append("path").attr("class", "hovered"),
     pointer: front.append("rect").attr("class", "pointer").attr("width", width).attr("height", height),
   };
+}
+
+// `ticks` has a column and a text for each. Those at the edges are aligned so that they stay whole.
+function drawTicks({ xAxis, width }, ticks) {
+  xAxis.text("");
+  for (const [column, text] of ticks) {
+    const tick = xAxis.append("g").attr("class", "tick").attr("transform", `translate(${column},0)`);
+    tick.append("line").attr("y2", 4);
+    const overhang = Math.max(0, column + 3.4 * text.length - width);
+    tick.append("text").attr("x", -overhang).attr("y", 17).attr("text-anchor", "middle").text(text);
+  }
 }

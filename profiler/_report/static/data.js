@@ -1,7 +1,7 @@
-// Unpacks what `_page_data.py` has packed.
+// Unpacks what `page_data.py` has packed.
 
 const ARRAYS = { float32: Float32Array, float64: Float64Array, uint16: Uint16Array, uint32: Uint32Array };
-// The most room that compiling and planning take on the axis, beside all else.
+// The most width that compiling and planning get on the axis, as a share of that of all else.
 const TRIALS_SHARE = 0.2;
 
 async function loadData() {
@@ -36,15 +36,16 @@ function unpackRecording(data, columns) {
   const born = runningSums(columns.born);
   const blocks = { ...columns, born, died: born.map((moment, block) => moment + columns.life[block]) };
   const tiers = data.tiers.map((tier, number) => {
-    const own = [];
-    for (let block = 0; block < born.length; block++) if (columns.tier[block] === number) own.push(block);
-    return { ...tier, track: new Track(blocks, own, tags, seconds.length) };
+    const indices = [];
+    for (let block = 0; block < born.length; block++) if (columns.tier[block] === number) indices.push(block);
+    return { ...tier, track: new Track(blocks, indices, tags, seconds.length) };
   });
   const insides = data.insides.map((inside) => ({ ...inside, track: trackInside(inside, labels) }));
-  return { seconds, activity: activityOf(blocks, seconds.length, data.isTrial), tiers, insides };
+  const steps = new Steps(...["stepNumber", "stepFirst", "stepLast"].map((name) => runningSums(columns[name] ?? [])));
+  return { seconds, activity: activityOf(blocks, seconds.length, data.isTrial), tiers, insides, steps };
 }
 
-// An axis on which each block's birth and death take room by its size. By the clock, compiling
+// An axis on which each allocation and free is as wide as its block is large. By the clock, compiling
 // would fill the chart, and a GPU's blocks are freed as soon as their work is queued.
 function activityOf({ born, died, size, tag }, moments, isTrial) {
   const totals = [{ bytes: 0, count: 0 }, { bytes: 0, count: 0 }];
@@ -62,6 +63,31 @@ function activityOf({ born, died, size, tag }, moments, isTrial) {
     widths[died[block] + 1] = scales[kind] * (least + bytes / 4);
   });
   return runningSums(widths.subarray(0, moments + 1));
+}
+
+// The calls of the run's step. Each has the moments after its `first`, up to and with its `last`.
+class Steps {
+  constructor(numbers, firsts, lasts) {
+    Object.assign(this, { numbers, firsts, lasts });
+  }
+
+  // The index of the latest that began before that moment, or -1.
+  latest(moment) {
+    return d3.bisectLeft(this.firsts, moment) - 1;
+  }
+
+  // The number of the step that is running, or 0.
+  numberAt(moment) {
+    const index = this.latest(moment);
+    return index >= 0 && moment <= this.lasts[index] ? this.numbers[index] : 0;
+  }
+
+  describe(moment) {
+    if (!this.numbers.length) return "";
+    const index = this.latest(moment);
+    if (index < 0) return `before step ${count(this.numbers[0])}`;
+    return `${this.numberAt(moment) ? "in" : "after"} step ${count(this.numbers[index])}`;
+  }
 }
 
 // XLA's buffers are to its block what blocks are to a tier.

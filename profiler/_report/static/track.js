@@ -4,10 +4,11 @@
 // column with the most bytes live. So no peak is ever lost, and all that is drawn was live together.
 
 class Track {
-  constructor(blocks, own, tags, moments) {
-    Object.assign(this, { blocks, own, tags });
+  // `blocks` has a column for each field, and `indices` says which of its rows are this track's.
+  constructor(blocks, indices, tags, moments) {
+    Object.assign(this, { blocks, indices, tags });
     const changes = new Float64Array(moments + 1);
-    for (const block of own) {
+    for (const block of indices) {
       changes[blocks.born[block]] += blocks.size[block];
       changes[blocks.died[block]] -= blocks.size[block];
     }
@@ -29,7 +30,7 @@ class Track {
   eachIn(moments, visit) {
     const { born, died } = this.blocks;
     let first = 0;
-    for (const block of this.own) {
+    for (const block of this.indices) {
       while (first < moments.length && moments[first] < born[block]) first++;
       if (first === moments.length) return;
       if (moments[first] < died[block]) visit(block, first, d3.bisectLeft(moments, died[block], first));
@@ -68,16 +69,26 @@ class Track {
     );
   }
 
-  // The block and the part of it that are nearest to an address, within `reach` of it.
-  find(moment, address, reach) {
+  // The middle of each part of each block that is live then, from the lowest address up.
+  middles(moment) {
+    const { address, size, tag } = this.blocks;
+    const middles = [];
+    this.eachIn([moment], (block) => {
+      for (const part of this.tags[tag[block]]) middles.push(address[block] + part.offset + (part.size ?? size[block]) / 2);
+    });
+    return middles.sort(d3.ascending);
+  }
+
+  // The block and the part of it that are nearest to an address, within `tolerance` of it.
+  find(moment, address, tolerance) {
     let found;
     this.eachIn([moment], (block) => {
       const offset = address - this.blocks.address[block];
       const distance = Math.max(0, -offset, offset - this.blocks.size[block]);
-      if (distance > reach) return;
+      if (distance > tolerance) return;
       const parts = this.tags[this.blocks.tag[block]];
       found = { block, part: parts.findLast((part) => part.offset <= offset) ?? parts[0] };
-      reach = distance;
+      tolerance = distance;
     });
     return found;
   }

@@ -1,4 +1,4 @@
-"""Runs a command so that whoever started us can't tell it from us, but outlives it."""
+"""Runs a child that gets this process's streams and signals, and passes its exit status on."""
 
 import sys
 

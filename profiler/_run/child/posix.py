@@ -85,7 +85,7 @@ def run_child(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 def _discard(blocked: set[signal.Signals]) -> None:
-    """Takes these signals until no more come. macOS has no `sigtimedwait`."""
+    """Consumes these blocked signals until no more come. macOS has no `sigtimedwait`."""
     while True:
         for number in signal.sigpending() & blocked:
             signal.sigwait([number])

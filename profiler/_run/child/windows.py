@@ -36,9 +36,9 @@ def exit_as(status: int) -> NoReturn:
 
 
 def _end_with_us(process_id: int) -> None:
-    """Puts it, without its children, in a job whose only handle closes when this process ends.
+    """Makes the child end with this process, through a job object that only this process holds.
 
-    Where Windows refuses that, the command runs all the same.
+    The child's own children stay out of the job. If Windows refuses, the child runs all the same.
     """
     kernel = ctypes.WinDLL("kernel32")
     kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = HANDLE

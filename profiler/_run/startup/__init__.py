@@ -1,1 +1,1 @@
-"""On the path of a script under `shoehorn run` until its first line, for the module in it."""
+"""`shoehorn run` puts this folder on PYTHONPATH, so that Python imports its `sitecustomize`."""

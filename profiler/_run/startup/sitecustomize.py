@@ -1,4 +1,4 @@
-"""Python imports this before the script of `shoehorn run`, and runs that as always."""
+"""Python imports this at start-up under `shoehorn run`, and then runs the script as usual."""
 
 import importlib.util
 import os

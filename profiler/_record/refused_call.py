@@ -1,4 +1,4 @@
-"""Asks the planner whether `fit` would have got a call that ran out of memory through."""
+"""Asks the planner whether `fit` would have helped a call that ran out of memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +12,11 @@ from .._passes import Planner
 from ..pool._xla import arena_of, host_arena_of
 
 _SHARE_FOR_PLAN = 0.85
-"""Of the free bytes. Nothing is compiled here, so this leaves more than `fit` would."""
+"""The share of the free bytes to plan for. Nothing is compiled, so the margin is wider than
+fit's."""
 _SPARE_PAGES = 4
 _LEAST_SHARE_OF_STATE = 0.05
-"""Less isn't worth two more searches."""
+"""State that is a smaller share of the memory isn't worth two more searches."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +26,10 @@ class RefusedCall:
     donated: Sequence[bool]
     device: jax.Device
     available_bytes: int
-    """With its arguments."""
+    """The memory that the call had, including its arguments."""
 
-    def mend(self) -> Literal["fit", "donation", "offload_state"] | None:
-        """The least change under which there is a plan."""
+    def least_change(self) -> Literal["fit", "donation", "offload_state"] | None:
+        """The least change under which the planner finds a plan, or None."""
         platform = _jax.lowering_platform(self.device)
         given = flatten(self.jaxpr, self.donated, platform=platform)
         # XLA took more than there was, whatever the estimate says. So a plan must save something.
@@ -58,7 +59,8 @@ class RefusedCall:
 def refused_call(
     jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any
 ) -> RefusedCall | None:
-    """None for a program on several devices, and for a part of eager code."""
+    """Traces the call for the planner. None if it spans several devices, or is an eager
+    operation."""
     arrays = [x for x in jax.tree.leaves((args, kwargs)) if type(x) is _jax.Array]
     devices = {device for array in arrays for device in array.sharding.device_set}
     device = next(iter(devices), _jax.default_device())
@@ -70,8 +72,11 @@ def refused_call(
     if is_eager or _jax.mesh_within(traced.jaxpr):
         return None
     # Not by the pool's count: on a GPU, XLA keeps the blocks that a refused launch has got.
-    own = set(map(id, [*arrays, *jax.tree.leaves(results)]))
-    others = [x for x in jax.live_arrays() if id(x) not in own and device in x.sharding.device_set]
+    of_call = set(map(id, [*arrays, *jax.tree.leaves(results)]))
+    others = []
+    for array in jax.live_arrays():
+        if id(array) not in of_call and device in array.sharding.device_set:
+            others.append(array)
     stats = arena.stats()
     present = sum(array.nbytes for array in arrays if not array.is_deleted())
     taken = min(stats.held - present, sum(array.nbytes for array in others))
