@@ -42,7 +42,7 @@ def convert_cifar10(src: Path, out: Path, shards: tuple[int, ...], force: bool) 
     if len(shards) not in (0, 2):
         raise click.UsageError("Give both TRAIN_SHARDS and TEST_SHARDS, or neither.")
     with _errors_as_messages(out):
-        _list(out, _datasets.convert_cifar10(src, out, *(shards or (1, 1)), force=force))
+        _print_shards(out, _datasets.convert_cifar10(src, out, *(shards or (1, 1)), force=force))
 
 
 @click.command()
@@ -55,7 +55,7 @@ def convert_cifar100(src: Path, out: Path, force: bool) -> None:
     SRC is cifar-100-binary.tar.gz, the folder that it unpacks to, or a folder that holds either.
     """
     with _errors_as_messages(out):
-        _list(out, _datasets.convert_cifar100(src, out, force=force))
+        _print_shards(out, _datasets.convert_cifar100(src, out, force=force))
 
 
 @click.command()
@@ -69,7 +69,7 @@ def convert_mnist(src: Path, out: Path, force: bool) -> None:
     one of the files. EMNIST's images are turned upright, and its letters are counted from 0.
     """
     with _errors_as_messages(out):
-        _list(out, _datasets.convert_mnist(src, out, force=force))
+        _print_shards(out, _datasets.convert_mnist(src, out, force=force))
 
 
 @click.command()
@@ -113,7 +113,7 @@ def convert_jpeg(
             delete=delete,
             force=force,
         )
-        _list(out, written)
+        _print_shards(out, written)
 
 
 def _rgb_shape(context: click.Context, option: click.Parameter, size: str) -> tuple[int, int, int]:
@@ -158,7 +158,7 @@ def convert_folders(
         written = _datasets.convert_folders(
             src, out, shape=shape, test_fraction=test_fraction, seed=seed, force=force
         )
-        _list(out, written)
+        _print_shards(out, written)
 
 
 @click.command()
@@ -172,7 +172,7 @@ def compute_image_mean(images: tuple[Path, ...], out: Path, picture: Path | None
     with _errors_as_messages(out):
         mean = _mean.compute_image_mean(images, out, picture=picture)
     channels = ", ".join(f"{value:.3f}" for value in mean.mean((1, 2)))
-    _echo(f"{out}: {shape_text(mean.shape)}, channel means {channels}")
+    _print(f"{out}: {shape_text(mean.shape)}, channel means {channels}")
 
 
 @click.command()
@@ -190,9 +190,9 @@ def inspect(path: Path, out: Path | None) -> None:
     sheet = out or (path / "contact_sheet.png" if path.is_dir() else path.with_suffix(".png"))
     with _errors_as_messages(path):
         contents = _inspect.read_contents(path)
-        _echo(str(contents))
+        _print(str(contents))
         if _inspect.write_sheet(contents, sheet):
-            _echo(f"\nContact sheet: {sheet}")
+            _print(f"\nContact sheet: {sheet}")
 
 
 @click.command()
@@ -209,17 +209,19 @@ def download(name: str, folder: Path, mirror: str | None, force: bool) -> None:
 
     with _errors_as_messages(folder):
         for path, fetched in _download.download(name, folder, mirror=mirror, force=force):
-            _echo(f"{path}: {'fetched' if fetched else 'already there'}, checksum right")
+            _print(f"{path}: {'fetched' if fetched else 'already there'}, checksum right")
 
 
-def _list(out: Path, shards: Sequence[Shard]) -> None:
+def _print_shards(out: Path, shards: Sequence[Shard]) -> None:
     for shard in shards:
         header = shard.header
-        _echo(f"{out / shard.images_name}: {header.records:,} images of {shape_text(header.shape)}")
+        _print(
+            f"{out / shard.images_name}: {header.records:,} images of {shape_text(header.shape)}"
+        )
 
 
-def _echo(text: str) -> None:
-    """A name may hold bytes that aren't text, or letters that the output's encoding lacks."""
+def _print(text: str) -> None:
+    """Prints safely: a path may hold bytes that aren't text, or letters that the encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     click.echo(click.format_filename(text).encode(encoding, "backslashreplace").decode(encoding))
 

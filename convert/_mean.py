@@ -14,7 +14,7 @@ from ._pictures import check_png, to_picture, write_png
 from ._terminal import progress
 
 _MOST_VALUES = 4 * LONGEST_SIDE**2
-# One level in one of the most images that a file can hold.
+# The smallest mean above 0: a single pixel value of 1 among 2**32 images, the most in a file.
 _LEAST_MEAN = 2.0**-32
 
 
@@ -64,7 +64,7 @@ def compute_image_mean(
 
 
 def _refuse_to_replace_data(out: Path) -> None:
-    """When OUT is forgotten after a list of files, the last of them stands in its place."""
+    """Raises unless OUT is new or an earlier mean. If it is forgotten, a data file is OUT."""
     if not out.is_file():
         return
     with out.open("rb") as file:
@@ -78,7 +78,7 @@ def _refuse_to_replace_data(out: Path) -> None:
 
 
 def _could_be_mean(content: bytes) -> bool:
-    """A mean has no header, but other bytes seldom pass for floats in its range."""
+    """Whether the bytes are floats from 0 to 255. A mean has no header to tell it by."""
     if len(content) % MEAN_DTYPE.itemsize:
         return False
     values = np.frombuffer(content, MEAN_DTYPE)

@@ -16,7 +16,10 @@ def note(text: str) -> None:
 def progress(
     total: int | None, unit: str = " images", done: int = 0
 ) -> Iterator[Callable[[int], None]]:
-    """Gives a function that counts work done. Short work is over before tqdm would be imported."""
+    """Yields a function that advances a progress bar.
+
+    The bar appears after half a second, so that short work doesn't pay for importing tqdm.
+    """
     due, bar = time.monotonic() + _QUIET_SECONDS, None
 
     def advance(count: int) -> None:

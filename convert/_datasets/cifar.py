@@ -7,9 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 
 from .._errors import DataError
-from .._files import CHUNK_BYTES, FETCH_AGAIN, Member, refuse_stand_in
+from .._files import CHUNK_BYTES, FETCH_AGAIN, Member, refuse_placeholder
 from .._format import CLASSES_FILE, SHARD_NAME, parse_classes
-from .._output import Records, Replacement, Shard, numbered_shards, shard_writer, single_shard
+from .._output import Conversion, Records, Shard, numbered_shards, shard_writer, single_shard
 from .cifar_source import CIFAR10, CIFAR100, Edition, open_source
 
 _SHAPE = (3, 32, 32)
@@ -53,7 +53,7 @@ def _convert(
         # Shards of an earlier run that had more of them would be trained on twice.
         prefix = f"cifar{edition.number}"
         pattern = rf"{prefix}_(train|test)_(image|label)(_\d+)?\.bin"
-        new = Replacement(
+        conversion = Conversion(
             out=out,
             prefix=prefix,
             pattern=pattern,
@@ -63,16 +63,19 @@ def _convert(
             shards=shards,
             classes=edition.classes,
         )
-        # Waiting for the disk takes longer than the rest of a conversion from a folder. That one
-        # writes each file from start to end, so unless it replaces something, a power cut can only
-        # leave files short, which the readers refuse.
+        # Converting from a folder is quicker than an fsync, so it skips that if it replaces
+        # nothing. It writes each file from start to end, so a power cut can only leave files
+        # short, which the readers refuse.
         sync = is_archive or _holds_output(out)
-        with new.staged(sync=sync) as folder, shard_writer(folder, shards, flush=sync) as write:
+        with (
+            conversion.staged(sync=sync) as folder,
+            shard_writer(folder, shards, flush=sync) as write,
+        ):
             for name, member in members.items():
                 if name in counts:
                     write(starts[name], _read(member, counts[name], edition))
                 else:
-                    new.classes = _class_names(member, edition)
+                    conversion.classes = _class_names(member, edition)
     return shards
 
 
@@ -82,7 +85,8 @@ def _holds_output(folder: Path) -> bool:
 
 
 def _count_records(member: Member, edition: Edition) -> int:
-    refuse_stand_in(member.where, member.start)
+    """The number of records in a batch file. Raises, with the likely cause, if it isn't whole."""
+    refuse_placeholder(member.where, member.start)
     if member.start.startswith(b"\x80") and member.start[1:2] in b"\2\3\4\5":
         raise DataError(
             f"{member.where} is a pickle, from the Python edition of {edition.title}.\n"
@@ -91,15 +95,15 @@ def _count_records(member: Member, edition: Edition) -> int:
     records, rest = divmod(member.size, edition.record_bytes)
     if not rest:
         return records
-    sibling = edition.sibling
-    labels = member.start[: len(sibling.label_ranges)]
-    if member.size % sibling.record_bytes == 0 and all(
-        label < limit for label, limit in zip(labels, sibling.label_ranges, strict=True)
+    other = edition.other_cifar
+    labels = member.start[: len(other.label_ranges)]
+    if member.size % other.record_bytes == 0 and all(
+        label < limit for label, limit in zip(labels, other.label_ranges, strict=True)
     ):
         raise DataError(
-            f"{member.where} has records of {sibling.record_bytes:,} bytes, as {sibling.title} "
+            f"{member.where} has records of {other.record_bytes:,} bytes, as {other.title} "
             f"does, and those of {edition.title} have {edition.record_bytes:,}.\n"
-            f"Run convert_cifar{sibling.number} on {sibling.title}, or fetch this file again."
+            f"Run convert_cifar{other.number} on {other.title}, or fetch this file again."
         )
     raise DataError(
         f"{member.where} ends inside record {records + 1:,} ({member.size:,} bytes; a record has "
@@ -125,11 +129,11 @@ def _check_whole_batches(
 
 
 def _read(member: Member, records: int, edition: Edition) -> Iterator[Records]:
-    size, skipped = edition.record_bytes, len(edition.label_ranges)
+    size, label_bytes = edition.record_bytes, len(edition.label_ranges)
     step = CHUNK_BYTES // size
     chunk = bytearray(step * size)
     view = memoryview(chunk)
-    images = [view[start + skipped : start + size] for start in range(0, len(chunk), size)]
+    images = [view[start + label_bytes : start + size] for start in range(0, len(chunk), size)]
     with member.open() as file:
         for done in range(0, records, step):
             count = min(step, records - done)
@@ -138,7 +142,7 @@ def _read(member: Member, records: int, edition: Edition) -> Iterator[Records]:
             for column, limit in enumerate(edition.label_ranges):
                 labels = chunk[column : count * size : size]
                 if (highest := max(labels)) >= limit:
-                    kind = "label" if column == skipped - 1 else "coarse label"
+                    kind = "label" if column == label_bytes - 1 else "coarse label"
                     raise DataError(
                         f"{member.where} has the {kind} {highest} in record "
                         f"{done + labels.index(highest) + 1:,}, and {edition.title}'s are 0 to "
@@ -149,7 +153,7 @@ def _read(member: Member, records: int, edition: Edition) -> Iterator[Records]:
 
 
 def _class_names(member: Member, edition: Edition) -> Sequence[str]:
-    refuse_stand_in(member.where, member.start)
+    refuse_placeholder(member.where, member.start)
     with member.open() as file:
         names = parse_classes(file.read(CHUNK_BYTES), member.where)
     if len(names) != len(edition.classes):

@@ -12,11 +12,13 @@ from . import class_names
 
 
 class Edition(NamedTuple):
+    """The files and the record format of CIFAR-10's or CIFAR-100's binary edition."""
+
     number: int
     train: Sequence[str]
     test: str
     label_ranges: Sequence[int]
-    """A record starts with a byte for each. The last is the label that is kept."""
+    """How many values each label byte at a record's start can take. The last label is kept."""
     classes: Sequence[str]
     names_file: str | None
     other_editions: str
@@ -39,7 +41,7 @@ class Edition(NamedTuple):
         return len(self.label_ranges) + 3 * 32 * 32
 
     @property
-    def sibling(self) -> "Edition":
+    def other_cifar(self) -> "Edition":
         return CIFAR100 if self is CIFAR10 else CIFAR10
 
 
@@ -73,7 +75,7 @@ class Source(NamedTuple):
 
 @contextmanager
 def open_source(source: Path, edition: Edition) -> Iterator[Source]:
-    """Every batch of the edition is among the members, and so is its names file if there is one."""
+    """Opens all of the edition's batches, and its file of class names if the source has one."""
     found = source if source.is_file() else _find(source, edition)
     wanted = [*edition.batches, *filter(None, [edition.names_file])]
     if found.is_dir():
@@ -83,7 +85,7 @@ def open_source(source: Path, edition: Edition) -> Iterator[Source]:
         return
     with open_archive(found, wanted) as (members, names):
         if not members.keys() & edition.batches:
-            raise _not_there(found, edition, names)
+            raise _not_found_error(found, edition, names)
         _check_complete(members, edition, lambda name: f"{name} in {found}")
         yield Source(members, [found], True)
 
@@ -103,7 +105,7 @@ def _find(source: Path, edition: Edition) -> Path:
     for path in seen:
         if re.fullmatch(rf"cifar-{edition.number}-binary\.(tar|tar\.gz|tgz)", path.name):
             return path
-    raise _not_there(source, edition, (path.name for path in seen))
+    raise _not_found_error(source, edition, (path.name for path in seen))
 
 
 def _check_complete(
@@ -117,8 +119,8 @@ def _check_complete(
             )
 
 
-def _not_there(source: Path, edition: Edition, found: Iterable[str]) -> DataError:
-    names, sibling = set(found), edition.sibling
+def _not_found_error(source: Path, edition: Edition, found: Iterable[str]) -> DataError:
+    names, other_cifar = set(found), edition.other_cifar
     fetch = f"{edition.archive}, which `shoehorn download cifar{edition.number} DIR` fetches"
     if others := sorted(name for name in names if re.fullmatch(edition.other_editions, name)):
         kind = "Matlab" if "mat" in others[0] else "Python"
@@ -126,10 +128,10 @@ def _not_there(source: Path, edition: Edition, found: Iterable[str]) -> DataErro
             f"{source} holds the {kind} edition of {edition.title} ({others[0]}), and only the "
             f"binary edition is read.\nConvert {fetch}."
         )
-    if names & {*sibling.batches, sibling.archive}:
+    if names & {*other_cifar.batches, other_cifar.archive}:
         return DataError(
-            f"{source} holds {sibling.title}, not {edition.title}.\n"
-            f"Run convert_cifar{sibling.number} on it."
+            f"{source} holds {other_cifar.title}, not {edition.title}.\n"
+            f"Run convert_cifar{other_cifar.number} on it."
         )
     return DataError(
         f"{edition.train[0]} is missing from {source}, and so is the rest of {edition.title}.\n"

@@ -1,4 +1,4 @@
-"""A list with a header: finds the columns of the paths and the labels, and reads those two."""
+"""Reads a list that has a header: finds the columns of the paths and of the labels."""
 
 import csv
 import re
@@ -9,13 +9,13 @@ from pathlib import Path
 from .._errors import DataError
 from .._pictures import has_picture_suffix
 
-# These match names in lower case, without their spaces and punctuation. The surest comes first.
+# These match names in lower case, without their spaces and punctuation. The best comes first.
 _LABEL_NAMES = (r"labels?", r"(label|class|category|target)(e?s)?(id|idx|index|no|num|number)?")
 _PATH_NAME = r"(image|img|picture|photo|file)s?(file)?(path|name|id)?|(rel)?path|fname"
 _INDEX_NAME = r"|unnamed\d+|id|idx|index|level0|row|no|nr"
 
 Line = tuple[int, str]
-"""Its number and its text."""
+"""A line's number and its text."""
 
 
 def split_header(line: str) -> tuple[str, list[str]]:
@@ -26,14 +26,14 @@ def split_header(line: str) -> tuple[str, list[str]]:
 
     # A spreadsheet pads even a single column with delimiters.
     unpadded = line.rstrip(" \t,;")
-    delimiter = max("\t,;", key=lambda own: len(split(unpadded, own)))
+    delimiter = max("\t,;", key=lambda candidate: len(split(unpadded, candidate)))
     if len(split(unpadded, delimiter)) > 1:
         return delimiter, split(line, delimiter)
     return " ", split(unpadded.strip(), " ")
 
 
-def names_label(name: str) -> bool:
-    return any(_is_called(name, pattern) for pattern in _LABEL_NAMES)
+def is_label_column(name: str) -> bool:
+    return any(_name_matches(name, pattern) for pattern in _LABEL_NAMES)
 
 
 def read_columns(
@@ -96,38 +96,45 @@ def _rows(listing: Path, lines: Iterator[Line], delimiter: str) -> Iterator[tupl
 def _path_column(
     names: Sequence[str], values: Sequence[str], locate: Callable[[str], str | None], where: str
 ) -> int:
-    """Each test narrows the choice, unless no column passes it."""
-    columns = [column for column, name in enumerate(names) if not names_label(name)]
+    """The column of the pictures' paths. Each test narrows the choice, unless no column passes."""
+    columns = [column for column, name in enumerate(names) if not is_label_column(name)]
     tests: list[Callable[[int], object]] = [
         lambda column: locate(values[column]),
         lambda column: has_picture_suffix(values[column]),
-        lambda column: _is_called(names[column], _PATH_NAME),
+        lambda column: _name_matches(names[column], _PATH_NAME),
     ]
     for test in tests:
         columns = list(filter(test, columns)) or columns
     # A full path beside a name may be the same picture twice.
     if len(columns) == 1 or len({locate(values[column]) or column for column in columns}) == 1:
         return columns[0]
-    raise _unclear(where, "pictures", "path", [names[column] for column in columns] or names)
+    raise _ambiguous_column_error(
+        where, "pictures", "path", [names[column] for column in columns] or names
+    )
 
 
 def _label_column(names: Sequence[str], values: Sequence[str], path: int, where: str) -> int:
-    """Any other whole number, such as a width or a fold, would pass for a label unnoticed."""
+    """The column of the labels: the one named so, or else the only one besides an index.
+
+    It never guesses among several, since a width or a fold would pass for a label unnoticed.
+    """
     others = [column for column in range(len(names)) if column != path]
-    named = [column for column in others if names_label(names[column])]
+    named = [column for column in others if is_label_column(names[column])]
     # Of `label` and `label_id`, one may have the classes' names.
     named = [column for column in named if re.match(r"[-+]?\d", values[column])] or named
     for pattern in _LABEL_NAMES:
-        if columns := [column for column in named if _is_called(names[column], pattern)]:
+        if columns := [column for column in named if _name_matches(names[column], pattern)]:
             break
     else:
-        columns = [column for column in others if not _is_called(names[column], _INDEX_NAME)]
+        columns = [column for column in others if not _name_matches(names[column], _INDEX_NAME)]
     if len(columns) == 1:
         return columns[0]
-    raise _unclear(where, "labels", "label", [names[column] for column in columns] or names)
+    raise _ambiguous_column_error(
+        where, "labels", "label", [names[column] for column in columns] or names
+    )
 
 
-def _unclear(where: str, what: str, word: str, names: Sequence[str]) -> DataError:
+def _ambiguous_column_error(where: str, what: str, word: str, names: Sequence[str]) -> DataError:
     listed = ", ".join(map(repr, names))[:400]
     return DataError(
         f"{where}: the header doesn't say which column has the {what}: {listed}.\n"
@@ -135,5 +142,5 @@ def _unclear(where: str, what: str, word: str, names: Sequence[str]) -> DataErro
     )
 
 
-def _is_called(name: str, pattern: str) -> bool:
+def _name_matches(name: str, pattern: str) -> bool:
     return bool(re.fullmatch(pattern, re.sub(r"[\W_]", "", name.casefold())))

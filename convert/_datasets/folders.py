@@ -1,4 +1,4 @@
-"""A folder of pictures for each class, to a training set and a test set."""
+"""Converts a folder of pictures for each class to a training set and a test set."""
 
 import os
 import random
@@ -10,10 +10,10 @@ from .._errors import DataError
 from .._files import visible_entries
 from .._format import MOST_CLASSES, Shape, check_shape
 from .._output import (
+    Conversion,
     LabelledPath,
-    Layout,
-    Replacement,
     Shard,
+    ShardPlan,
     shuffled,
     single_shard,
     write_pictures,
@@ -43,16 +43,16 @@ def convert_folders(
     if test_fraction is not None and not 0 <= test_fraction < 1:
         raise DataError(f"--test-fraction is {test_fraction}.\nGive 0 or more, and less than 1.")
     output = out.resolve()
-    if ready := _ready_splits(source, output):
+    if existing := _existing_splits(source, output):
         if test_fraction is not None:
             raise DataError(
-                f"{source} is split already, into {ready[0].name} and {ready[1].name}.\n"
-                f"Leave --test-fraction out, or name {ready[0]} to split that."
+                f"{source} is split already, into {existing[0].name} and {existing[1].name}.\n"
+                f"Leave --test-fraction out, or name {existing[0]} to split that."
             )
-        train, test = (_classes(folder, output) for folder in ready)
-        if strangers := sorted(test.keys() - train.keys()):
+        train, test = (_classes(folder, output) for folder in existing)
+        if unknown := sorted(test.keys() - train.keys()):
             raise DataError(
-                f"{ready[1] / strangers[0]} is a class that {ready[0]} doesn't have.\n"
+                f"{existing[1] / unknown[0]} is a class that {existing[0]} doesn't have.\n"
                 "Give both splits the same folder names."
             )
     else:
@@ -60,10 +60,10 @@ def convert_folders(
     fraction = _TEST_FRACTION if test_fraction is None else test_fraction
     labels = {name: label for label, name in enumerate(train)}
 
-    def lay_out(damaged: Collection[str]) -> Layout:
+    def plan_shards(damaged: Collection[str]) -> ShardPlan:
         rng = random.Random(seed)
         splits = _without(train, damaged), _without(test, damaged)
-        if not ready:
+        if not existing:
             splits = _split(splits[0], fraction, rng)
         trained, tested = (_labelled(classes, labels, rng) for classes in splits)
         shards = [
@@ -72,29 +72,33 @@ def convert_folders(
         ]
         return shards, trained + tested
 
-    new = Replacement(
+    conversion = Conversion(
         out=out,
         prefix="images",
         pattern=r"images_(train|test)_(image|label)\.bin",
         force=force,
         data_set=str(source.resolve()),
-        pictures=lay_out(())[1],
+        pictures=plan_shards(())[1],
         classes=list(labels),
     )
-    with new.staged() as folder:
-        new.shards, new.pictures = write_pictures(folder, lay_out)
-    return list(new.shards)
+    with conversion.staged() as folder:
+        conversion.shards, conversion.pictures = write_pictures(folder, plan_shards)
+    return list(conversion.shards)
 
 
-def _ready_splits(source: Path, out: Path) -> tuple[Path, Path] | None:
-    """The two folders of a source such as `train/cat`, `val/cat`, whose classes lie one further."""
+def _existing_splits(source: Path, out: Path) -> tuple[Path, Path] | None:
+    """The training and test folders of a source that is split already, as in `train/cat`."""
     folders = {name.lower(): path for name, path in _folders(source, out).items()}
     if not folders.keys() <= {*_TRAIN_NAMES, *_TEST_NAMES}:
         return None
-    train, test = (
-        next((folders[n] for n in names if n in folders and _folders(folders[n], out)), None)
-        for names in (_TRAIN_NAMES, _TEST_NAMES)
-    )
+
+    def first_with_classes(names: Sequence[str]) -> Path | None:
+        for name in names:
+            if name in folders and _folders(folders[name], out):
+                return folders[name]
+        return None
+
+    train, test = first_with_classes(_TRAIN_NAMES), first_with_classes(_TEST_NAMES)
     if not train:
         return None
     if not test:
@@ -115,18 +119,19 @@ def _classes(source: Path, out: Path) -> _Classes:
             "Name a folder with a folder of pictures for each class."
         )
     classes: _Classes = {}
-    passed = [str(path) for path in visible_entries(source) if not path.is_dir()]
+    ignored = [str(path) for path in visible_entries(source) if not path.is_dir()]
     for name, folder in folders.items():
         if name.strip().splitlines() != [name.strip()]:
             raise DataError(f"{str(folder)!r} can't be a line of classes.txt.\nRename it.")
         classes[name] = []
         for path in _files(folder, {out, source.resolve()}):
-            (classes[name] if is_picture(path) else passed).append(str(path))
+            (classes[name] if is_picture(path) else ignored).append(str(path))
         if not classes[name]:
             raise DataError(f"{folder} has no pictures.\nAdd some, or move the folder away.")
-    if passed:
+    if ignored:
         note(
-            f"Passed over what is no class's picture, {len(passed):,} in all, such as {passed[0]}."
+            f"Passed over what is no class's picture, {len(ignored):,} in all, "
+            f"such as {ignored[0]}."
         )
     return classes
 
@@ -137,7 +142,8 @@ def _folders(source: Path, out: Path) -> dict[str, Path]:
         # Output that was put inside the source is not a class of the next run.
         if not path.is_dir() or path.resolve() == out or _is_output(path):
             continue
-        if (other := folders.setdefault(_name(path), path)) != path:
+        other = folders.setdefault(_name(path), path)
+        if other != path:
             raise DataError(f"{path} and {other} are two spellings of one name.\nMerge them.")
     return folders
 
@@ -147,7 +153,7 @@ def _is_output(folder: Path) -> bool:
 
 
 def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """`seen` holds the folders not to enter, which ends a link that leads back."""
+    """Yields all files below the folder. It skips the folders in `seen`, so links can't loop."""
     seen.add(folder.resolve())
     for path in _sorted(folder):
         if not path.is_dir():
@@ -161,20 +167,25 @@ def _sorted(folder: Path) -> list[Path]:
 
 
 def _name(path: Path) -> str:
-    """The same in every locale, and whichever way the file system spells accents."""
+    """The file's name, the same in every locale and however the file system spells accents."""
     return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
 
 
-def _without(classes: _Classes, paths: Collection[str]) -> _Classes:
-    """A class that loses its only picture stays, so that the others keep their labels."""
-    return {name: [path for path in own if path not in paths] for name, own in classes.items()}
+def _without(classes: _Classes, damaged: Collection[str]) -> _Classes:
+    """Drops the damaged pictures. An emptied class stays, so that the others keep their labels."""
+    kept = {}
+    for name, paths in classes.items():
+        kept[name] = [path for path in paths if path not in damaged]
+    return kept
 
 
 def _split(classes: _Classes, fraction: float, rng: random.Random) -> tuple[_Classes, _Classes]:
-    """Each class gives its share to the test set, and is in both sets if it has two pictures."""
+    """A stratified split. Unless `fraction` is 0, a class of two pictures is in both sets."""
     train, test = {}, {}
     for name, paths in classes.items():
-        count = min(max(int(len(paths) * fraction + 0.5), int(fraction > 0)), len(paths) - 1)
+        share = int(len(paths) * fraction + 0.5)
+        least, most = int(fraction > 0), len(paths) - 1
+        count = min(max(share, least), most)
         drawn = shuffled(paths, rng)
         test[name], train[name] = drawn[:count], drawn[count:]
     return train, test

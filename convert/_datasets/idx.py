@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from .._errors import DataError
-from .._files import FETCH_AGAIN, START_BYTES, is_gzip, refuse_stand_in, unzip_errors, unzipped
+from .._files import FETCH_AGAIN, START_BYTES, is_gzip, refuse_placeholder, unzip_errors, unzipped
 from .._format import LONGEST_SIDE
 
 _UNSIGNED_BYTES = 0x800
 _KINDS = {3: "images", 1: "labels"}
-# Deflate can't pack more bytes than this into one.
+# Deflate's highest compression ratio, which bounds the size of a gzipped file's content.
 _MOST_INFLATION = 1032
 
 
@@ -19,16 +19,16 @@ class IdxFile:
     def __init__(self, path: Path, rank: int, files: ExitStack) -> None:
         self.path = path
         self._file = files.enter_context(unzipped(path))
-        refuse_stand_in(path, self._read(START_BYTES))
+        refuse_placeholder(path, self._read(START_BYTES))
         self._file.seek(0)
-        (magic,) = struct.unpack(">I", self._exactly(4, "its header"))
+        (magic,) = struct.unpack(">I", self._read_exactly(4, "its header"))
         if magic != _UNSIGNED_BYTES + rank:
             other = _KINDS.get(magic - _UNSIGNED_BYTES)
             raise DataError(
                 f"{path} is not an IDX file of {_KINDS[rank]}"
                 + (f", but of {other}.\nGive it its own name." if other else ".\nFetch it again.")
             )
-        records, *shape = struct.unpack(f">{rank}I", self._exactly(4 * rank, "its header"))
+        records, *shape = struct.unpack(f">{rank}I", self._read_exactly(4 * rank, "its header"))
         if not records or not all(0 < side <= LONGEST_SIDE for side in shape):
             raise DataError(
                 f"{path} gives the shape {(records, *shape)}. It takes at least one record, "
@@ -36,21 +36,22 @@ class IdxFile:
             )
         self.records: int = records
         self.shape: list[int] = shape
-        self._promise = f"the {records:,} records that its header promises"
-        room = path.stat().st_size * (_MOST_INFLATION if is_gzip(path) else 1)
-        if self._file.tell() + records * math.prod(shape) > room:
-            raise DataError(f"{path} ends inside {self._promise}.\n{FETCH_AGAIN}")
+        self._expected = f"the {records:,} records that its header promises"
+        most_bytes = path.stat().st_size * (_MOST_INFLATION if is_gzip(path) else 1)
+        if self._file.tell() + records * math.prod(shape) > most_bytes:
+            raise DataError(f"{path} ends inside {self._expected}.\n{FETCH_AGAIN}")
 
     def take(self, count: int) -> bytes:
-        return self._exactly(count * math.prod(self.shape), self._promise)
+        """Reads the next `count` records."""
+        return self._read_exactly(count * math.prod(self.shape), self._expected)
 
     def expect_end(self) -> None:
         if self._read(1):
             raise DataError(
-                f"{self.path} goes on after {self._promise}.\nIt is damaged: fetch it again."
+                f"{self.path} goes on after {self._expected}.\nIt is damaged: fetch it again."
             )
 
-    def _exactly(self, size: int, where: str) -> bytes:
+    def _read_exactly(self, size: int, where: str) -> bytes:
         chunk = self._read(size)
         if len(chunk) < size:
             raise DataError(f"{self.path} ends inside {where}.\n{FETCH_AGAIN}")

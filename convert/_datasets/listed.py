@@ -1,4 +1,4 @@
-"""Listed pictures to shuffled shards."""
+"""`convert_jpeg`: converts the pictures in a list to shuffled shards."""
 
 import os
 import random
@@ -9,10 +9,10 @@ from pathlib import Path
 from .._errors import DataError
 from .._format import Shape, check_shape
 from .._output import (
+    Conversion,
     LabelledPath,
-    Layout,
-    Replacement,
     Shard,
+    ShardPlan,
     numbered_shards,
     shuffled,
     write_pictures,
@@ -37,13 +37,12 @@ def convert_jpeg(
     _check_prefix(prefix)
     listed = read_list(listing, source)
 
-    def lay_out(damaged: Collection[str]) -> Layout:
+    def plan_shards(damaged: Collection[str]) -> ShardPlan:
         sound = [picture for picture in listed if picture.path not in damaged]
-        return numbered_shards(prefix, "data", len(sound), shape, shards), shuffled(
-            sound, random.Random(seed)
-        )
+        planned = numbered_shards(prefix, "data", len(sound), shape, shards)
+        return planned, shuffled(sound, random.Random(seed))
 
-    new = Replacement(
+    conversion = Conversion(
         out=out,
         prefix=f"{prefix}_data",
         pattern=rf"{re.escape(prefix)}_(data|label)_\d+\.bin",
@@ -52,12 +51,12 @@ def convert_jpeg(
         pictures=listed,
         deletes_sources=delete,
     )
-    with new.staged() as folder:
-        new.shards, new.pictures = write_pictures(folder, lay_out)
-        new.leaves_classes = _holds_only_lists(out)
+    with conversion.staged() as folder:
+        conversion.shards, conversion.pictures = write_pictures(folder, plan_shards)
+        conversion.keeps_classes_file = _holds_only_own_output(out)
     if delete:
-        _delete(new.pictures)
-    return list(new.shards)
+        _delete(conversion.pictures)
+    return list(conversion.shards)
 
 
 def _check_prefix(prefix: str) -> None:
@@ -68,11 +67,11 @@ def _check_prefix(prefix: str) -> None:
         )
 
 
-def _holds_only_lists(out: Path) -> bool:
+def _holds_only_own_output(out: Path) -> bool:
     """Whether a `classes.txt` there can only have been written for this converter's output."""
     names = os.listdir(out) if out.is_dir() else []
-    words = {m[1] for name in names if (m := re.fullmatch(r".+_(image|data)(_\d+)?\.bin", name))}
-    return words == {"data"}
+    matches = [re.fullmatch(r".+_(image|data)(_\d+)?\.bin", name) for name in names]
+    return {match[1] for match in matches if match} == {"data"}
 
 
 def _delete(pictures: Sequence[LabelledPath]) -> None:

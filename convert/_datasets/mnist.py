@@ -12,7 +12,7 @@ import numpy as np
 
 from .._errors import DataError
 from .._files import CHUNK_BYTES, files_by_depth, visible_entries
-from .._output import Records, Replacement, Shard, single_shard, write_shards
+from .._output import Conversion, Records, Shard, single_shard, write_shards
 from . import class_names
 from .idx import IdxFile
 
@@ -30,7 +30,7 @@ _KNOWN_LABELS: dict[str, Sequence[str]] = {
 _KNOWN_NAMES = {"fashion": class_names.FASHION_MNIST, "kmnist": class_names.KMNIST}
 
 
-class _Set(NamedTuple):
+class _DataSet(NamedTuple):
     folder: Path
     prefix: str
     files: dict[tuple[str, str], Path]
@@ -80,18 +80,20 @@ def convert_mnist(source: Path, out: Path, *, force: bool = False) -> list[Shard
             )
         # These data sets share their files' names, so only the content tells them apart.
         pattern = r"mnist_(train|test)_(image|label)\.bin"
-        new = Replacement(out=out, prefix="mnist", pattern=pattern, force=force, shards=shards)
-        with new.staged() as folder:
+        conversion = Conversion(
+            out=out, prefix="mnist", pattern=pattern, force=force, shards=shards
+        )
+        with conversion.staged() as folder:
             for shard, chunks in splits:
                 write_shards(folder, [shard], chunks)
-            new.classes = _class_names(found, folder / train.labels_name)
+            conversion.classes = _class_names(found, folder / train.labels_name)
     return shards
 
 
-def _find(source: Path) -> _Set:
+def _find(source: Path) -> _DataSet:
     if source.is_file():
         match = _NAME.fullmatch(source.name.lower())
-        for found in _sets(visible_entries(source.parent)):
+        for found in _data_sets(visible_entries(source.parent)):
             if match and found.prefix == match["set"]:
                 return found
         raise DataError(
@@ -99,23 +101,23 @@ def _find(source: Path) -> _Set:
             "Name the folder that holds the four files, and unpack it first if it is an archive."
         )
     searched: list[Path] = []
-    sets: list[_Set] = []
+    sets: list[_DataSet] = []
     # One site wraps each file in a folder of its own name, and torchvision keeps them in MNIST/raw.
     for files in files_by_depth(source, 2):
         searched += files
-        sets = _sets(searched)
+        sets = _data_sets(searched)
         if any(len(found.files) == 4 for found in sets):
             break
     sets = [found for found in sets if found.folder == source and not found.prefix] or sets
     if len(sets) > 1:
         examples = "\n".join(f"  {min(found.files.values())}" for found in sets)
         raise DataError(f"{source} holds several data sets. Name a file of one:\n{examples}")
-    return sets[0] if sets else _Set(source, "", {})
+    return sets[0] if sets else _DataSet(source, "", {})
 
 
-def _sets(paths: Sequence[Path]) -> list[_Set]:
-    """Of a file that is there twice, the one with no suffix counts, and then the one with .gz."""
-    sets: dict[tuple[Path, str], _Set] = {}
+def _data_sets(paths: Sequence[Path]) -> list[_DataSet]:
+    """Groups IDX files by data set. Of two copies of a file, the unzipped one is used."""
+    sets: dict[tuple[Path, str], _DataSet] = {}
     for path in sorted(paths, key=lambda path: not path.name.endswith(("ubyte", "ubyte.gz"))):
         match = _NAME.fullmatch(path.name.lower())
         if not match or match["suffix"].endswith(_OTHER_SUFFIXES) or not path.is_file():
@@ -123,11 +125,11 @@ def _sets(paths: Sequence[Path]) -> list[_Set]:
         wrapped = _NAME.fullmatch(path.parent.name.lower())
         key = path.parent.parent if wrapped else path.parent, match["set"]
         split = "train" if match["split"] == "train" else "test"
-        sets.setdefault(key, _Set(*key, {})).files.setdefault((split, match["kind"]), path)
+        sets.setdefault(key, _DataSet(*key, {})).files.setdefault((split, match["kind"]), path)
     return list(sets.values())
 
 
-def _read(images: IdxFile, labels: IdxFile, found: _Set) -> Iterator[Records]:
+def _read(images: IdxFile, labels: IdxFile, found: _DataSet) -> Iterator[Records]:
     step, allowed = max(1, CHUNK_BYTES // math.prod(images.shape)), found.labels
     for start in range(0, images.records, step):
         count = min(step, images.records - start)
@@ -145,7 +147,7 @@ def _read(images: IdxFile, labels: IdxFile, found: _Set) -> Iterator[Records]:
     labels.expect_end()
 
 
-def _class_names(found: _Set, train_labels: Path) -> Sequence[str] | None:
+def _class_names(found: _DataSet, train_labels: Path) -> Sequence[str] | None:
     if found.emnist:
         return class_names.EMNIST[found.emnist]
     with train_labels.open("rb") as file:

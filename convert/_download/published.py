@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import DataError
-from .._files import CHUNK_BYTES, START_BYTES, is_gzip, resumed, unzip_errors, unzipped
+from .._files import CHUNK_BYTES, START_BYTES, is_gzip, resumable, unzip_errors, unzipped
 from .transfer import fetch
 
-_MEND = "Name another folder, or add --force to replace it."
+_ADVICE = "Name another folder, or add --force to replace it."
 
 
 class Published(NamedTuple):
@@ -72,9 +72,11 @@ def download(
     for file, expected in published.checksums.items():
         if found[file] != expected:
             # With the checksum in its name, a part of MNIST is not resumed as Fashion-MNIST.
-            with resumed(folder / file, f".{file}.{expected[:8]}.part") as part:
+            with resumable(folder / file, f".{file}.{expected[:8]}.part") as part:
                 fetch(
-                    f"{address}/{file}", part, partial(_fault, part, published.algorithm, expected)
+                    f"{address}/{file}",
+                    part,
+                    partial(_checksum_error, part, published.algorithm, expected),
                 )
         yield folder / file, found[file] != expected
 
@@ -84,17 +86,20 @@ def _refuse_other_data(name: str, folder: Path, found: Mapping[str, str]) -> Non
         if other != name and (taken := sorted(found.items() & theirs.checksums.items())):
             raise DataError(
                 f"{folder / taken[0][0]} belongs to {other}, whose files have the same names as "
-                f"those of {name}.\n{_MEND}"
+                f"those of {name}.\n{_ADVICE}"
             )
     for file, expected in DATA_SETS[name].checksums.items():
         if found[file] not in ("", expected) and _holds_data(folder / file):
             raise DataError(
-                f"{folder / file} holds data, and is not {name}'s published file.\n{_MEND}"
+                f"{folder / file} holds data, and is not {name}'s published file.\n{_ADVICE}"
             )
 
 
 def _holds_data(path: Path) -> bool:
-    """As opposed to what a failed download leaves. Browsers unzip a file and keep its name."""
+    """Whether a file is a whole archive or IDX file, and not the remains of a failed download.
+
+    It may be unzipped, since browsers unzip a file and keep its name.
+    """
     try:
         with unzip_errors(path), unzipped(path) as file:
             start = file.read(START_BYTES)
@@ -105,7 +110,7 @@ def _holds_data(path: Path) -> bool:
         return False
 
 
-def _fault(path: Path, algorithm: str, expected: str) -> str | None:
+def _checksum_error(path: Path, algorithm: str, expected: str) -> str | None:
     if (found := _checksum(path, algorithm)) == expected:
         return None
     return f"its checksum is {found}, and the published {algorithm.upper()} is {expected}"

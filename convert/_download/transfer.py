@@ -17,10 +17,10 @@ from urllib3 import Retry
 from urllib3.exceptions import HTTPError, IncompleteRead, MaxRetryError, ProtocolError
 
 from .._errors import DataError
-from .._files import CHUNK_BYTES, START_BYTES, refuse_stand_in
+from .._files import CHUNK_BYTES, START_BYTES, refuse_placeholder
 from .._terminal import note, progress
 
-ELSEWHERE = "Try again, or name another server with --mirror."
+_ADVICE = "Try again, or name another server with --mirror."
 
 _TIMEOUT_SECONDS = 30.0
 # The largest file has 170,052,171 bytes.
@@ -35,23 +35,23 @@ _RETRY = Retry(
 )
 
 
-def fetch(url: str, part: Path, fault: Callable[[], str | None]) -> None:
-    """Completes the file `part`. `fault` says what is wrong with its checksum, if anything."""
+def fetch(url: str, part: Path, checksum_error: Callable[[], str | None]) -> None:
+    """Downloads the rest of `part`. `checksum_error` says what is wrong with it, if anything."""
     try:
         with requests.Session() as session:
             for scheme in ("http://", "https://"):
                 session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
-            _fetch(session, url, part, fault)
+            _fetch(session, url, part, checksum_error)
     except DataError:
         raise
     except (requests.RequestException, HTTPError, ValueError) as error:
         size = part.stat().st_size
         kept = f" The {size:,} bytes that came are kept for the next try." if size else ""
-        raise DataError(f"{url} can't be fetched: {_cause(error)}.\n{ELSEWHERE}{kept}") from None
+        raise DataError(f"{url} can't be fetched: {_cause(error)}.\n{_ADVICE}{kept}") from None
 
 
 def _fetch(
-    session: requests.Session, url: str, part: Path, fault: Callable[[], str | None]
+    session: requests.Session, url: str, part: Path, checksum_error: Callable[[], str | None]
 ) -> None:
     retry, furthest, may_start_over = _RETRY, part.stat().st_size, True
     while True:
@@ -62,7 +62,8 @@ def _fetch(
                 # The server has nothing after `start`, so the file may be whole already.
                 if response.status_code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                     _save(url, response, part, start if resumed else 0)
-            if not (wrong := fault()):
+            wrong = checksum_error()
+            if not wrong:
                 return
             if _may_be_cut(response):
                 raise ProtocolError(wrong)
@@ -75,13 +76,13 @@ def _fetch(
             continue
         part.write_bytes(b"")
         if not (resumed and may_start_over):
-            raise DataError(f"{url} is damaged, or is another file: {wrong}.\n{ELSEWHERE}")
+            raise DataError(f"{url} is damaged, or is another file: {wrong}.\n{_ADVICE}")
         note(f"The parts of {url} don't go together, so it is fetched from its start.")
         retry, furthest, may_start_over = _RETRY, 0, False
 
 
 def _get(session: requests.Session, url: str, start: int) -> requests.Response:
-    # A range counts the bytes as they are sent, so they must be the file's own.
+    # A range counts the bytes as they are sent, so the server must not compress them.
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     # Requests would trust only its own authorities, and not one that a proxy added to the system.
     verify = ssl.get_default_verify_paths().cafile or True
@@ -92,9 +93,7 @@ def _get(session: requests.Session, url: str, start: int) -> requests.Response:
     if response.status_code == HTTPStatus.OK or (start and response.status_code in ranged):
         return response
     response.close()
-    raise DataError(
-        f"{url} was answered with {response.status_code} {response.reason}.\n{ELSEWHERE}"
-    )
+    raise DataError(f"{url} was answered with {response.status_code} {response.reason}.\n{_ADVICE}")
 
 
 def _save(url: str, response: requests.Response, part: Path, start: int) -> None:
@@ -103,7 +102,7 @@ def _save(url: str, response: requests.Response, part: Path, start: int) -> None
     chunk = read()
     if not start:
         # An error page must not take the place of what has come so far.
-        refuse_stand_in(url, chunk[:START_BYTES])
+        refuse_placeholder(url, chunk[:START_BYTES])
     with part.open("r+b") as file, progress(length and start + length, "B", start) as advance:
         file.truncate(file.seek(start))
         while chunk:
@@ -111,12 +110,12 @@ def _save(url: str, response: requests.Response, part: Path, start: int) -> None
             advance(len(chunk))
             if file.tell() > _MOST_BYTES:
                 file.truncate(0)
-                raise DataError(f"{url} is far larger than the published file.\n{ELSEWHERE}")
+                raise DataError(f"{url} is far larger than the published file.\n{_ADVICE}")
             chunk = read()
 
 
 def _may_be_cut(response: requests.Response) -> bool:
-    """Whether the answer may have ended before the file does, though it ended well."""
+    """Whether the response may have ended before the file does, without any error."""
     if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return False
     # A server may send less than the range that was asked for.
@@ -126,11 +125,11 @@ def _may_be_cut(response: requests.Response) -> bool:
 
 
 def _cause(error: BaseException) -> str:
-    """The libraries wrap the socket's own error several times."""
+    """The innermost error's message. The libraries wrap the socket's error several times."""
     if isinstance(error, IncompleteRead):
         return f"it was cut short by {error.expected:,} bytes"
     inner = [error.reason] if isinstance(error, MaxRetryError) else [*error.args, error.__cause__]
-    for own in inner:
-        if isinstance(own, BaseException):
-            return _cause(own)
+    for wrapped in inner:
+        if isinstance(wrapped, BaseException):
+            return _cause(wrapped)
     return str(error).rstrip(".")

@@ -1,4 +1,4 @@
-"""Files as such, whatever data they hold: finding, unzipping and replacing them safely.
+"""Finding, unzipping and safely replacing files, whatever data they hold.
 
 `__init__.pyi` lists what other folders may use. Each name is imported when it is first used, since
 a conversion from a folder starts sooner without gzip.

@@ -1,7 +1,14 @@
 from .archive import Member, open_archive, plain_member
-from .reading import CHUNK_BYTES, FETCH_AGAIN, START_BYTES, file_size, read_start, refuse_stand_in
-from .search import files_by_depth, is_litter, visible_entries
-from .staging import refuse_half_replaced, resumed, staged, write_file
+from .reading import (
+    CHUNK_BYTES,
+    FETCH_AGAIN,
+    START_BYTES,
+    file_size,
+    read_start,
+    refuse_placeholder,
+)
+from .search import files_by_depth, is_junk, visible_entries
+from .staging import refuse_half_replaced, resumable, staged, write_file
 from .unzip import is_gzip, unzip_errors, unzipped
 
 __all__ = [
@@ -12,13 +19,13 @@ __all__ = [
     "file_size",
     "files_by_depth",
     "is_gzip",
-    "is_litter",
+    "is_junk",
     "open_archive",
     "plain_member",
     "read_start",
     "refuse_half_replaced",
-    "refuse_stand_in",
-    "resumed",
+    "refuse_placeholder",
+    "resumable",
     "staged",
     "unzip_errors",
     "unzipped",

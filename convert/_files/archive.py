@@ -13,9 +13,13 @@ _MOST_MEMBERS = 10_000
 
 
 class Member(NamedTuple):
+    """A file in a folder or in an archive."""
+
     where: str
+    """Its name in messages."""
     size: int
     start: bytes
+    """Its first bytes."""
     open: Callable[[], AbstractContextManager[Any]]
 
 
@@ -29,10 +33,10 @@ def plain_member(path: Path) -> Member:
 def open_archive(
     path: Path, wanted: Collection[str]
 ) -> Iterator[tuple[dict[str, Member], set[str]]]:
-    """Gives the wanted files by their last names, in the archive's order, and every file's name.
+    """Yields the wanted files by base name, in the archive's order, and the names of all files.
 
-    Sizes are scattered through an archive, so this reads it to its end. Reading the members in
-    their order is a second pass, and any other order costs more.
+    A tar has no index, so this reads it to its end. Reading the members in their order is a second
+    pass, and any other order costs more.
     """
     # A conversion from a folder starts sooner without these.
     import tarfile
@@ -55,7 +59,8 @@ def open_archive(
                     )
                 if not info.isfile():
                     continue
-                names.add(name := PurePosixPath(info.name).name)
+                name = PurePosixPath(info.name).name
+                names.add(name)
                 if name in members:
                     raise DataError(f"{path} has two files called {name}.\nUnpack the right one.")
                 if name in wanted:

@@ -1,4 +1,4 @@
-"""What stands in a file's place when a download or a checkout went wrong."""
+"""Reads a file's start, and recognises what a failed download or checkout left in its place."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|body|
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def refuse_stand_in(name: Path | str, start: bytes) -> None:
+def refuse_placeholder(name: Path | str, start: bytes) -> None:
     """Raises if a file's first bytes show that the data never arrived."""
     if not start:
         raise DataError(f"{name} is empty.\nA download or a copy probably failed: fetch it again.")
@@ -31,11 +31,11 @@ def refuse_stand_in(name: Path | str, start: bytes) -> None:
 
 
 def read_start(path: Path) -> bytes:
-    """The first bytes of a file that is there, and is no stand-in."""
+    """A file's first bytes. Raises if it is missing, empty, a web page or a Git LFS pointer."""
     file_size(path)
     with path.open("rb") as file:
         start = file.read(START_BYTES)
-    refuse_stand_in(path, start)
+    refuse_placeholder(path, start)
     return start
 
 

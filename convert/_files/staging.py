@@ -17,30 +17,30 @@ from .._system import locked, move
 
 _UNFINISHED = ".shoehorn-unfinished-"
 _REPLACING = ".shoehorn-replacing"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def staged(
     folder: Path, *, sync: bool = True, prepare: Callable[[Path], Collection[str]] = lambda _: ()
 ) -> Iterator[Path]:
-    """Gives a folder to write in, whose files move to `folder` if the block ends well.
+    """Yields a folder to write in, whose files move to `folder` if the block succeeds.
 
-    `prepare` has the last word, while no other command can change `folder`. It may raise or add
-    files, and names the earlier files that go at the same time. With `sync`, the new files are on
-    the disk before any earlier one is touched, and in place there when the block ends.
+    `prepare` runs just before the move, with `folder` locked. It may raise or add files, and
+    returns the names of earlier files to remove. With `sync`, the new files are on the disk before
+    any earlier one is touched, and in place there when the block ends.
     """
     try:
-        with _made(folder, sync), _workplace(folder) as work:
+        with _created_folder(folder, sync), _work_folder(folder) as work:
             yield work / "new"
             with locked(folder):
-                _put_back(folder)
+                _roll_back(folder)
                 stale = prepare(work / "new")
                 if sync:
                     _system.sync(*(work / "new").iterdir())
                 _replace(folder, work, stale, sync)
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in _DISK_FULL:
             raise
         raise DataError(
             f"{folder} can't take the output: {error.strerror}.\n"
@@ -54,10 +54,10 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def resumed(path: Path, part_name: str) -> Iterator[Path]:
-    """Gives a file to complete, which becomes `path` if the block ends well, and else is kept."""
+def resumable(path: Path, part_name: str) -> Iterator[Path]:
+    """Yields a partial file, which becomes `path` if the block succeeds, and else is kept."""
     part = path.with_name(part_name)
-    with _made(path.parent, True), ExitStack() as held:
+    with _created_folder(path.parent, True), ExitStack() as held:
         part.open("ab").close()
         try:
             held.enter_context(locked(part, wait=False))
@@ -83,7 +83,8 @@ def refuse_half_replaced(folder: Path) -> None:
 
 
 @contextmanager
-def _made(folder: Path, sync: bool) -> Iterator[None]:
+def _created_folder(folder: Path, sync: bool) -> Iterator[None]:
+    """Creates the folder and its missing parents, and removes them again if the block fails."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -98,12 +99,15 @@ def _made(folder: Path, sync: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _workplace(folder: Path) -> Iterator[Path]:
-    """A running command holds its workplace's lock, so one without a holder is a killed run's."""
-    work = _new_name(folder)
+def _work_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden, locked folder inside `folder`, after cleaning up after killed commands.
+
+    A running command holds the lock on its work folder, so an unlocked one can be removed.
+    """
+    work = _new_work_path(folder)
     with ExitStack() as held:
         with locked(folder):
-            _put_back(folder)
+            _roll_back(folder)
             for left in folder.glob(f"{_UNFINISHED}*"):
                 with suppress(OSError), locked(left, wait=False):
                     _remove(left)
@@ -118,37 +122,39 @@ def _workplace(folder: Path) -> Iterator[Path]:
 
 
 def _replace(folder: Path, work: Path, stale: Collection[str], sync: bool) -> None:
+    """Swaps the new files in, and removes the `stale` ones, in a way that `_roll_back` can undo."""
     new = set(os.listdir(work / "new"))
     old = new.union(stale).intersection(os.listdir(folder))
     for name in old:
         if (folder / name).is_dir():
             raise DataError(f"{folder / name} is a folder, where a file belongs.\nMove it away.")
 
-    def settle(*paths: Path) -> None:
+    def sync_if_asked(*paths: Path) -> None:
         if sync:
             _system.sync(*paths)
 
+    # A single rename is atomic by itself.
     if len(new) == len(new | old) == 1:
         _move_all(new, work / "new", folder)
-        settle(folder)
+        sync_if_asked(folder)
         return
     (work / "old").mkdir()
     (work / "names").write_bytes(b"/".join(map(os.fsencode, new)))
-    settle(work / "names", work / "new", work)
+    sync_if_asked(work / "names", work / "new", work)
     replacing = move(work, folder / _REPLACING)
     try:
-        settle(folder)
+        sync_if_asked(folder)
         _move_all(old, folder, replacing / "old")
         _move_all(new, replacing / "new", folder)
-        settle(folder)
+        sync_if_asked(folder)
         move(replacing, work)
     finally:
-        _put_back(folder)
-    settle(folder)
+        _roll_back(folder)
+    sync_if_asked(folder)
 
 
-def _put_back(folder: Path) -> None:
-    """Undoes a replacement that didn't finish. A kill at any point leaves it for the next try."""
+def _roll_back(folder: Path) -> None:
+    """Undoes a replacement that didn't finish. If it is killed itself, it can be run again."""
     replacing = folder / _REPLACING
     if not replacing.exists():
         return
@@ -160,7 +166,7 @@ def _put_back(folder: Path) -> None:
         (replacing / "new" / name).touch()
     _move_all(set(os.listdir(replacing / "old")), replacing / "old", folder)
     _system.sync(folder)
-    _remove(move(replacing, _new_name(folder)))
+    _remove(move(replacing, _new_work_path(folder)))
 
 
 def _move_all(names: set[str], source: Path, target: Path) -> None:
@@ -168,7 +174,7 @@ def _move_all(names: set[str], source: Path, target: Path) -> None:
         move(source / name, target / name)
 
 
-def _new_name(folder: Path) -> Path:
+def _new_work_path(folder: Path) -> Path:
     return folder / f"{_UNFINISHED}{os.urandom(8).hex()}"
 
 

@@ -1,11 +1,11 @@
 from .classes import (
     CLASSES_FILE,
     MOST_CLASSES,
-    could_name,
+    back_up_classes,
     encode_classes,
+    has_name_for_each,
     parse_classes,
     read_classes,
-    set_classes_aside,
 )
 from .container import (
     HEADER,
@@ -17,8 +17,8 @@ from .container import (
     check_shape,
     images_header,
     is_labels_name,
+    paired_files,
     parse_header,
-    partners,
     shape_text,
 )
 from .readers import MEAN_DTYPE, read_images, read_labels, read_mean
@@ -33,18 +33,18 @@ __all__ = [
     "SHARD_NAME",
     "Header",
     "Shape",
+    "back_up_classes",
     "check_shape",
-    "could_name",
     "encode_classes",
+    "has_name_for_each",
     "images_header",
     "is_labels_name",
+    "paired_files",
     "parse_classes",
     "parse_header",
-    "partners",
     "read_classes",
     "read_images",
     "read_labels",
     "read_mean",
-    "set_classes_aside",
     "shape_text",
 ]

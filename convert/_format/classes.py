@@ -1,11 +1,11 @@
-"""`classes.txt`, and the names that published data sets give their classes."""
+"""Reads and writes `classes.txt`, which has a line for each class, in the order of the labels."""
 
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
 from .._errors import DataError
-from .._files import START_BYTES, refuse_stand_in
+from .._files import START_BYTES, refuse_placeholder
 from .._terminal import note
 
 CLASSES_FILE = "classes.txt"
@@ -24,7 +24,7 @@ def read_classes(folder: Path) -> list[str]:
 
 def parse_classes(content: bytes, where: Path | str) -> list[str]:
     if content:
-        refuse_stand_in(where, content[:START_BYTES])
+        refuse_placeholder(where, content[:START_BYTES])
     try:
         text = content.decode()
     except UnicodeDecodeError:
@@ -42,7 +42,7 @@ def parse_classes(content: bytes, where: Path | str) -> list[str]:
     return names
 
 
-def could_name(content: bytes, classes: Sequence[str] | None) -> bool:
+def has_name_for_each(content: bytes, classes: Sequence[str] | None) -> bool:
     """Whether a `classes.txt` has a name for each of these classes, if they are known."""
     try:
         return not classes or len(parse_classes(content, CLASSES_FILE)) == len(classes)
@@ -50,12 +50,12 @@ def could_name(content: bytes, classes: Sequence[str] | None) -> bool:
         return False
 
 
-def set_classes_aside(out: Path, folder: Path) -> None:
+def back_up_classes(out: Path, folder: Path) -> None:
     """Stages a copy of a `classes.txt` that is about to go, since a person may have typed it."""
     content = (out / CLASSES_FILE).read_bytes()
     for number in count(1):
-        aside = out / ("classes.old.txt" if number == 1 else f"classes.old-{number}.txt")
-        if not aside.exists() or (aside.is_file() and aside.read_bytes() == content):
+        backup = out / ("classes.old.txt" if number == 1 else f"classes.old-{number}.txt")
+        if not backup.exists() or (backup.is_file() and backup.read_bytes() == content):
             break
-    (folder / aside.name).write_bytes(content)
-    note(f"{out / CLASSES_FILE} may name other data's classes, so it becomes {aside.name}.")
+    (folder / backup.name).write_bytes(content)
+    note(f"{out / CLASSES_FILE} may name other data's classes, so it becomes {backup.name}.")

@@ -1,6 +1,6 @@
-"""The files of SuperNeurons' tools: images, labels and means.
+"""The headers and names of images and labels files, in the format of SuperNeurons' tools.
 
-`docs/reference/data.md` has the layout.
+`docs/reference/data.md` describes it.
 """
 
 import math
@@ -62,7 +62,7 @@ def is_labels_name(path: Path) -> bool:
     return match is not None and match["word"] == "label"
 
 
-def partners(path: Path) -> list[Path]:
+def paired_files(path: Path) -> list[Path]:
     """The labels file beside an images file, or the images files beside a labels file."""
     if not (match := SHARD_NAME.fullmatch(path.name)):
         return []

@@ -1,4 +1,4 @@
-"""Arrays as PNGs: one image, or a contact sheet with a row for each class."""
+"""Draws a contact sheet: a row of sample images for each class, with the splits side by side."""
 
 import unicodedata
 from pathlib import Path
@@ -18,25 +18,25 @@ _BLOCK = _COLUMNS * _STEP + 16
 
 
 def write_sheet(contents: Contents, path: Path) -> bool:
-    """Draws the splits side by side, and tells whether there was an image to draw."""
+    """Writes the sheet as a PNG. Returns False if there was no image to draw."""
     check_png(path, _is_sheet)
     splits = [split for split in contents.splits if split.paths and split.records][:_MOST_SPLITS]
     if not splits:
         return False
     labelled = splits[0].labels is not None
     unlabelled_rows = min(_UNLABELLED_ROWS, -(-splits[0].records // _COLUMNS))
-    rows = contents.present()[:_MOST_ROWS] if labelled else list(range(unlabelled_rows))
+    rows = contents.labels_in_use()[:_MOST_ROWS] if labelled else list(range(unlabelled_rows))
     margin = _MARGIN if labelled else _BARE_MARGIN
     size = margin + len(splits) * _BLOCK, _HEADING + len(rows) * _STEP + _FOOT
     sheet = Image.new("RGB", size, "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
     for block, split in enumerate(splits):
         left = margin + block * _BLOCK
-        draw.text((left, 4), _legible(split.name, 60), "black", font)
+        draw.text((left, 4), _ascii(split.name, 60), "black", font)
         for row, label in enumerate(rows):
             top = _HEADING + row * _STEP
             if labelled and not block:
-                title = _legible(contents.title(label).replace(" ", "  ", 1), 20)
+                title = _ascii(contents.title(label).replace(" ", "  ", 1), 20)
                 draw.text((6, top + 24), title, "black", font)
             for column, index in enumerate(_examples(split, label)):
                 sheet.paste(_tile(split.image(index)), (left + column * _STEP, top))
@@ -50,6 +50,7 @@ def write_sheet(contents: Contents, path: Path) -> bool:
 
 
 def _is_sheet(width: int, height: int) -> bool:
+    """Whether a picture of this size can be an earlier contact sheet."""
     return width % _BLOCK in (_MARGIN, _BARE_MARGIN) and height % _STEP == _HEADING + _FOOT
 
 
@@ -69,6 +70,6 @@ def _tile(image: NDArray[np.uint8]) -> Image.Image:
     return picture
 
 
-def _legible(text: str, length: int) -> str:
-    """Pillow's own font has little more than ASCII. The printed table has the names in full."""
+def _ascii(text: str, length: int) -> str:
+    """The text in ASCII, which is about all that Pillow's own font has."""
     return unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()[:length]

@@ -15,7 +15,7 @@ from .._format import (
     CLASSES_FILE,
     MOST_CLASSES,
     SHARD_NAME,
-    partners,
+    paired_files,
     read_classes,
     read_images,
     read_labels,
@@ -57,10 +57,13 @@ class Contents:
         shown = name if name.isprintable() else repr(name)
         return f"{label} {shown}".strip() if name != str(label) else name
 
-    def present(self) -> list[int]:
+    def labels_in_use(self) -> list[int]:
         """The classes that have a name or an image."""
-        found = [np.unique(split.labels) for split in self.splits if split.labels is not None]
-        return sorted({*range(len(self.classes)), *(int(n) for each in found for n in each)})
+        found = set(range(len(self.classes)))
+        for split in self.splits:
+            if split.labels is not None:
+                found.update(np.unique(split.labels).tolist())
+        return sorted(found)
 
     def _table(self) -> Iterator[str]:
         counts = {
@@ -74,7 +77,7 @@ class Contents:
         widths = [max(len(name), 9) for name in counts]
         yield ""
         yield "  ".join([*map(str.rjust, counts, widths), "class"])
-        for label in self.present():
+        for label in self.labels_in_use():
             cells = [f"{column[label]:,}" for column in counts.values()]
             yield "  ".join([*map(str.rjust, cells, widths), self.title(label)])
 
@@ -82,10 +85,10 @@ class Contents:
 def read_contents(path: Path) -> Contents:
     folder = path if path.is_dir() else path.parent
     refuse_half_replaced(folder)
-    groups = _groups(folder) if path.is_dir() else {path.stem: [_pair(path)]}
+    groups = _pairs_by_split(folder) if path.is_dir() else {path.stem: [_pair(path)]}
     # With several data sets in a folder, the names are those of only one.
     classes = read_classes(folder) if len(_data_sets(folder)) <= 1 else []
-    splits = [_split(name, pairs, len(classes)) for name, pairs in groups.items()]
+    splits = [_read_split(name, pairs, len(classes)) for name, pairs in groups.items()]
     return Contents(splits, classes)
 
 
@@ -93,18 +96,20 @@ _Pair = tuple[Path | None, Path | None]
 """An images file and its labels file."""
 
 
-def _matches(folder: Path) -> list[re.Match[str]]:
-    return [match for path in visible_entries(folder) if (match := SHARD_NAME.fullmatch(path.name))]
+def _shard_names(folder: Path) -> list[re.Match[str]]:
+    matches = [SHARD_NAME.fullmatch(path.name) for path in visible_entries(folder)]
+    return [match for match in matches if match]
 
 
 def _data_sets(folder: Path) -> set[str]:
-    found = [match for match in _matches(folder) if match["word"] != "label"]
+    """The prefixes of the folder's data sets. All of `convert_jpeg`'s files count as one."""
+    found = [match for match in _shard_names(folder) if match["word"] != "label"]
     return {"" if m["word"] == "data" else m["split"].rpartition("_")[0] for m in found}
 
 
-def _groups(folder: Path) -> dict[str, list[_Pair]]:
+def _pairs_by_split(folder: Path) -> dict[str, list[_Pair]]:
     shards: dict[str, dict[int, _Pair]] = defaultdict(dict)
-    for match in _matches(folder):
+    for match in _shard_names(folder):
         images, labels = pair = _pair(folder / match.string)
         if not images or not labels:
             raise DataError(
@@ -130,11 +135,11 @@ def _pair(path: Path) -> _Pair:
         except DataError:
             return path, None
         return None, path
-    partner = next(iter(partners(path)), None)
+    partner = next(iter(paired_files(path)), None)
     return (partner, path) if match["word"] == "label" else (path, partner)
 
 
-def _split(name: str, pairs: Sequence[_Pair], classes: int) -> Split:
+def _read_split(name: str, pairs: Sequence[_Pair], classes: int) -> Split:
     paths = [images for images, _ in pairs if images]
     shapes = [read_images(path).shape for path in paths]
     labels = [_labels(path, classes) for _, path in pairs if path]
@@ -158,8 +163,8 @@ def _split(name: str, pairs: Sequence[_Pair], classes: int) -> Split:
 def _labels(path: Path, classes: int) -> NDArray[np.int32]:
     labels, limit = read_labels(path), classes or MOST_CLASSES
     if len(wrong := labels[(labels < 0) | (labels >= limit)]):
-        mend = f"Check {CLASSES_FILE}, or convert the data again." if classes else _CONVERT_AGAIN
-        raise DataError(f"{path} has the label {wrong[0]:,}, outside 0 to {limit - 1:,}.\n{mend}")
+        advice = f"Check {CLASSES_FILE}, or convert the data again." if classes else _CONVERT_AGAIN
+        raise DataError(f"{path} has the label {wrong[0]:,}, outside 0 to {limit - 1:,}.\n{advice}")
     return labels
 
 

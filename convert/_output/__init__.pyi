@@ -1,13 +1,13 @@
-from .pictures import LabelledPath, Layout, shuffled, write_pictures
-from .replacing import Replacement
+from .pictures import LabelledPath, ShardPlan, shuffled, write_pictures
+from .replacing import Conversion
 from .shards import Records, Shard, numbered_shards, shard_writer, single_shard, write_shards
 
 __all__ = [
+    "Conversion",
     "LabelledPath",
-    "Layout",
     "Records",
-    "Replacement",
     "Shard",
+    "ShardPlan",
     "numbered_shards",
     "shard_writer",
     "shuffled",

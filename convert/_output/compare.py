@@ -1,4 +1,4 @@
-"""Whether earlier shards hold anything that new ones don't, in whatever order and shards."""
+"""Checks whether earlier shards hold any example that new ones lack, whatever their order."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from .._format import HEADER, LABEL_BYTES, Shape, parse_header, partners
+from .._format import HEADER, LABEL_BYTES, Shape, paired_files, parse_header
 from .record import sample
 from .shards import Shard
 
@@ -18,8 +18,8 @@ Examples = Iterable[tuple[bytes, int | None]]
 """Each image's pixels, and its label unless that is lost."""
 
 
-class _Stored(NamedTuple):
-    """An images file, as far as it is whole: converting again is the mend for a cut one."""
+class _ImagesFile(NamedTuple):
+    """The complete records of an images file. A cut file is fine: converting again mends it."""
 
     path: Path
     shape: Shape
@@ -27,7 +27,7 @@ class _Stored(NamedTuple):
 
     def read(self, rows: Iterable[int]) -> Iterator[tuple[bytes, int | None]]:
         size = math.prod(self.shape)
-        labels = b"".join(path.read_bytes() for path in partners(self.path))[HEADER.size :]
+        labels = b"".join(path.read_bytes() for path in paired_files(self.path))[HEADER.size :]
         with self.path.open("rb") as file:
             for row in rows:
                 file.seek(HEADER.size + row * size)
@@ -37,16 +37,16 @@ class _Stored(NamedTuple):
 
 
 def all_among(earlier: Sequence[Path], examples: Callable[[Shape], Examples]) -> bool:
-    """Looks for a sample of the images files' examples among those of the same shape."""
-    files = list(filter(None, map(_stored, earlier)))
+    """Whether a sample of the earlier files' examples are all among `examples` of their shape."""
+    files = list(filter(None, map(_images_file, earlier)))
     starts = [0, *accumulate(file.records for file in files)]
     rows = defaultdict(list)
     for position in sample(range(starts[-1])):
         index = bisect_right(starts, position) - 1
         rows[files[index]].append(position - starts[index])
     wanted = defaultdict(set)
-    for file, own in rows.items():
-        for pixels, label in file.read(own):
+    for file, file_rows in rows.items():
+        for pixels, label in file.read(file_rows):
             wanted[file.shape].add((_digest(pixels), label))
 
     for shape, missing in wanted.items():
@@ -63,16 +63,16 @@ def all_among(earlier: Sequence[Path], examples: Callable[[Shape], Examples]) ->
 def examples_in(folder: Path, shards: Sequence[Shard]) -> Examples:
     for shard in shards:
         records, shape = shard.header.records, shard.header.shape
-        yield from _Stored(folder / shard.images_name, shape, records).read(range(records))
+        yield from _ImagesFile(folder / shard.images_name, shape, records).read(range(records))
 
 
-def _stored(path: Path) -> _Stored | None:
+def _images_file(path: Path) -> _ImagesFile | None:
     with path.open("rb") as file:
         header = parse_header(file.read(HEADER.size))
     if not header:
         return None
     complete = (path.stat().st_size - HEADER.size) // math.prod(header.shape)
-    return _Stored(path, header.shape, min(header.records, complete))
+    return _ImagesFile(path, header.shape, min(header.records, complete))
 
 
 def _digest(pixels: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Many pictures to shards, on every core.
+"""Decodes many pictures into shards, on every core.
 
 The workers are processes: Pillow parses headers in Python, which for small pictures is most of the
 work, so threads would wait for each other. Each writes its records in their places in the files,
@@ -39,7 +39,7 @@ class LabelledPath(NamedTuple):
     label: int
 
 
-Layout = tuple[list[Shard], list[LabelledPath]]
+ShardPlan = tuple[list[Shard], list[LabelledPath]]
 """Shards, and the pictures that fill them in order."""
 _Damage = dict[str, DamagedPictureError]
 
@@ -52,25 +52,26 @@ class _Batch(NamedTuple):
 
 
 def shuffled(items: Sequence[_Item], rng: random.Random) -> list[_Item]:
-    """Of a seeded generator's methods, only `random` is the same in every version of Python."""
+    """A shuffle that is the same in every version of Python, which `rng.shuffle` may not be."""
     return sorted(items, key=lambda _: rng.random())
 
 
-def write_pictures(folder: Path, lay_out: Callable[[Collection[str]], Layout]) -> Layout:
-    """Writes the layout that leaves out the damaged pictures, whose paths `lay_out` is given.
+def write_pictures(folder: Path, plan_shards: Callable[[Collection[str]], ShardPlan]) -> ShardPlan:
+    """Writes the pictures to shards, without the damaged ones, and returns what it wrote.
 
-    Only decoding finds them, and each changes the shuffle and the shards' sizes. So after a pass
-    that finds any, a second writes the bytes that the data would give without them.
+    `plan_shards` is given the paths to leave out. Only decoding finds damage, and each damaged
+    picture changes the shuffle and the shards' sizes. So after a pass that finds any, a second
+    writes the bytes that the data would give without them.
     """
     damage: _Damage = {}
-    shards, pictures = lay_out(damage)
+    shards, pictures = plan_shards(damage)
     total = len({path for path, _ in pictures})
     while found := _write(folder, shards, pictures):
         damage |= found
         check_damage_is_rare(damage.values(), total)
         for path in folder.iterdir():
             path.unlink()
-        shards, pictures = lay_out(damage)
+        shards, pictures = plan_shards(damage)
     note_left_out(damage.values())
     return shards, pictures
 
@@ -121,6 +122,7 @@ def _batches(
 
 
 def _convert(batch: _Batch) -> tuple[int, _Damage]:
+    """Decodes a batch, and writes it unless it has damage. Returns its size and the damage."""
     images, damage = [], {}
     for path, _ in batch.pictures:
         try:
@@ -140,7 +142,7 @@ def _convert_in_workers(
     """Results are taken in order, so the first picture that is refused is always the one named."""
     # A forked worker would hold the lock by which a later run tells that this one is alive.
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(cores, context, initializer=_follow_parent)
+    pool = ProcessPoolExecutor(cores, context, initializer=_exit_with_parent)
     ahead: deque[Future[tuple[int, _Damage]]] = deque()
     try:
         for batch in batches:
@@ -160,15 +162,14 @@ def _convert_in_workers(
 
 
 def _worth_workers(pictures: Sequence[LabelledPath]) -> bool:
-    return (
-        len(pictures) >= _WORTH_WORKERS_FILES
-        or sum(os.path.getsize(path) for path, _ in pictures if os.path.isfile(path))
-        >= _WORTH_WORKERS_BYTES
-    )
+    if len(pictures) >= _WORTH_WORKERS_FILES:
+        return True
+    size = sum(os.path.getsize(path) for path, _ in pictures if os.path.isfile(path))
+    return size >= _WORTH_WORKERS_BYTES
 
 
-def _follow_parent() -> None:
-    """The worker of a killed parent would wait for work for ever. Ctrl-C is the parent's."""
+def _exit_with_parent() -> None:
+    """Ends this worker if its parent is killed, and leaves Ctrl-C to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def wait() -> None:

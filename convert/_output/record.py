@@ -20,31 +20,34 @@ _Item = TypeVar("_Item")
 
 
 class Stamp(NamedTuple):
-    """Tells a file from another that has taken its name, and survives a copy."""
+    """A file's size and a checksum of its start. Unlike a time or an inode, it survives a copy."""
 
     size: int
     start_crc: int
 
 
-class Conversion(NamedTuple):
+class RecordEntry(NamedTuple):
+    """What one conversion read and wrote."""
+
     data_set: str
     sources: dict[str, Stamp]
-    """A sample of them, by absolute path."""
+    """A sample of the source files, by absolute path."""
     deleted: bool
+    """Whether `-d` deleted the sources."""
     files: dict[str, Stamp]
-    """Those that it wrote, by name."""
+    """The files that it wrote, by name."""
 
     def lost_sources(self) -> list[str]:
-        return [path for path, own in self.sources.items() if stamp(Path(path)) != own]
+        return [path for path, expected in self.sources.items() if stamp(Path(path)) != expected]
 
 
 class Record(NamedTuple):
-    conversions: dict[str, Conversion]
+    conversions: dict[str, RecordEntry]
     """By the prefix of their files."""
     classes_prefix: str | None = None
     """The conversion that last wrote `classes.txt`, or took it away."""
     classes_crc: int | None = None
-    """Of what that wrote."""
+    """The checksum of the `classes.txt` that it wrote."""
 
 
 def read_record(folder: Path) -> Record:
@@ -54,9 +57,9 @@ def read_record(folder: Path) -> Record:
         fields = json.loads(path.read_bytes())
         if fields.pop("version") <= _VERSION:
             conversions = {}
-            for prefix, own in fields.pop("conversions").items():
-                data_set, sources, deleted, files = Conversion(**own)
-                conversions[prefix] = Conversion(
+            for prefix, entry in fields.pop("conversions").items():
+                data_set, sources, deleted, files = RecordEntry(**entry)
+                conversions[prefix] = RecordEntry(
                     data_set, _stamps(sources), deleted, _stamps(files)
                 )
             return Record(conversions, **fields)
@@ -66,7 +69,7 @@ def read_record(folder: Path) -> Record:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    conversions = {prefix: own._asdict() for prefix, own in record.conversions.items()}
+    conversions = {prefix: entry._asdict() for prefix, entry in record.conversions.items()}
     fields = {"version": _VERSION, **record._asdict(), "conversions": conversions}
     (folder / RECORD_FILE).write_text(json.dumps(fields), "ascii")
 
@@ -80,9 +83,9 @@ def stamp(path: Path) -> Stamp:
 
 
 def sample(items: Sequence[_Item]) -> Sequence[_Item]:
-    """Evenly spaced, and all of them if they are few."""
+    """About a thousand evenly spaced items at most."""
     return items[:: 1 + len(items) // (_SAMPLE + 1)]
 
 
 def _stamps(fields: Any) -> dict[str, Stamp]:
-    return {name: Stamp(*map(int, own)) for name, own in fields.items()}
+    return {name: Stamp(*map(int, values)) for name, values in fields.items()}

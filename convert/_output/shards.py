@@ -1,4 +1,4 @@
-"""Deals records out to pairs of images and labels files."""
+"""Writes records to shards, each a pair of an images file and a labels file."""
 
 import math
 import struct
@@ -85,7 +85,7 @@ def write_headers(folder: Path, shards: Sequence[Shard]) -> None:
 
 
 def write_rows(folder: Path, shard: Shard, row: int, records: Records, *, flush: bool) -> None:
-    """With `flush`, the disk starts on them at once, which leaves little for a sync to wait for."""
+    """Writes records from that row on. `flush` starts the disk on them, to shorten a later sync."""
     pixels, labels = records
     packed = struct.pack(f"<{len(labels)}i", *labels)
     offset = row * math.prod(shard.header.shape)

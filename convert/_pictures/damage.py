@@ -7,7 +7,7 @@ from .._terminal import note
 
 
 class DamagedPictureError(DataError):
-    """A picture that can't be shown, as opposed to a sound one that is past a limit."""
+    """A picture can't be decoded. A sound one that is past a limit raises a plain `DataError`."""
 
 
 def check_damage_is_rare(errors: Collection[DamagedPictureError], pictures: int) -> None:
@@ -18,11 +18,11 @@ def check_damage_is_rare(errors: Collection[DamagedPictureError], pictures: int)
     causes = _causes(errors)
     if len(causes) == pictures or (len(causes) > 1 and 100 * len(causes) > pictures):
         listed = "".join(f"  {cause}\n" for cause in causes)
-        mends = sorted({str(error).rpartition("\n")[2] for error in errors if "\n" in str(error)})
+        advice = sorted({str(error).rpartition("\n")[2] for error in errors if "\n" in str(error)})
         raise DataError(
             f"Too many pictures are damaged to leave them out, {len(causes):,} of {pictures:,}:\n"
             + listed
-            + "\n".join(mends)
+            + "\n".join(advice)
         )
 
 

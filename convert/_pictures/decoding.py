@@ -1,4 +1,4 @@
-"""One picture file to pixels, as a viewer would show it."""
+"""Decodes a picture file as a viewer would show it: upright, opaque, and with 8 bits."""
 
 import os
 import re
@@ -49,13 +49,14 @@ class Outline(NamedTuple):
     width: int
     height: int
     orientation: int
-    """EXIF's. From 5 to 8, the stored rows are shown as columns."""
+    """EXIF's orientation. From 5 to 8, the stored rows are shown as columns."""
 
 
-class _NoWarnings:
-    """Pillow warns of odd metadata, and of sizes that the limits here decide on.
+class _IgnorePillowWarnings:
+    """Like `warnings.catch_warnings`, but safe in several threads at once.
 
-    The filters are the whole process's, so the last thread to leave is the one to restore them.
+    Pillow warns of odd metadata, and of sizes that this module has limits for. The filters are the
+    whole process's, so the last thread to leave restores them.
     """
 
     def __init__(self) -> None:
@@ -75,7 +76,7 @@ class _NoWarnings:
                 self._filters.close()
 
 
-_NO_WARNINGS = _NoWarnings()
+_IGNORE_WARNINGS = _IgnorePillowWarnings()
 
 
 def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> NDArray[np.uint8]:
@@ -91,7 +92,7 @@ def read_picture(path: str | os.PathLike[str], shape: tuple[int, int, int]) -> N
 
 
 def check_picture(path: Path) -> Outline:
-    """Raises what `read_picture` would, for a fraction of its work on a JPEG."""
+    """Raises what `read_picture` would, at a fraction of a JPEG's cost, and returns the size."""
     with _opened(path) as picture:
         size = picture.size
         # All of a JPEG's stream is still read, at an eighth of the size.
@@ -103,7 +104,7 @@ def check_picture(path: Path) -> Outline:
 
 
 def outline_in_header(path: Path) -> Outline | None:
-    """That of a damaged picture, if enough of it is left."""
+    """The size and orientation in a picture's header, or None if that is damaged too."""
     with suppress(DataError), _opened(path) as picture:
         return _outline(picture.size, _orientation(picture))
     return None
@@ -114,12 +115,12 @@ def has_picture_suffix(name: str) -> bool:
 
 
 def is_picture(path: Path) -> bool:
-    """By its name, so that a damaged picture is noticed, or else by its content."""
+    """Judges by the suffix, so that a damaged picture is noticed, and otherwise by the content."""
     if has_picture_suffix(path.name):
         return True
     if not path.is_file():
         return False
-    with _NO_WARNINGS, path.open("rb") as file:
+    with _IGNORE_WARNINGS, path.open("rb") as file:
         try:
             Image.open(file, formats=_FORMATS)
         except Exception as error:
@@ -138,12 +139,12 @@ def _decode(path: Path, mode: str) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    """Gives a picture that is within the limits, and names it in any error of the block."""
+    """Opens a picture that is within the limits. Errors in the block become `DataError`s."""
     try:
         read_start(path)
     except DataError as error:
         raise DamagedPictureError(str(error)) from None
-    with _NO_WARNINGS, path.open("rb") as file:
+    with _IGNORE_WARNINGS, path.open("rb") as file:
         try:
             picture = Image.open(file, formats=_FORMATS)
             width, height = picture.size
@@ -181,7 +182,7 @@ def _outline(stored: tuple[int, int], orientation: int) -> Outline:
 
 
 def _eight_bits(picture: Image.Image, path: Path) -> Image.Image:
-    """Pillow would clip deep greys at 255. Of deep colours it keeps the high byte, as this does."""
+    """Reduces 16-bit greys to their high byte, as Pillow does for colours. It would clip greys."""
     if not picture.mode.startswith(("I", "F")):
         return picture
     values = np.asarray(picture)

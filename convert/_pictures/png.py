@@ -31,7 +31,7 @@ def check_png(path: Path, is_earlier: Callable[[int, int], bool]) -> None:
 
 
 def to_picture(image: NDArray[np.uint8]) -> Image.Image:
-    """Of images that are neither grey nor RGB, this shows the first channel."""
+    """A `(C, H, W)` array as a picture. If it is neither grey nor RGB, of its first channel."""
     return Image.fromarray(image.transpose(1, 2, 0) if len(image) == 3 else image[0])
 
 

@@ -3,11 +3,16 @@
 import sys
 
 if sys.platform == "win32":
-    from . import windows as _own
+    from . import windows as _platform
 else:
-    from . import posix as _own
+    from . import posix as _platform
 
-NOT_IN_NAMES, NOT_IN_NAMES_TEXT = _own.NOT_IN_NAMES, _own.NOT_IN_NAMES_TEXT
-FEWER_CORES = _own.FEWER_CORES
-locked, move, sync, start_writing = _own.locked, _own.move, _own.sync, _own.start_writing
-usable_cores, interrupts_held = _own.usable_cores, _own.interrupts_held
+NOT_IN_NAMES, NOT_IN_NAMES_TEXT = _platform.NOT_IN_NAMES, _platform.NOT_IN_NAMES_TEXT
+FEWER_CORES = _platform.FEWER_CORES
+locked, move, sync, start_writing = (
+    _platform.locked,
+    _platform.move,
+    _platform.sync,
+    _platform.start_writing,
+)
+usable_cores, interrupts_held = _platform.usable_cores, _platform.interrupts_held

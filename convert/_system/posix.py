@@ -1,4 +1,4 @@
-"""Linux and macOS."""
+"""The file and process primitives of Linux and macOS."""
 
 import errno
 import fcntl
@@ -21,9 +21,9 @@ FEWER_CORES = (
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """Holds a file or folder until the block or the process ends. It may be moved meanwhile.
+    """Locks a file or folder until the block or the process ends. It may be moved meanwhile.
 
-    Without `wait`, raises `BlockingIOError` if it is held already.
+    Without `wait`, raises `BlockingIOError` if it is locked already.
     """
     with _opened(path) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -65,7 +65,7 @@ def usable_cores() -> int:
 
 @contextmanager
 def interrupts_held() -> Iterator[None]:
-    """A process that starts here inherits the mask, so Ctrl-C is the parent's alone to report."""
+    """Blocks SIGINT. A child started in the block inherits that, so only the parent sees Ctrl-C."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield

@@ -1,4 +1,4 @@
-"""Windows. `posix.py` says what each function promises."""
+"""The file and process primitives of Windows. `posix.py` says what each function promises."""
 
 import hashlib
 import os
@@ -27,7 +27,10 @@ _O_OBTAIN_DIR = 0x2000
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
-    """A folder has no lock, and can't be moved with an open file in it. So a file stands in."""
+    """Locks a file in the temporary folder that is named after the path.
+
+    Windows can't lock a folder, nor move one that has an open file in it.
+    """
     name = hashlib.sha256(os.fsencode(os.path.normcase(path.resolve()))).hexdigest()[:32]
     file = Path(tempfile.gettempdir(), f"shoehorn-{name}.lock")
     try:
@@ -39,7 +42,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def move(source: Path, target: Path) -> Path:
-    """An open file can't be moved or replaced, and a virus scanner opens each new one."""
+    """Retries for a few seconds, since a virus scanner opens each new file, which blocks a move."""
     for seconds in _PAUSES_SECONDS:
         with suppress(PermissionError):
             return source.replace(target)

@@ -23,7 +23,7 @@ from data_files import (
 from shoehorn.convert import _commands
 from shoehorn.convert._download import transfer
 from shoehorn.convert._download.published import DATA_SETS
-from shoehorn.convert._files.staging import resumed
+from shoehorn.convert._files.staging import resumable
 
 ARCHIVE = "cifar-10-binary.tar.gz"
 
@@ -216,7 +216,7 @@ def test_a_later_run_goes_on_where_one_gave_up(server, publish, tmp_path, page):
 
 
 def test_two_downloads_do_not_write_one_file(server, tmp_path):
-    with resumed(tmp_path / ARCHIVE, f".{ARCHIVE}.c32a1d4a.part"):
+    with resumable(tmp_path / ARCHIVE, f".{ARCHIVE}.c32a1d4a.part"):
         assert_refused(run("download", "cifar10", tmp_path, *server.mirror), "Another command")
     assert not server.asked
 

@@ -155,7 +155,7 @@ def test_any_list_is_read_or_refused_by_name(source, tmp_path, start, content):
     assert outcome
 
 
-def test_listed_litter_is_passed_over(convert, tmp_path):
+def test_listed_junk_is_passed_over(convert, tmp_path):
     convert(out="clean")
     assert "3 in all" in convert(f".DS_Store 0\n{CLEAN}._a.jpg 0\nd/Thumbs.db 4\n").stderr
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
