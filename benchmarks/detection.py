@@ -35,7 +35,7 @@ class Run(NamedTuple):
     step_seconds: float
     peak_bytes: int
     state: Any
-    """The last, in NumPy."""
+    """The state after the last step, in NumPy."""
 
 
 class Work:
@@ -45,11 +45,10 @@ class Work:
         with tempfile.TemporaryDirectory() as out:
             given = {"network": network, "data": data, "out": Path(out), "image_size": image_size}
             unset = dict.fromkeys(field.name for field in fields(DetectionOptions))
-            job = DetectionJob(
-                *prepare_detection(DetectionOptions(**unset | given | {"recipe": {}}))
-            )
-        self._train_step, self.canvas = job.detector.train_step, job.feed.canvases[0]
-        self.shapes = job.detector.abstract_arguments(self.canvas, job.feed.most_objects)
+            options = DetectionOptions(**unset | given | {"recipe": {}})
+            job = DetectionJob(*prepare_detection(options))
+        self._train_step, self.canvas = job.detector.train_step, job.loader.canvases[0]
+        self.shapes = job.detector.abstract_arguments(self.canvas, job.loader.most_objects)
         batches = (batch for step in count() for batch in job.batches(range(step, step + 1)))
         alike = (batch for batch in batches if batch[0].pixels.shape[1:] == self.canvas)
         *self._batches, self.next_batch = islice(alike, steps + 1)
@@ -87,7 +86,7 @@ def _flat(parameters: Any) -> np.ndarray:
 
 @contextmanager
 def _card_memory(on_gpu: bool) -> Iterator[list[int]]:
-    """Gives MiB in use on the first card, every 20 ms. The first comes before the block starts."""
+    """Samples the first GPU's MiB in use every 20 ms, starting just before the block."""
     samples: list[int] = []
     if not on_gpu:
         yield samples
@@ -104,7 +103,7 @@ def _card_memory(on_gpu: bool) -> Iterator[list[int]]:
 
 
 def _streamed(budget: Any, on_gpu: bool, **options: Any) -> tuple[Work, Any, Run]:
-    """Runs with the pool's limit at the budget. None stands for the least one."""
+    """Trains with the state offloaded and the pool's limit at the budget. None is the least one."""
     with _card_memory(on_gpu) as planning:
         install()
         work = Work(**options)
@@ -167,18 +166,19 @@ def _plot(title: str, budgeted: Path, whole: Path, out: Path) -> None:
 
 
 def _in_use(run: Path, peak: int) -> list[int]:
-    """A whole step holds one block for its temporaries, which take turns in it."""
+    """The bytes in use through a step without a budget, whose temporaries share one block."""
     requests = (tag.request for tag in Analysis.of(run / "recording").tags if tag.request)
-    block = max((own for own in requests if own.result < 0), key=lambda own: own.size)
-    changes = sorted({at for own in block.buffers for at in (own.first, own.end)})
+    temporaries = (request for request in requests if request.result < 0)
+    block = max(temporaries, key=lambda request: request.size)
+    changes = sorted({at for buffer in block.buffers for at in (buffer.first, buffer.end)})
     sizes = []
     for position in changes:
         # Buffers that XLA has aliased are counted once.
         used = reached = 0
-        for own in sorted(block.buffers, key=lambda own: own.offset):
-            if own.first <= position < own.end:
-                used += max(0, own.offset + own.size - max(reached, own.offset))
-                reached = max(reached, own.offset + own.size)
+        for buffer in sorted(block.buffers, key=lambda buffer: buffer.offset):
+            if buffer.first <= position < buffer.end:
+                used += max(0, buffer.offset + buffer.size - max(reached, buffer.offset))
+                reached = max(reached, buffer.offset + buffer.size)
         sizes.append(peak - block.size + used)
     return sizes
 

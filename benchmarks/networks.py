@@ -22,17 +22,20 @@ _COLUMNS = "Network|Batch|`jax.jit`, MiB|ms|Budget|Peak, MiB|ms|Time|First losse
 
 
 def both(name: str, steps: int) -> Phases:
+    """Compiles the step under `jax.jit` and under `fit`, yields, and then times the two."""
     pool, network = install(), NETWORKS[name]
     model, size = Model(network, network.image_shape, network.classes), network.recipe.batch_size
     shapes = model.abstract_arguments(size)
     fitted = partial(fit, model.train_step, donate_argnums=0)
-    whole = jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile()
+    plain = jax.jit(model.train_step, donate_argnums=0).lower(*shapes).compile()
     pool.trim()
     try:
-        plan = (budgeted := fitted(need_of(whole) // 2)).plan(*shapes)
+        budgeted = fitted(need_of(plain) // 2)
+        plan = budgeted.plan(*shapes)
     except BudgetError as refusal:
-        plan = (budgeted := fitted(refusal.minimum_bytes)).plan(*shapes)
-    budget, need = plan.budget_bytes, need_of(whole)
+        budgeted = fitted(refusal.minimum_bytes)
+        plan = budgeted.plan(*shapes)
+    budget, need = plan.budget_bytes, need_of(plain)
     batch = synthetic_data(network.image_shape, network.classes, size, 0).test.take(np.arange(size))
     on_host = model.initial_state(), *batch
 
@@ -47,7 +50,7 @@ def both(name: str, steps: int) -> Phases:
     with profile() as recording:
         ours = timed(budgeted, WARM_UP_STEPS + steps)
     install(limit=2 * need)
-    theirs = timed(whole, WARM_UP_STEPS + steps)
+    theirs = timed(plain, WARM_UP_STEPS + steps)
     yield {"fit": ours, "jit": theirs, "peak": recording.peak_bytes}
 
 
@@ -69,7 +72,8 @@ def _row(result: Measurement) -> str:
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="How many compile at once.")
 def main(names: tuple[str, ...], steps: int, jobs: int) -> None:
     def compiled(name: str) -> Case:
-        (case := Case(name, "networks.both", name, steps)).compiled()
+        case = Case(name, "networks.both", name, steps)
+        case.compiled()
         return case
 
     with ThreadPoolExecutor(jobs) as threads:

@@ -27,22 +27,22 @@ def main() -> None:
 def lenet(data: str, seeds: int) -> None:
     """One epoch of MNIST, in turns with plain_loop.py. DATA is convert_mnist's output."""
     runs: dict[str, list[tuple[float, float, float]]] = {"`shoehorn train`": [], "Plain JAX": []}
+
+    def add(name: str, seconds: float, summary: dict[str, Any]) -> None:
+        runs[name].append((seconds, summary["train_seconds"], summary["test_accuracy"]))
+
+    plain_loop = Path(__file__).with_name("plain_loop.py")
     for seed in map(str, range(seeds)):
         with tempfile.TemporaryDirectory() as out:
             train = *_SHOEHORN, "train", "lenet", "--data", data, "--out", out, "--seed", seed
             seconds, _ = _timed(*train)
-            ours = seconds, json.loads(Path(out, "summary.json").read_bytes())
-        seconds, text = _timed(
-            sys.executable, Path(__file__).with_name("plain_loop.py"), data, seed
-        )
-        for own, (whole, run) in zip(
-            runs.values(), (ours, (seconds, json.loads(text))), strict=True
-        ):
-            own.append((whole, run["train_seconds"], run["test_accuracy"]))
+            add("`shoehorn train`", seconds, json.loads(Path(out, "summary.json").read_bytes()))
+        seconds, text = _timed(sys.executable, plain_loop, data, seed)
+        add("Plain JAX", seconds, json.loads(text))
     click.echo("| | Process, s | Its steps, s | Accuracy | Of each seed |\n|---|--:|--:|--:|--:|")
-    for name, own in runs.items():
-        whole, steps, accuracy = np.median(own, 0)
-        each = ", ".join(f"{100 * run[2]:.2f}" for run in own)
+    for name, results in runs.items():
+        whole, steps, accuracy = np.median(results, 0)
+        each = ", ".join(f"{100 * result[2]:.2f}" for result in results)
         click.echo(f"| {name} | {whole:.2f} | {steps:.2f} | {accuracy:.2%} | {each} |")
 
 
@@ -72,26 +72,23 @@ def loader(name: str, data: Path, steps: int, turns: int) -> None:
     model = Model(replace(network, recipe=recipe), real.image_shape, len(real.classes))
     noise = synthetic_data(real.image_shape, len(real.classes), recipe.batch_size, 0).train
     step = fit(model.train_step, donate_argnums=0)
-    states, resident = (
-        [model.initial_state()],
-        jax.device_put(noise.take(np.arange(recipe.batch_size))),
-    )
+    states = [model.initial_state()]
+    resident = jax.device_put(noise.take(np.arange(recipe.batch_size)))
 
     def seconds(batches: Any) -> float:
         loop = TrainingLoop(step, [], steps, states.append, save_every=steps)
         loop.run(states.pop, batches)
         return loop.seconds / steps
 
-    times = [
-        (
-            seconds(
-                shuffled_batches(real.train, replace(recipe, crop=4, flip=True), range(steps), seed)
-            ),
-            seconds(shuffled_batches(noise, recipe, range(steps), seed)),
-            seconds(repeat(resident, steps)),
+    augmented, times = replace(recipe, crop=4, flip=True), []
+    # The first turn warms up, and isn't counted.
+    for seed in range(1 + turns):
+        sources = (
+            shuffled_batches(real.train, augmented, range(steps), seed),
+            shuffled_batches(noise, recipe, range(steps), seed),
+            repeat(resident, steps),
         )
-        for seed in range(1 + turns)
-    ]
+        times.append([seconds(batches) for batches in sources])
     real_ms, noise_ms, resident_ms = 1e3 * np.median(times[1:], 0)
     click.echo(
         "| Network | Real, ms | Synthetic, ms | Time | On the device, ms |\n|---|--:|--:|--:|--:|"

@@ -1,4 +1,4 @@
-"""Runs the three commands of the main job, and trains once more without a budget to compare."""
+"""Converts CIFAR-10, computes its mean, and trains ResNet-20 with and without a budget."""
 
 import json
 import shlex
@@ -29,9 +29,8 @@ def main(source: str, out: Path, steps: int) -> None:
     _run("convert_cifar10", source, data, 1, 1, "--force")
     _run("compute_image_mean", data / "cifar10_train_image_0.bin", mean)
     train = "train", "resnet20", "--data", data, "--mean", mean, "--steps", steps
-    for run, options in zip(
-        runs.values(), (("--policy", "none"), ("--budget", _BUDGET)), strict=True
-    ):
+    memory_options = ("--policy", "none"), ("--budget", _BUDGET)
+    for run, options in zip(runs.values(), memory_options, strict=True):
         shutil.rmtree(run, ignore_errors=True)
         _run("shoehorn", *train, *options, "--out", run)
 

@@ -2,17 +2,17 @@
 
 from .inference import classify_pictures, evaluate_classifier, load_classifier
 from .job import ClassificationJob, train_classifier
-from .metrics import classifier_scores, likeliest
-from .planning import as_published, plan_network
+from .metrics import classifier_scores, top_classes
+from .planning import plan_network, published_model
 
 __all__ = [
     "ClassificationJob",
-    "as_published",
     "classifier_scores",
     "classify_pictures",
     "evaluate_classifier",
-    "likeliest",
     "load_classifier",
     "plan_network",
+    "published_model",
+    "top_classes",
     "train_classifier",
 ]

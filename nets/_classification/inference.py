@@ -1,4 +1,4 @@
-"""What a trained network makes of a test set, or of pictures."""
+"""Runs a trained classifier on a test set, or on picture files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +17,12 @@ from .._training import Checkpoint, MemoryOptions, Settings, load_trained, use_p
 
 
 class Predictor:
+    """A model's forward pass, planned within the budget for one batch size."""
+
     def __init__(self, model: Model, batch_size: int, memory: MemoryOptions) -> None:
         self._batch_size, self._memory = batch_size, memory
         state, images, _ = model.abstract_arguments(batch_size)
-        self._like = state._replace(solver=None)
+        self._abstract_state = state._replace(solver=None)
         self._step, _ = memory.planned(
             model.probabilities, state.parameters, state.statistics, images
         )
@@ -28,11 +30,12 @@ class Predictor:
     def probabilities(
         self, checkpoint: Checkpoint, batches: Iterable[NDArray[np.uint8]]
     ) -> Iterator[NDArray[np.float32]]:
-        parameters, statistics, _ = self._memory.place(checkpoint.restore(self._like))
+        parameters, statistics, _ = self._memory.place(checkpoint.restore(self._abstract_state))
         for images in batches:
             yield np.array(self._step(parameters, statistics, images))
 
     def confusion(self, checkpoint: Checkpoint, split: Split) -> NDArray[np.int64]:
+        """The confusion matrix, with a row for each true class."""
         batches = (images for images, _ in ordered_batches(split, self._batch_size))
         total = -(-len(split) // self._batch_size)
         shown = tqdm(batches, "test", total, unit=" batches", leave=False, disable=None)
@@ -50,13 +53,13 @@ def load_classifier(run: Path) -> Checkpoint:
 def evaluate_classifier(
     checkpoint: Checkpoint, data: str | None, batch_size: int | None, memory: MemoryOptions
 ) -> NDArray[np.int64]:
-    """The confusion matrix of the test images, by default of the data that it was trained on."""
+    """The confusion matrix on the test split of `data`, or of the data that the run trained on."""
     settings = checkpoint.settings
     if not data and settings.data != SYNTHETIC and not Path(settings.data).is_dir():
         raise DataError(f"The run's data is no longer in {settings.data}.\nName it with --data.")
     data = data or settings.data
     opened = open_data(data, settings.network, settings.recipe.batch_size, settings.seed)
-    _check_goes_with(settings, opened, data)
+    _check_compatible(settings, opened, data)
     batch_size = min(batch_size or settings.recipe.batch_size, len(opened.test))
     return Predictor(checkpoint.model(), batch_size, memory).confusion(checkpoint, opened.test)
 
@@ -75,11 +78,11 @@ def classify_pictures(
                 images = list(threads.map(read, paths[start : start + size]))
                 yield np.resize(np.stack(images), (size, *settings.image_shape))
 
-        classifier = Predictor(checkpoint.model(), size, memory)
-        return np.concatenate(list(classifier.probabilities(checkpoint, batches())))[: len(paths)]
+        predictor = Predictor(checkpoint.model(), size, memory)
+        return np.concatenate(list(predictor.probabilities(checkpoint, batches())))[: len(paths)]
 
 
-def _check_goes_with(settings: Settings, data: DataSet, name: str) -> None:
+def _check_compatible(settings: Settings, data: DataSet, name: str) -> None:
     mend = "Name data that was converted as the run's was."
     if data.image_shape != settings.image_shape:
         theirs, ours = ("x".join(map(str, s)) for s in (data.image_shape, settings.image_shape))

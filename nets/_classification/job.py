@@ -1,4 +1,4 @@
-"""A classifier's run."""
+"""Training a classifier on one device, as a `Job`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -25,21 +25,21 @@ def train_classifier(
     options: TrainingOptions,
     memory: MemoryOptions,
     make_job: Callable[[Checkpoint, DataSet], Job],
-    team: ProcessGroup = SINGLE_PROCESS,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """Returns the run's summary."""
+    """Starts or resumes the run, and returns its summary."""
 
-    def started() -> tuple[Checkpoint, Job]:
+    def start() -> tuple[Checkpoint, Job]:
         checkpoint, data = prepare_classification(options)
         return checkpoint, make_job(checkpoint, data)
 
-    return run_job(options, memory, started, team)
+    return run_job(options, memory, start, group)
 
 
 class ClassificationJob(Job):
-    def __init__(self, checkpoint: Checkpoint, data: DataSet, *, in_loops: bool = True) -> None:
+    def __init__(self, checkpoint: Checkpoint, data: DataSet, *, scan_blocks: bool = True) -> None:
         self._settings, self._data = checkpoint.settings, data
-        self._model = checkpoint.model(in_loops=in_loops)
+        self._model = checkpoint.model(scan_blocks=scan_blocks)
         self.abstract_state = self._model.abstract_state
 
     def initial_state(self) -> State:
@@ -48,19 +48,19 @@ class ClassificationJob(Job):
     def plan(self, memory: MemoryOptions) -> tuple[Step, Test | None]:
         model, batch_size = self._model, self._settings.recipe.batch_size
         arguments = model.abstract_arguments(batch_size)
-        step, granted = memory.planned(model.train_step, *arguments, donate_argnums=0)
+        step, memory = memory.planned(model.train_step, *arguments, donate_argnums=0)
         self.step_plan = partial(step.plan, *arguments)
-        return step, self._planned_test(batch_size, granted)
+        return step, self._planned_test(batch_size, memory)
 
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
         settings = self._settings
         return shuffled_batches(self._data.train, settings.recipe, steps, settings.seed)
 
     def _planned_test(self, batch_size: int, memory: MemoryOptions) -> Test:
-        classifier = Predictor(self._model, batch_size, memory)
+        predictor = Predictor(self._model, batch_size, memory)
 
         def test(checkpoint: Checkpoint) -> dict[str, Any]:
-            confusion = classifier.confusion(checkpoint, self._data.test)
+            confusion = predictor.confusion(checkpoint, self._data.test)
             name = "validation_accuracy" if self._settings.validation else "test_accuracy"
             return {"confusion_matrix": confusion, name: confusion.trace() / confusion.sum()}
 

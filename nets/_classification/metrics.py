@@ -8,30 +8,32 @@ from numpy.typing import NDArray
 
 
 def classifier_scores(confusion: NDArray[np.int64], names: Sequence[str]) -> dict[str, Any]:
-    """From a matrix whose rows are the true classes.
+    """Accuracy, precision, recall and F1, from a matrix whose rows are the true classes.
 
-    A ratio of nothing is 0, and means are over the classes that occur or are predicted.
+    0 / 0 counts as 0. The means are over the classes that occur or are predicted.
     """
     right, true, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    each = {
+    by_class = {
         "precision": right / np.maximum(predicted, 1),
         "recall": right / np.maximum(true, 1),
         "f1": 2 * right / np.maximum(true + predicted, 1),
     }
+    occurs = true + predicted > 0
+    means = {score: float(values[occurs].mean()) for score, values in by_class.items()}
+    classes = []
+    for label, name in enumerate(names):
+        scores = {score: float(values[label]) for score, values in by_class.items()}
+        classes.append({"name": name, "images": int(true[label]), **scores})
     return {
         "images": int(true.sum()),
         "accuracy": float(right.sum() / true.sum()),
-        **{score: float(values[true + predicted > 0].mean()) for score, values in each.items()},
-        "classes": [
-            {"name": name, "images": int(true[label])}
-            | {score: float(values[label]) for score, values in each.items()}
-            for label, name in enumerate(names)
-        ],
+        **means,
+        "classes": classes,
         "confusion_matrix": confusion.tolist(),
     }
 
 
-def likeliest(
+def top_classes(
     probabilities: NDArray[np.float32], names: Sequence[str], count: int
 ) -> list[dict[str, Any]]:
     return [

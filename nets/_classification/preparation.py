@@ -18,13 +18,13 @@ from .._training import (
 
 
 def prepare_classification(options: TrainingOptions) -> tuple[Checkpoint, DataSet]:
-    """Of a classifier."""
+    """The checkpoint to start from, which for a new run has no arrays yet, and the data."""
     saved = checkpoint_to_resume(options, "shoehorn train")
     return _resumed(options, saved) if saved else _fresh(options)
 
 
 def _fresh(options: TrainingOptions) -> tuple[Checkpoint, DataSet]:
-    recipe, seed = NETWORKS[options.network].recipe.changed(options.recipe), options.seed or 0
+    recipe, seed = NETWORKS[options.network].recipe.with_options(options.recipe), options.seed or 0
     data = open_data(options.data, options.network, recipe.batch_size, seed)
     if len(data.classes) < 2:
         raise DataError(

@@ -10,13 +10,13 @@ import jax
 
 from .._classification import (
     ClassificationJob,
-    as_published,
     classifier_scores,
     classify_pictures,
     evaluate_classifier,
-    likeliest,
     load_classifier,
     plan_network,
+    published_model,
+    top_classes,
     train_classifier,
 )
 from .._distributed import ClusterOptions, WorkerOptions, train_asynchronously, train_pipelined
@@ -27,7 +27,14 @@ from .printing import classifier_scores_text, curve_text, networks_text, predict
 from .shared_options import COUNT, take_group, take_memory, take_recipe
 from .training import run_training
 
-_PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomputed_ops"
+_PLAN_FIELDS = (
+    "budget_bytes",
+    "jit_bytes",
+    "peak_bytes",
+    "seconds",
+    "offloaded_bytes",
+    "recomputed_ops",
+)
 
 
 @click.command()
@@ -39,30 +46,27 @@ _PLAN_FIELDS = "budget_bytes jit_bytes peak_bytes seconds offloaded_bytes recomp
     type=click.Path(dir_okay=False, path_type=Path),
     help="An image to subtract, from compute_image_mean.",
 )
-@shared_options.training(usual_epochs=1)
+@shared_options.training(default_epochs=1)
 @shared_options.crop
 @shared_options.cluster(required=False)
 @shared_options.split
-@shared_options.team
+@shared_options.processes
 @shared_options.asynchronous
 def train(**options: Any) -> None:
     """Train a network within a memory budget, and test it. `shoehorn nets` lists the networks."""
-    spread, team = take_group(options, ClusterOptions), take_group(options, ProcessGroup)
-    crew = take_group(options, WorkerOptions)
-    if spread and crew:
+    cluster, group = take_group(options, ClusterOptions), take_group(options, ProcessGroup)
+    workers = take_group(options, WorkerOptions)
+    if cluster and workers:
         raise click.UsageError("Give --cluster or --workers, not both.")
-    if team and not spread:
+    if group and not cluster:
         raise click.UsageError("--coordinator needs --cluster.")
-    if crew:
-        run_training(partial(train_asynchronously, crew), TrainingOptions, options)
-    elif spread:
-        run_training(
-            partial(train_pipelined, spread, team or SINGLE_PROCESS), TrainingOptions, options
-        )
+    if workers:
+        trainer = partial(train_asynchronously, workers)
+    elif cluster:
+        trainer = partial(train_pipelined, cluster, group or SINGLE_PROCESS)
     else:
-        run_training(
-            partial(train_classifier, make_job=ClassificationJob), TrainingOptions, options
-        )
+        trainer = partial(train_classifier, make_job=ClassificationJob)
+    run_training(trainer, TrainingOptions, options)
 
 
 @click.command()
@@ -84,10 +88,10 @@ def split(network: str, compiles: bool | None, as_json: bool, **options: Any) ->
 
     --batch-size is the whole cluster's, and --budget replaces its device_memory.
     """
-    spread, memory = take_group(options, ClusterOptions), take_memory(options)
-    assert spread
-    model, batch_size = as_published(network, take_recipe(options), in_loops=False)
-    found = spread.split(model, batch_size, memory, compiles)
+    cluster, memory = take_group(options, ClusterOptions), take_memory(options)
+    assert cluster
+    model, batch_size = published_model(network, take_recipe(options), scan_blocks=False)
+    found = cluster.split(model, batch_size, memory, compiles)
     click.echo(json.dumps({"network": network} | found.to_dict(), indent=2) if as_json else found)
 
 
@@ -103,7 +107,7 @@ def plan(network: str, as_json: bool, **options: Any) -> None:
     if not as_json:
         click.echo(plans[0] if memory.budget else curve_text(plans))
         return
-    totals = [{name: getattr(made, name) for name in _PLAN_FIELDS.split()} for made in plans]
+    totals = [{name: getattr(each, name) for name in _PLAN_FIELDS} for each in plans]
     batch_size = recipe.get("batch_size", NETWORKS[network].recipe.batch_size)
     about = {"network": network, "batch_size": batch_size, "backend": jax.default_backend()}
     curve = {} if memory.budget else {"minimum_bytes": plans[0].budget_bytes, "curve": totals}
@@ -122,9 +126,8 @@ def evaluate(
     """Test a run's network: accuracy, precision, recall, F1 and the confusion matrix."""
     checkpoint = load_classifier(run)
     confusion = evaluate_classifier(checkpoint, data, batch_size, take_memory(options))
-    result = {"steps": len(checkpoint.losses)} | classifier_scores(
-        confusion, checkpoint.settings.classes
-    )
+    scores = classifier_scores(confusion, checkpoint.settings.classes)
+    result = {"steps": len(checkpoint.losses)} | scores
     click.echo(json.dumps(result) if as_json else classifier_scores_text(result))
 
 
@@ -150,7 +153,7 @@ def predict(
     probabilities = classify_pictures(checkpoint, images, batch_size, take_memory(options))
     names = checkpoint.settings.classes
     results = [
-        {"image": str(path), "classes": likeliest(row, names, top)}
+        {"image": str(path), "classes": top_classes(row, names, top)}
         for path, row in zip(images, probabilities, strict=True)
     ]
     click.echo(json.dumps(results) if as_json else predictions_text(results))

@@ -8,8 +8,8 @@ import click
 
 from .._detection import (
     BACKBONES,
-    USUAL_EPOCHS,
-    USUAL_SIZE,
+    DEFAULT_EPOCHS,
+    DEFAULT_IMAGE_SIZE,
     DetectionOptions,
     draw_detections,
     evaluate_detector,
@@ -22,7 +22,7 @@ from .shared_options import Number, take_memory
 from .training import run_training
 
 
-def _split(name: str, purpose: str, default: str) -> shared_options.Decorator:
+def _split_option(name: str, purpose: str, default: str) -> shared_options.Decorator:
     return click.option(
         name,
         type=str.casefold,
@@ -50,11 +50,12 @@ def detect() -> None:
     "--image-size",
     type=click.IntRange(32, 2400),
     metavar="N",
-    help=f"The short side, in pixels. The long one is at most 5/3 of it.  [default: {USUAL_SIZE}]",
+    help="The short side, in pixels. The long one is at most 5/3 of it.  "
+    f"[default: {DEFAULT_IMAGE_SIZE}]",
 )
-@_split("--train-split", "train", "trainval, or else train")
-@_split("--test-split", "test", "test, or else val")
-@shared_options.training(USUAL_EPOCHS)
+@_split_option("--train-split", "train", "trainval, or else train")
+@_split_option("--test-split", "test", "test, or else val")
+@shared_options.training(DEFAULT_EPOCHS)
 # These two are `shoehorn train`'s, and are taken only to say why they don't apply.
 @click.option("--mean", type=Path, hidden=True)
 @click.option("--crop", type=int, hidden=True)
@@ -68,7 +69,7 @@ def train(**options: Any) -> None:
 @click.option(
     "--data", metavar="VOC_DIR", help="Images and Pascal VOC annotations.  [default: the run's]"
 )
-@_split("--split", "test", "the run's")
+@_split_option("--split", "test", "the run's")
 @shared_options.memory
 @shared_options.as_json
 def evaluate(run: Path, data: str | None, split: str | None, as_json: bool, **options: Any) -> None:

@@ -63,19 +63,21 @@ memory = _all_of(
         type=click.Choice(["auto", "recompute", "offload", "none"]),
         default="auto",
         show_default=True,
-        help="What may be done to a value that there is no room for.",
+        help="What may be done to a value that doesn't fit in the budget.",
     ),
     click.option(
         "--offload-state",
         is_flag=True,
-        help="Let parameters and solver state stay below the device, and stream through the "
+        help="Keep parameters and optimiser state in host memory, and stream them through the "
         "budget.",
     ),
 )
 step_recipe = _all_of(
     batch_size,
     click.option(
-        "--solver", type=click.Choice(list(OPTIMISERS)), help="In place of the network's own."
+        "--solver",
+        type=click.Choice(list(OPTIMISERS)),
+        help="The optimiser, in place of the network's own.",
     ),
     click.option(
         "--dtype",
@@ -83,7 +85,7 @@ step_recipe = _all_of(
         help="To compute in. Parameters stay in float32.  [default: float32]",
     ),
 )
-whole_recipe = _all_of(
+full_recipe = _all_of(
     step_recipe,
     click.option("--rate", type=Number(0, min_open=True), metavar="X", help="The learning rate."),
     click.option(
@@ -113,13 +115,15 @@ crop = click.option(
 )
 
 
-_CHOSEN = "In place of the planner's choice."
+_OVERRIDES_PLANNER = "In place of the planner's choice."
 split = _all_of(
-    click.option("--stages", type=COUNT, metavar="N", help=_CHOSEN),
-    click.option("--replicas", type=COUNT, metavar="N", help=_CHOSEN),
-    click.option("--microbatches", type=COUNT, metavar="N", help=f"Of each replica. {_CHOSEN}"),
+    click.option("--stages", type=COUNT, metavar="N", help=_OVERRIDES_PLANNER),
+    click.option("--replicas", type=COUNT, metavar="N", help=_OVERRIDES_PLANNER),
+    click.option(
+        "--microbatches", type=COUNT, metavar="N", help=f"Of each replica. {_OVERRIDES_PLANNER}"
+    ),
 )
-team = _all_of(
+processes = _all_of(
     click.option(
         "--coordinator",
         metavar="HOST:PORT",
@@ -165,17 +169,17 @@ def cluster(*, required: bool) -> Decorator:
     )
 
 
-def training(usual_epochs: int) -> Decorator:
+def training(default_epochs: int) -> Decorator:
     return _all_of(
         memory,
         click.option(
             "--epochs",
             type=COUNT,
             metavar="N",
-            help=f"Passes over the data.  [default: {usual_epochs}]",
+            help=f"Passes over the data.  [default: {default_epochs}]",
         ),
         click.option("--steps", type=COUNT, metavar="N", help="In place of --epochs."),
-        whole_recipe,
+        full_recipe,
         click.option(
             "--seed",
             type=click.IntRange(min=0),
@@ -200,14 +204,19 @@ def training(usual_epochs: int) -> Decorator:
 
 
 def take_memory(options: dict[str, Any]) -> MemoryOptions:
+    """Removes the options that go to `fit` from `options`, and returns them."""
     return MemoryOptions(**{field.name: options.pop(field.name) for field in fields(MemoryOptions)})
 
 
 def take_group(options: dict[str, Any], kind: Callable[..., _Group]) -> _Group | None:
-    """The options that are a dataclass's fields. The others need the first."""
+    """Removes the options that are a dataclass's fields, and returns the dataclass.
+
+    The first field turns the group on. Without it the result is None, and the others are refused.
+    """
     taken = {field.name: options.pop(field.name) for field in fields(kind)}  # type: ignore[arg-type]
     given = [f"--{name.replace('_', '-')}" for name, value in taken.items() if value is not None]
-    if taken[first := next(iter(taken))] is not None:
+    first = next(iter(taken))
+    if taken[first] is not None:
         return kind(**taken)
     if given:
         raise click.UsageError(f"{given[0]} needs --{first}.")
@@ -215,6 +224,6 @@ def take_group(options: dict[str, Any], kind: Callable[..., _Group]) -> _Group |
 
 
 def take_recipe(options: dict[str, Any]) -> dict[str, Any]:
-    """The fields that were given."""
+    """Removes the fields of `Recipe` from `options`, and returns those that were given."""
     taken = {field.name: options.pop(field.name, None) for field in fields(Recipe)}
     return {name: value for name, value in taken.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Finds the data set in a converter's folder, and checks that its files go together."""
+"""A classifier's data set: its training and test splits, a held-out share, and synthetic data."""
 
 import math
 import zlib
@@ -15,9 +15,11 @@ _IMAGES_IN_FINGERPRINT = 256
 
 @dataclass(frozen=True, eq=False)
 class Split:
+    """Labelled images, in one or more shards that are usually memory-mapped."""
+
     shards: Sequence[NDArray[np.uint8]]
     labels: NDArray[np.int32]
-    places: NDArray[np.int64] | None = None
+    positions: NDArray[np.int64] | None = None
     """Where its images are in the shards, if it has only some of them."""
 
     def __len__(self) -> int:
@@ -29,19 +31,19 @@ class Split:
 
     def take(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
         """These images, as `(N, C, H, W)`, and their labels."""
-        places = indices if self.places is None else self.places[indices]
+        positions = indices if self.positions is None else self.positions[indices]
         if len(self.shards) == 1:
-            return np.asarray(self.shards[0])[places], self.labels[indices]
+            return np.asarray(self.shards[0])[positions], self.labels[indices]
         starts = np.cumsum([0, *map(len, self.shards)])
-        shard_of = np.searchsorted(starts, places, "right") - 1
-        images = np.empty((len(places), *self.shards[0].shape[1:]), np.uint8)
+        shard_of = np.searchsorted(starts, positions, "right") - 1
+        images = np.empty((len(positions), *self.shards[0].shape[1:]), np.uint8)
         for shard in np.unique(shard_of):
             rows = shard_of == shard
-            images[rows] = self.shards[shard][places[rows] - starts[shard]]
+            images[rows] = self.shards[shard][positions[rows] - starts[shard]]
         return images, self.labels[indices]
 
     def fingerprint(self) -> int:
-        """Of all the labels and some of the images, however they are cut into shards."""
+        """A checksum of all the labels and a sample of the images, whatever the sharding."""
         some = np.linspace(0, len(self) - 1, _IMAGES_IN_FINGERPRINT, dtype=np.int64)
         return zlib.crc32(self.take(some)[0].data, zlib.crc32(self.labels.data))
 
@@ -58,16 +60,17 @@ class DataSet:
         return channels, height, width
 
     def holding_out(self, share: float) -> "DataSet":
-        """Tests on that share of its training images."""
-        test, train = (
-            Split(self.train.shards, self.train.labels[places], places)
-            for places in held_out_indices(len(self.train), share)
-        )
-        return DataSet(train, test, self.classes)
+        """The data set whose test split is that share of this one's training images."""
+
+        def subset(positions: NDArray[np.int64]) -> Split:
+            return Split(self.train.shards, self.train.labels[positions], positions)
+
+        held_out, rest = held_out_indices(len(self.train), share)
+        return DataSet(subset(rest), subset(held_out), self.classes)
 
 
 def held_out_indices(count: int, share: float) -> list[NDArray[np.int64]]:
-    """The places of that share of the images, and of the rest, whatever the run's seed."""
+    """The indices of the held-out share and of the rest. The run's seed has no effect on them."""
     order = np.random.default_rng(0).permutation(count)
     return [np.sort(part) for part in np.split(order, [max(1, round(share * count))])]
 

@@ -21,18 +21,13 @@ _CONVERT_AGAIN = "Convert the data again."
 def open_folder(folder: Path) -> DataSet:
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder.\nName a converter's output, or synthetic.")
-    found = [match for path in folder.iterdir() if (match := _IMAGES_NAME.fullmatch(path.name))]
-    # A converter's own files take precedence over what convert_jpeg may have put beside them.
-    found = [match for match in found if match["kind"] == "image"] or found
-    if len(sets := sorted({match["set"] or "train" for match in found})) > 1:
-        raise DataError(
-            f"{folder} holds several data sets: {', '.join(sets)}.\n"
-            "Convert each into a folder of its own."
-        )
-    tested = next((s for s in ("test", "val") if any(m["split"] == s for m in found)), "test")
-    paths = {name: _shard_paths(folder, name, found) for name in ("train", tested)}
-    images = {path: read_images(path) for path in paths["train"] + paths[tested]}
-    first = paths["train"][0]
+    found = _images_files(folder)
+    split_names = {match["split"] for match in found}
+    test_name = "val" if "val" in split_names and "test" not in split_names else "test"
+    train_paths = _shard_paths(folder, "train", found)
+    test_paths = _shard_paths(folder, test_name, found)
+    images = {path: read_images(path) for path in train_paths + test_paths}
+    first = train_paths[0]
     for path, shard in images.items():
         if shard.shape[1:] != images[first].shape[1:]:
             raise DataError(
@@ -42,15 +37,31 @@ def open_folder(folder: Path) -> DataSet:
 
     names = read_classes(folder)
     labels = {path: _labels(path, len(images[path]), len(names) or MOST_CLASSES) for path in images}
-    train, test = (
-        Split([images[path] for path in split], np.concatenate([labels[path] for path in split]))
-        for split in paths.values()
-    )
-    for split, (path, *_) in zip((train, test), paths.values(), strict=True):
-        if not len(split):
-            raise DataError(f"{path} has no images.\n{_CONVERT_AGAIN}")
+
+    def split(paths: list[Path]) -> Split:
+        joined = np.concatenate([labels[path] for path in paths])
+        if not len(joined):
+            raise DataError(f"{paths[0]} has no images.\n{_CONVERT_AGAIN}")
+        return Split([images[path] for path in paths], joined)
+
+    train, test = split(train_paths), split(test_paths)
     highest = max(train.labels.max(), test.labels.max())
     return DataSet(train, test, names or list(map(str, range(highest + 1))))
+
+
+def _images_files(folder: Path) -> list[re.Match[str]]:
+    """The parsed names of the folder's images files, which must be of one data set."""
+    matches = [_IMAGES_NAME.fullmatch(path.name) for path in folder.iterdir()]
+    found = [match for match in matches if match]
+    # Other converters' files take precedence over what convert_jpeg may have put beside them.
+    found = [match for match in found if match["kind"] == "image"] or found
+    sets = sorted({match["set"] or "train" for match in found})
+    if len(sets) > 1:
+        raise DataError(
+            f"{folder} holds several data sets: {', '.join(sets)}.\n"
+            "Convert each into a folder of its own."
+        )
+    return found
 
 
 def _shard_paths(folder: Path, split: str, found: Sequence[re.Match[str]]) -> list[Path]:
@@ -69,6 +80,7 @@ def _shard_paths(folder: Path, split: str, found: Sequence[re.Match[str]]) -> li
 
 
 def _labels(images: Path, count: int, classes: int) -> NDArray[np.int32]:
+    """Reads the labels file beside an images file, and checks its length and range."""
     path = images.with_name(re.sub(r"(image|data)(_\d+)?\.bin$", r"label\2.bin", images.name))
     labels = read_labels(path)
     if len(labels) != count:

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-_Made = TypeVar("_Made")
+_Result = TypeVar("_Result")
 _THREADS = 3
 
 
-def prefetched(tasks: Iterable[Callable[[], _Made]], count: int = _THREADS) -> Iterator[_Made]:
-    """Their results in order, with `count` of them in the making."""
+def prefetched(tasks: Iterable[Callable[[], _Result]], count: int = _THREADS) -> Iterator[_Result]:
+    """Yields the tasks' results in order, while up to `count` later tasks run."""
     with ThreadPoolExecutor(count, "shoehorn-load") as threads:
-        begun: deque[Future[_Made]] = deque()
+        running: deque[Future[_Result]] = deque()
         for task in tasks:
-            begun.append(threads.submit(task))
-            if len(begun) > count:
-                yield begun.popleft().result()
-        while begun:
-            yield begun.popleft().result()
+            running.append(threads.submit(task))
+            if len(running) > count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

@@ -12,9 +12,10 @@ SYNTHETIC = "synthetic"
 def open_data(data: str, network: str, batch_size: int, seed: int) -> DataSet:
     if data != SYNTHETIC:
         return open_folder(Path(data))
-    own = NETWORKS[network]
-    return synthetic_data(own.image_shape, own.classes, batch_size, seed)
+    published = NETWORKS[network]
+    return synthetic_data(published.image_shape, published.classes, batch_size, seed)
 
 
 def data_location(data: str) -> str:
+    """`--data` as a checkpoint stores it, valid from any working folder."""
     return data if data == SYNTHETIC else str(Path(data).absolute())

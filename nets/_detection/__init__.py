@@ -5,12 +5,12 @@ from .evaluation import evaluate_detector
 from .inference import load_detector
 from .job import DetectionJob, train_detector
 from .model import BACKBONES
-from .preparation import USUAL_EPOCHS, USUAL_SIZE, DetectionOptions, prepare_detection
+from .preparation import DEFAULT_EPOCHS, DEFAULT_IMAGE_SIZE, DetectionOptions, prepare_detection
 
 __all__ = [
     "BACKBONES",
-    "USUAL_EPOCHS",
-    "USUAL_SIZE",
+    "DEFAULT_EPOCHS",
+    "DEFAULT_IMAGE_SIZE",
     "DetectionJob",
     "DetectionOptions",
     "draw_detections",

@@ -12,12 +12,12 @@ from .data import (
     Example,
     ImageLoader,
     VocFolder,
+    default_test_split,
     fingerprint,
     holding_out,
     read_listed,
     read_split,
     undamaged,
-    usual_test_split,
     warn,
 )
 from .inference import DetectionPredictor, detector_of
@@ -31,24 +31,20 @@ def evaluate_detector(
     if not data and not Path(settings.data).is_dir():
         raise DataError(f"The run's data is no longer in {settings.data}.\nName it with --data.")
     folder = VocFolder(Path(data or settings.data))
-    split, examples = (
-        (split, read_split(folder, split)) if split else default_test_examples(folder, settings)
-    )
+    if split:
+        examples = read_split(folder, split)
+    else:
+        split, examples = default_test_examples(folder, settings)
     check_scorable(examples, settings.classes, folder)
-    found = DetectionPredictor(detector_of(settings), ImageLoader(examples, settings), memory).find(
-        checkpoint
-    )
+    predictor = DetectionPredictor(detector_of(settings), ImageLoader(examples, settings), memory)
+    found = predictor.find(checkpoint)
     about = {"steps": len(checkpoint.losses), "split": split}
     return about | detector_scores(examples, found, settings.classes)
 
 
 def check_scorable(examples: Sequence[Example], classes: Sequence[str], folder: VocFolder) -> None:
-    names = {
-        name
-        for example in examples
-        for name, difficult in zip(example.names, example.difficult, strict=True)
-        if not difficult
-    }
+    """Raises if the images have no object of these classes, and warns of any other classes."""
+    names = {name for example in examples for name in example.scored_names()}
     if not names.intersection(classes):
         raise DataError(
             f"The images to test on in {folder.root} have no object to find of the run's classes, "
@@ -61,13 +57,18 @@ def check_scorable(examples: Sequence[Example], classes: Sequence[str], folder: 
 def default_test_examples(
     folder: VocFolder, settings: Settings
 ) -> tuple[str | None, list[Example]]:
-    """The run's own split, or else the folder's. With neither, it avoids the training images."""
+    """The split to test on when none is named, and its images. Held-out images have no split.
+
+    It is the run's test split, or else the folder's, or else the images that the run held out. Only
+    a folder with none of those is tested on whatever it has.
+    """
     assert settings.detection
     tested, trained = settings.detection.test_split, settings.detection.train_split
-    if split := tested if tested in folder.splits else usual_test_split(folder, trained):
+    split = tested if tested in folder.splits else default_test_split(folder, trained)
+    if split:
         return split, read_split(folder, split)
-    examples = read_listed(folder, split := trained if trained in folder.splits else ALL)
+    examples = read_listed(folder, trained if trained in folder.splits else ALL)
     if settings.validation and fingerprint(examples) == settings.fingerprint:
         return None, holding_out(examples, settings.validation)[1]
-    split = usual_test_split(folder) or ALL
+    split = default_test_split(folder) or ALL
     return split, undamaged(examples) if split == trained else read_split(folder, split)

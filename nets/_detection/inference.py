@@ -1,4 +1,4 @@
-"""What a trained detector finds in images."""
+"""Runs a trained detector on images."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ from shoehorn.convert import DataError
 
 from .._training import Checkpoint, MemoryOptions, Settings, load_trained, use_pool
 from .data import ImageLoader
-from .metrics import Found
+from .metrics import Prediction
 from .model import BACKBONES, NOTHING, Detector
 
 
@@ -29,28 +29,30 @@ def detector_of(settings: Settings) -> Detector:
 
 
 class DetectionPredictor:
-    def __init__(self, detector: Detector, feed: ImageLoader, memory: MemoryOptions) -> None:
-        self._feed, self._memory = feed, memory
-        self._like = detector.abstract_state._replace(solver=None)
+    """A detector's forward pass, planned within the budget for each of the loader's canvases."""
+
+    def __init__(self, detector: Detector, loader: ImageLoader, memory: MemoryOptions) -> None:
+        self._loader, self._memory = loader, memory
+        self._abstract_state = detector.abstract_state._replace(solver=None)
         self._steps: dict[tuple[int, ...], Any] = {}
-        for canvas in feed.canvases:
+        for canvas in loader.canvases:
             state, picture, _ = detector.abstract_arguments(canvas, 1)
             self._steps[canvas], memory = memory.planned(
                 detector.detect, state.parameters, state.statistics, picture
             )
 
-    def find(self, checkpoint: Checkpoint) -> Iterator[list[Found]]:
-        """For each of the feed's images, best first."""
-        parameters, statistics, _ = self._memory.place(checkpoint.restore(self._like))
-        examples, names = self._feed.examples, checkpoint.settings.classes
+    def find(self, checkpoint: Checkpoint) -> Iterator[list[Prediction]]:
+        """Yields the objects found in each of the loader's images, best first."""
+        parameters, statistics, _ = self._memory.place(checkpoint.restore(self._abstract_state))
+        examples, names = self._loader.examples, checkpoint.settings.classes
         shown = tqdm(examples, "detect", unit=" images", leave=False, disable=None)
-        for example, picture in zip(shown, self._feed.in_order(), strict=True):
+        for example, picture in zip(shown, self._loader.in_order(), strict=True):
             step = self._steps[picture.pixels.shape[1:]]
             boxes, scores, labels = jax.tree.map(np.array, step(parameters, statistics, picture))
             size = np.tile([example.width, example.height], 2)
             boxes = boxes / np.tile(picture.extent, 2) * size
             yield [
-                Found(names[label - 1], float(score), tuple(box.tolist()))
+                Prediction(names[label - 1], float(score), tuple(box.tolist()))
                 for box, score, label in zip(boxes, scores, labels, strict=True)
                 if label != NOTHING
             ]

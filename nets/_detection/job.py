@@ -1,4 +1,4 @@
-"""A detector's run."""
+"""Training a detector, as a `Job`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,65 +12,62 @@ from .data import ImageLoader
 from .inference import DetectionPredictor, detector_of
 from .metrics import detector_scores
 from .model import Objects, Picture, read_pretrained
-from .preparation import Data, DetectionOptions, prepare_detection
+from .preparation import DetectionData, DetectionOptions, prepare_detection
 
 
 def train_detector(options: DetectionOptions, memory: MemoryOptions) -> dict[str, Any]:
-    """Returns the run's summary."""
+    """Starts or resumes the run, and returns its summary."""
 
-    def started() -> tuple[Checkpoint, Job]:
+    def start() -> tuple[Checkpoint, Job]:
         checkpoint, data = prepare_detection(options)
         return checkpoint, DetectionJob(checkpoint, data)
 
-    return run_job(options, memory, started)
+    return run_job(options, memory, start)
 
 
 class DetectionJob(Job):
-    def __init__(self, checkpoint: Checkpoint, data: Data) -> None:
+    def __init__(self, checkpoint: Checkpoint, data: DetectionData) -> None:
         self._settings = settings = checkpoint.settings
-        self.detector, self.feed = detector_of(settings), ImageLoader(data.train, settings)
-        self._test_feed = ImageLoader(data.test, settings)
+        self.detector, self.loader = detector_of(settings), ImageLoader(data.train, settings)
+        self._test_loader = ImageLoader(data.test, settings)
         self.abstract_state = self.detector.abstract_state
-        # Now, so that the wrong file is refused before any planning.
+        # Pretrained weights are read now, so that a wrong file is refused before any planning.
         self._pretrained = None
-        if (
-            settings.detection
-            and (source := settings.detection.pretrained)
-            and not checkpoint.arrays
-        ):
+        source = settings.detection.pretrained if settings.detection else None
+        if source and not checkpoint.arrays:
             like = self.abstract_state.parameters
             self._pretrained = read_pretrained(source, settings.network, like)
 
     def initial_state(self) -> State:
-        """Once, since it gives the pretrained weights away."""
+        """Call it only once: it drops the job's reference to the pretrained weights."""
         pretrained, self._pretrained = self._pretrained, None
         return self.detector.initial_state(self._settings.seed, pretrained)
 
     def plan(self, memory: MemoryOptions) -> tuple[Step, Test]:
-        """A share is of the need of the largest canvas, which comes first."""
+        """Plans a step for each canvas. A budget in percent refers to the first, the largest."""
         steps = {}
-        for canvas in self.feed.canvases:
-            arguments = self.detector.abstract_arguments(canvas, self.feed.most_objects)
+        for canvas in self.loader.canvases:
+            arguments = self.detector.abstract_arguments(canvas, self.loader.most_objects)
             steps[canvas], memory = memory.planned(
                 self.detector.train_step, *arguments, donate_argnums=0
             )
             self.step_plan = self.step_plan or partial(steps[canvas].plan, *arguments)
-        finder = DetectionPredictor(self.detector, self._test_feed, memory)
+        predictor = DetectionPredictor(self.detector, self._test_loader, memory)
 
         def step(state: State, picture: Picture, objects: Objects) -> tuple[State, jax.Array]:
             return steps[picture.pixels.shape[1:]](state, picture, objects)
 
         def test(checkpoint: Checkpoint) -> dict[str, Any]:
-            result = detector_scores(
-                self._test_feed.examples, finder.find(checkpoint), self._settings.classes
-            )
+            found = predictor.find(checkpoint)
+            result = detector_scores(self._test_loader.examples, found, self._settings.classes)
+            by_class = {entry["name"]: entry["average_precision"] for entry in result["classes"]}
             return {
                 "image_size": self._settings.image_shape[1],
-                "average_precision": {c["name"]: c["average_precision"] for c in result["classes"]},
+                "average_precision": by_class,
                 "mean_average_precision": result["mean_average_precision"],
             }
 
         return step, test
 
     def batches(self, steps: range) -> Iterator[tuple[Picture, Objects]]:
-        return self.feed.shuffled(steps)
+        return self.loader.shuffled(steps)

@@ -22,27 +22,27 @@ from .data import (
     ALL,
     Example,
     VocFolder,
+    default_test_split,
+    default_train_split,
     fingerprint,
     holding_out,
     read_listed,
     read_split,
     undamaged,
-    usual_test_split,
-    usual_train_split,
     warn,
 )
 from .evaluation import check_scorable
-from .model import BACKBONES, lasting_name
+from .model import BACKBONES, absolute_source
 
-USUAL_EPOCHS, USUAL_SIZE = 12, 600
+DEFAULT_EPOCHS, DEFAULT_IMAGE_SIZE = 12, 600
 _MOST_CLASSES = 2_000
 _LONG_OVER_SHORT = 1000 / 600
-_USUAL_VALIDATION = 0.1
+_DEFAULT_VALIDATION = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectionOptions(TrainingOptions):
-    """Those of `shoehorn detect train`."""
+    """The options of `shoehorn detect train`."""
 
     pretrained: str | None
     image_size: int | None
@@ -50,19 +50,20 @@ class DetectionOptions(TrainingOptions):
     test_split: str | None
 
 
-class Data(NamedTuple):
+class DetectionData(NamedTuple):
     train: list[Example]
     test: list[Example]
 
 
-def prepare_detection(options: DetectionOptions) -> tuple[Checkpoint, Data]:
-    _refuse_what_has_no_meaning(options)
+def prepare_detection(options: DetectionOptions) -> tuple[Checkpoint, DetectionData]:
+    """The checkpoint to start from, which for a new run has no arrays yet, and the data."""
+    _refuse_unsupported_options(options)
     saved = checkpoint_to_resume(options, "shoehorn detect train")
     folder = VocFolder(Path(options.data))
     return _resumed(options, saved, folder) if saved else _fresh(options, folder)
 
 
-def _refuse_what_has_no_meaning(options: DetectionOptions) -> None:
+def _refuse_unsupported_options(options: DetectionOptions) -> None:
     if options.recipe.get("batch_size", 1) != 1:
         raise DataError("A detector trains on one image a step.\nLeave out --batch-size.")
     if options.recipe.get("crop"):
@@ -75,32 +76,35 @@ def _refuse_what_has_no_meaning(options: DetectionOptions) -> None:
         raise DataError("--validation tests in place of --test-split.\nGive one of them.")
 
 
-def _fresh(options: DetectionOptions, folder: VocFolder) -> tuple[Checkpoint, Data]:
-    tested = options.test_split or usual_test_split(folder, options.train_split)
-    if not (trained := options.train_split or usual_train_split(folder, tested)):
+def _fresh(options: DetectionOptions, folder: VocFolder) -> tuple[Checkpoint, DetectionData]:
+    tested = options.test_split or default_test_split(folder, options.train_split)
+    trained = options.train_split or default_train_split(folder, tested)
+    if not trained:
         raise DataError(
             f"{folder.root} has no split called train or trainval.\nName one with --train-split."
         )
-    validation = options.validation or (0 if tested else _USUAL_VALIDATION)
+    validation = options.validation or (0 if tested else _DEFAULT_VALIDATION)
     detection = Detection(
-        pretrained=options.pretrained and lasting_name(options.pretrained),
+        pretrained=options.pretrained and absolute_source(options.pretrained),
         train_split=trained,
         test_split=None if validation else tested,
     )
     examples = read_listed(folder, trained)
     classes = _classes(undamaged(examples), folder)
-    data = _with_test(examples, folder, detection, validation)
+    data = _train_and_test(examples, folder, detection, validation)
     check_scorable(data.test, classes, folder)
     if validation and not options.validation:
         warn(f"{folder.root} has no split to test on, so {validation:.0%} of it is held out.")
-    if trained == ALL and (left := set(folder.unannotated()) - {own.image for own in examples}):
-        warn(f"Images without an annotation are left out: {len(left):,}, such as {min(left)}.")
+    if trained == ALL:
+        left = set(folder.unannotated()) - {example.image for example in examples}
+        if left:
+            warn(f"Images without an annotation are left out: {len(left):,}, such as {min(left)}.")
 
-    short = options.image_size or USUAL_SIZE
+    short = options.image_size or DEFAULT_IMAGE_SIZE
     settings = Settings(
         network=options.network,
-        recipe=BACKBONES[options.network].recipe.changed(options.recipe),
-        steps=total_steps(options, len(data.train), USUAL_EPOCHS),
+        recipe=BACKBONES[options.network].recipe.with_options(options.recipe),
+        steps=total_steps(options, len(data.train), DEFAULT_EPOCHS),
         seed=options.seed or 0,
         validation=validation,
         data=data_location(options.data),
@@ -114,19 +118,19 @@ def _fresh(options: DetectionOptions, folder: VocFolder) -> tuple[Checkpoint, Da
 
 def _resumed(
     options: DetectionOptions, saved: Checkpoint, folder: VocFolder
-) -> tuple[Checkpoint, Data]:
+) -> tuple[Checkpoint, DetectionData]:
     settings, detection = saved.settings, saved.settings.detection
     assert detection
     stored = asdict(detection) | {"image_size": settings.image_shape[1]}
     given = {name: getattr(options, name) for name in stored}
-    given["pretrained"] = options.pretrained and lasting_name(options.pretrained)
+    given["pretrained"] = options.pretrained and absolute_source(options.pretrained)
     check_unchanged(options, stored, given)
     examples = read_listed(folder, detection.train_split)
     if fingerprint(examples) != settings.fingerprint:
         raise mismatch_error(
             options, f"other data than {options.data} holds (from {settings.data})"
         )
-    data = _with_test(examples, folder, detection, settings.validation)
+    data = _train_and_test(examples, folder, detection, settings.validation)
     check_scorable(data.test, settings.classes, folder)
     return with_new_length(options, saved, len(data.train)), data
 
@@ -141,15 +145,16 @@ def _classes(examples: list[Example], folder: VocFolder) -> tuple[str, ...]:
     return tuple(classes)
 
 
-def _with_test(
+def _train_and_test(
     examples: list[Example], folder: VocFolder, detection: Detection, validation: float
-) -> Data:
+) -> DetectionData:
     if detection.test_split:
         test = read_split(folder, detection.test_split)
-        if shared := {own.image for own in examples} & {own.image for own in test}:
+        shared = {example.image for example in examples} & {example.image for example in test}
+        if shared:
             warn(f"{len(shared):,} test images are training images too, such as {min(shared)}.")
-        return Data(undamaged(examples), test)
-    data = Data(*holding_out(examples, validation))
+        return DetectionData(undamaged(examples), test)
+    data = DetectionData(*holding_out(examples, validation))
     if not data.train:
         raise DataError(
             f"Holding out {validation:.0%} of {folder.root} leaves no image to train on.\n"

@@ -1,4 +1,4 @@
-"""A classifier's run on a cluster, as replicas of pipelined stages."""
+"""Training a classifier on a cluster, with data parallelism over pipelines of stages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -53,37 +53,38 @@ class ClusterOptions:
 
 
 def train_pipelined(
-    spread: ClusterOptions, team: ProcessGroup, options: TrainingOptions, memory: MemoryOptions
+    cluster: ClusterOptions, group: ProcessGroup, options: TrainingOptions, memory: MemoryOptions
 ) -> dict[str, Any]:
-    with team.joined():
-        return train_classifier(options, memory, partial(_PipelineJob, spread, team), team)
+    with group.joined():
+        return train_classifier(options, memory, partial(_PipelineJob, cluster, group), group)
 
 
 class _PipelineJob(ClassificationJob):
     def __init__(
-        self, spread: ClusterOptions, team: ProcessGroup, checkpoint: Checkpoint, data: DataSet
+        self, cluster: ClusterOptions, group: ProcessGroup, checkpoint: Checkpoint, data: DataSet
     ) -> None:
-        super().__init__(checkpoint, data, in_loops=False)
-        self._spread, self._team = spread, team
+        super().__init__(checkpoint, data, scan_blocks=False)
+        self._cluster, self._group = cluster, group
 
     def plan(self, memory: MemoryOptions) -> tuple[Step, Test | None]:
         batch_size = self._settings.recipe.batch_size
-        self._split = self._spread.split(self._model, batch_size, memory, compiles=True)
-        self._rows, self._account = self._split.rows, self._split.to_dict()
-        budget = self._account["budget_bytes"]
+        self._split = self._cluster.split(self._model, batch_size, memory, compiles=True)
+        self._rows, self._split_dict = self._split.rows, self._split.to_dict()
+        budget = self._split_dict["budget_bytes"]
         test = None
-        if not self._team.process_id:
+        if not self._group.process_id:
             click.echo(f"{self._split}\n", err=True)
-            # One device tests, so a model that it can't hold streams through it.
+            # The test runs on one device, so a model that needed several streams its weights.
             streams = memory.offload_state or self._split.stages > 1
-            alone = replace(memory, budget=budget, policy="auto", offload_state=streams)
-            size = self._account["microbatch_size"]
+            test_memory = replace(memory, budget=budget, policy="auto", offload_state=streams)
+            size = self._split_dict["microbatch_size"]
             try:
-                test = self._planned_test(size, alone)
+                test = self._planned_test(size, test_memory)
             except UnsupportedError:
-                test = self._planned_test(size, replace(alone, offload_state=False))
-        sharers = -(-self._account["devices"] // self._team.processes)
-        self._limit = budget * (sharers if jax.default_backend() == "cpu" else 1)
+                test = self._planned_test(size, replace(test_memory, offload_state=False))
+        devices_per_process = -(-self._split_dict["devices"] // self._group.processes)
+        # A process's CPU devices share one pool, while each GPU has its own.
+        self._limit = budget * (devices_per_process if jax.default_backend() == "cpu" else 1)
         use_pool(self._limit)
         return (lambda training, *batch: (training, training(*batch))), test
 
@@ -100,12 +101,18 @@ class _PipelineJob(ClassificationJob):
     def gather(self, placed: Any) -> State | None:
         return placed.state()
 
-    def notes(self, peak_bytes: int | None) -> dict[str, Any]:
-        plans, parts = self._account["stage_plans"], self._split.microbatches * self._split.replicas
-        counts = "offloaded_bytes", "recomputed_ops"
-        peaks = [peak for (peak,) in self._team.each([-1 if peak_bytes is None else peak_bytes])]
-        return {name: parts * sum(plan[name] for plan in plans) for name in counts} | {
-            "split": self._account,
+    def summary_fields(self, peak_bytes: int | None) -> dict[str, Any]:
+        microbatches = self._split.microbatches * self._split.replicas
+        totals = {}
+        for name in "offloaded_bytes", "recomputed_ops":
+            totals[name] = microbatches * sum(
+                plan[name] for plan in self._split_dict["stage_plans"]
+            )
+        # A process without a pool has no peak, and sends -1.
+        gathered = self._group.all_gather([-1 if peak_bytes is None else peak_bytes])
+        peaks = [peak for (peak,) in gathered]
+        return totals | {
+            "split": self._split_dict,
             "budget_bytes": self._limit,
             "jit_bytes": None,
             "process_peak_bytes": None if -1 in peaks else peaks,

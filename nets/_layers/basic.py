@@ -18,7 +18,7 @@ from .base import Built, Rng, Shape, TooSmallError, Tree
 from .initialisers import Deviation, he, random_weights
 
 Padding = Literal["SAME", "VALID", "CENTRED"]
-"""The last is half a window on both sides, as in Caffe and PyTorch. At a stride, `SAME` isn't."""
+"""`CENTRED` pads half a window on both sides, as Caffe and PyTorch do. A strided `SAME` may not."""
 
 _STATISTICS_MOMENTUM = 0.9
 _EPSILON = 1e-5
@@ -35,7 +35,7 @@ class Conv:
 
     def build(self, shape: Shape, rng: Rng) -> Built:
         window = (self.size, self.size) if isinstance(self.size, int) else self.size
-        sides = _sides_after(shape, window, self.stride, self.padding)
+        sides = _output_sides(shape, window, self.stride, self.padding)
         kernel = (*window, shape[-1], self.channels)
         parameters = {"weight": random_weights(kernel, self.deviation, rng)}
         if self.bias:
@@ -47,14 +47,14 @@ class Conv:
     ) -> tuple[jax.Array, Tree]:
         strides, layout = (self.stride, self.stride), ("NHWC", "HWIO", "NHWC")
         weight = parameters["weight"].astype(x.dtype)
-        edges = _edges(self.padding, weight.shape[:2])
-        y = lax.conv_general_dilated(x, weight, strides, edges, dimension_numbers=layout)
-        return (y + _like(parameters["bias"], y) if self.bias else y), None
+        padding = _lax_padding(self.padding, weight.shape[:2])
+        y = lax.conv_general_dilated(x, weight, strides, padding, dimension_numbers=layout)
+        return (y + _broadcast_to_batch(parameters["bias"], y) if self.bias else y), None
 
 
 @dataclass(frozen=True)
 class Dense:
-    """Flattens its input."""
+    """A fully connected layer. It flattens its input."""
 
     width: int
     deviation: Deviation = he
@@ -67,7 +67,7 @@ class Dense:
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
         y = x.reshape(len(x), -1) @ parameters["weight"].astype(x.dtype)
-        return y + _like(parameters["bias"], y), None
+        return y + _broadcast_to_batch(parameters["bias"], y), None
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,14 @@ class BatchNorm:
     """Statistics for each position and channel, in place of each channel."""
 
     def build(self, shape: Shape, rng: Rng) -> Built:
-        kept = shape if self.per_activation else shape[-1:]
+        per_feature = shape if self.per_activation else shape[-1:]
         return Built(
             shape,
-            {"scale": np.ones(kept, np.float32), "bias": np.zeros(kept, np.float32)},
-            {"mean": np.zeros(kept, np.float32), "variance": np.ones(kept, np.float32)},
+            {"scale": np.ones(per_feature, np.float32), "bias": np.zeros(per_feature, np.float32)},
+            {
+                "mean": np.zeros(per_feature, np.float32),
+                "variance": np.ones(per_feature, np.float32),
+            },
         )
 
     def apply(
@@ -99,13 +102,14 @@ class BatchNorm:
                 {"mean": mean, "variance": variance},
             )
         factor = parameters["scale"] * lax.rsqrt(variance + _EPSILON)
-        y = (x - _like(mean, x)) * _like(factor, x) + _like(parameters["bias"], x)
+        y = (x - _broadcast_to_batch(mean, x)) * _broadcast_to_batch(factor, x)
+        y += _broadcast_to_batch(parameters["bias"], x)
         return y.astype(dtype), statistics
 
 
 @dataclass(frozen=True)
 class Dropout:
-    """Its random key is a running statistic, so a checkpoint holds it."""
+    """Inverted dropout. Its random key is a running statistic, so that a checkpoint holds it."""
 
     rate: float
 
@@ -125,11 +129,11 @@ class Dropout:
         return jnp.where(kept, x / (1 - self.rate), 0), {"key": jax.random.key_data(later)}
 
 
-class _Fixed:
-    """A layer without arrays."""
+class _Stateless:
+    """A layer without parameters or statistics."""
 
     def build(self, shape: Shape, rng: Rng) -> Built:
-        return Built(_shape_after(self, shape))
+        return Built(_output_shape(self, shape))
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
@@ -141,57 +145,57 @@ class _Fixed:
 
 
 @dataclass(frozen=True)
-class Relu(_Fixed):
+class Relu(_Stateless):
     def __call__(self, x: jax.Array) -> jax.Array:
         return jax.nn.relu(x)
 
 
 @dataclass(frozen=True)
-class LocalResponseNorm(_Fixed):
-    """Across channels, in Caffe's form: `x / (1 + alpha * mean(x ** 2)) ** beta`."""
+class LocalResponseNorm(_Stateless):
+    """Local response normalisation, in Caffe's form: `x / (1 + alpha * mean(x ** 2)) ** beta`."""
 
     size: int = 5
     alpha: float = 1e-4
     beta: float = 0.75
     within_channel: bool = False
-    """Over a square of each channel instead."""
+    """Takes the mean over a square in each channel, in place of over neighbouring channels."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(np.float32)
+        x32 = x.astype(np.float32)
         window = (1, self.size, self.size, 1) if self.within_channel else (1, 1, 1, self.size)
-        sums = lax.reduce_window(wide * wide, 0.0, lax.add, window, (1,) * 4, "SAME")
-        return (wide * (1 + self.alpha / math.prod(window) * sums) ** -self.beta).astype(x.dtype)
+        sums = lax.reduce_window(x32 * x32, 0.0, lax.add, window, (1,) * 4, "SAME")
+        return (x32 * (1 + self.alpha / math.prod(window) * sums) ** -self.beta).astype(x.dtype)
 
 
 @dataclass(frozen=True)
-class Pool(_Fixed):
+class Pool(_Stateless):
     kind: Literal["max", "average"]
     size: int
     stride: int
     padding: Padding = "VALID"
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        _sides_after(x.shape[1:], (self.size, self.size), self.stride, self.padding)
+        _output_sides(x.shape[1:], (self.size, self.size), self.stride, self.padding)
         sides = 1, self.size, self.size, 1
-        window = sides, (1, self.stride, self.stride, 1), _edges(self.padding, sides)
+        window = sides, (1, self.stride, self.stride, 1), _lax_padding(self.padding, sides)
         if self.kind == "max":
             return lax.reduce_window(x, -np.inf, lax.max, *window)
         sums = lax.reduce_window(x, 0.0, lax.add, *window)
         if self.padding == "VALID":
             return sums / self.size**2
-        # Padding doesn't count.
+        # The average is over the real pixels only, so count those in each window.
         ones = jnp.ones((1, *x.shape[1:3], 1), x.dtype)
         return sums / lax.reduce_window(ones, 0.0, lax.add, *window)
 
 
 @dataclass(frozen=True)
-class GlobalAverage(_Fixed):
+class GlobalAverage(_Stateless):
     def __call__(self, x: jax.Array) -> jax.Array:
         return x.mean((1, 2))
 
 
 @dataclass(frozen=True)
-class Subsample(_Fixed):
+class Subsample(_Stateless):
     """A shortcut without weights: every `stride`th pixel, with zeros for the new channels."""
 
     channels: int
@@ -202,20 +206,22 @@ class Subsample(_Fixed):
         return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, self.channels - x.shape[-1])))
 
 
-def _like(array: jax.Array, batch: jax.Array) -> jax.Array:
+def _broadcast_to_batch(array: jax.Array, batch: jax.Array) -> jax.Array:
+    """Gives the array the batch's dtype and rank, so that JAX has nothing to promote."""
     return lax.broadcast_to_rank(array.astype(batch.dtype), batch.ndim)
 
 
 @cache
-def _shape_after(layer: _Fixed, shape: Shape) -> Shape:
+def _output_shape(layer: _Stateless, shape: Shape) -> Shape:
     return jax.eval_shape(layer, jax.ShapeDtypeStruct((1, *shape), np.float32)).shape[1:]
 
 
-def _edges(padding: Padding, window: Shape) -> str | list[tuple[int, int]]:
+def _lax_padding(padding: Padding, window: Shape) -> str | list[tuple[int, int]]:
     return [((size - 1) // 2, size // 2) for size in window] if padding == "CENTRED" else padding
 
 
-def _sides_after(shape: Shape, window: Shape, stride: int, padding: Padding) -> list[int]:
+def _output_sides(shape: Shape, window: Shape, stride: int, padding: Padding) -> list[int]:
+    """The height and width after a sliding window."""
     sides = [
         (side - (size if padding == "VALID" else 1)) // stride + 1
         for side, size in zip(shape[:2], window, strict=True)

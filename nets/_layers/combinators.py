@@ -9,6 +9,8 @@ from .base import Built, Layer, Rng, Shape, Tree
 
 
 class Chain:
+    """Applies layers one after the other. An empty chain is the identity."""
+
     def __init__(self, *layers: Layer) -> None:
         self.layers = layers
 
@@ -17,21 +19,23 @@ class Chain:
         for layer in self.layers:
             parts.append(layer.build(shape, rng))
             shape = parts[-1].shape
-        return _together(shape, parts)
+        return _combined(shape, parts)
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
         updated: list[Tree] = []
-        for layer, own, running in zip(self.layers, parameters, statistics, strict=True):
+        for layer, layer_parameters, running in zip(
+            self.layers, parameters, statistics, strict=True
+        ):
             with jax.named_scope(f"{type(layer).__name__}_{len(updated)}"):
-                x, running = layer.apply(own, running, x, training)
+                x, running = layer.apply(layer_parameters, running, x, training)
             updated.append(running)
         return x, updated
 
 
 class TracedOnce:
-    """A layer that stands in many places, each with arrays of its own."""
+    """Jits a repeated layer, so that it is traced once. Each use has arrays of its own."""
 
     def __init__(self, layer: Layer) -> None:
         self._layer, self._apply = layer, jax.jit(layer.apply, static_argnums=3)
@@ -46,21 +50,26 @@ class TracedOnce:
 
 
 class _Parallel:
+    """Applies several branches to the same input, and joins their outputs."""
+
     def __init__(self, *branches: Layer) -> None:
         self._branches = branches
 
     def build(self, shape: Shape, rng: Rng) -> Built:
         parts = [branch.build(shape, rng) for branch in self._branches]
-        return _together(self._joined_shape([part.shape for part in parts]), parts)
+        return _combined(self._joined_shape([part.shape for part in parts]), parts)
 
     def apply(
         self, parameters: Tree, statistics: Tree, x: jax.Array, training: bool
     ) -> tuple[jax.Array, Tree]:
-        results = [
-            branch.apply(own, running, x, training)
-            for branch, own, running in zip(self._branches, parameters, statistics, strict=True)
-        ]
-        return self._join([y for y, _ in results]), [running for _, running in results]
+        outputs, updated = [], []
+        for branch, branch_parameters, running in zip(
+            self._branches, parameters, statistics, strict=True
+        ):
+            y, running = branch.apply(branch_parameters, running, x, training)
+            outputs.append(y)
+            updated.append(running)
+        return self._join(outputs), updated
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         raise NotImplementedError
@@ -81,7 +90,7 @@ class Residual(_Parallel):
 
 
 class Branches(_Parallel):
-    """Their channels, one after the other."""
+    """Concatenates the branches' outputs along the channels."""
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         return *shapes[0][:-1], sum(shape[-1] for shape in shapes)
@@ -90,5 +99,5 @@ class Branches(_Parallel):
         return jnp.concatenate(outputs, -1)
 
 
-def _together(shape: Shape, parts: Sequence[Built]) -> Built:
+def _combined(shape: Shape, parts: Sequence[Built]) -> Built:
     return Built(shape, [part.parameters for part in parts], [part.statistics for part in parts])

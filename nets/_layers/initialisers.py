@@ -21,7 +21,7 @@ def he(fan_in: int, fan_out: int) -> float:
 
 
 def he_backward(fan_in: int, fan_out: int) -> float:
-    """Keeps the size of the gradients, where `he` keeps that of the activations."""
+    """He's fan-out mode, which preserves the variance of gradients and not of activations."""
     return math.sqrt(2 / fan_out)
 
 
@@ -30,6 +30,7 @@ def xavier(fan_in: int, fan_out: int) -> float:
 
 
 def random_weights(shape: Shape, deviation: Deviation, rng: Rng) -> NDArray[np.float32]:
+    """Gaussian weights. Without a generator, a placeholder that takes no memory."""
     if not rng:
         return np.broadcast_to(np.float32(0), shape)
     *window, inputs, outputs = shape

@@ -39,36 +39,36 @@ def lenet(classes: int) -> Layer:
     )
 
 
-def _normalised(channels: int, size: int, stride: int = 1) -> Layer:
+def _conv_norm(channels: int, size: int, stride: int = 1) -> Layer:
     return Chain(Conv(channels, size, stride, bias=False), BatchNorm())
 
 
 def small_resnet(blocks: int, classes: int) -> Layer:
-    """He et al., arXiv 1512.03385, with the shortcuts that have no weights."""
-    layers = [Chain(_normalised(16, 3), Relu())]
+    """The CIFAR ResNets of He et al. (arXiv 1512.03385), whose shortcuts have no weights."""
+    layers = [Chain(_conv_norm(16, 3), Relu())]
     for stage, channels in enumerate((16, 32, 64)):
         for block in range(blocks):
             stride = 2 if stage and not block else 1
-            body = Chain(_normalised(channels, 3, stride), Relu(), _normalised(channels, 3))
+            body = Chain(_conv_norm(channels, 3, stride), Relu(), _conv_norm(channels, 3))
             shortcut = Subsample(channels, stride) if stride > 1 else Chain()
             layers.append(Chain(Residual(body, shortcut), Relu()))
     return Chain(*layers, GlobalAverage(), Dense(classes, gaussian(0.01)))
 
 
 def _stem() -> Layer:
-    return Chain(_normalised(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME"))
+    return Chain(_conv_norm(64, 7, 2), Relu(), Pool("max", 3, 2, "SAME"))
 
 
 def _bottleneck(width: int, stride: int, projects: bool) -> Layer:
     body = Chain(
-        *(_normalised(width, 1), Relu(), _normalised(width, 3, stride), Relu()),
-        _normalised(4 * width, 1),
+        *(_conv_norm(width, 1), Relu(), _conv_norm(width, 3, stride), Relu()),
+        _conv_norm(4 * width, 1),
     )
-    return Chain(Residual(body, _normalised(4 * width, 1, stride) if projects else Chain()), Relu())
+    return Chain(Residual(body, _conv_norm(4 * width, 1, stride) if projects else Chain()), Relu())
 
 
 def bottleneck_resnet(depths: tuple[int, ...], classes: int) -> Layer:
-    """The same paper, with each stride in the 3x3 convolution."""
+    """The ImageNet ResNets of the same paper, with each stride in the 3x3 convolution."""
     layers = [_stem()]
     for stage, blocks in enumerate(depths):
         width = 64 << stage
@@ -84,20 +84,20 @@ def alexnet(classes: int) -> Layer:
         Chain(Conv(96, 11, 4, "VALID"), Relu(), LocalResponseNorm(), pool),
         Chain(Conv(256, 5), Relu(), LocalResponseNorm(), pool),
         Chain(Conv(384, 3), Relu(), Conv(384, 3), Relu(), Conv(256, 3), Relu(), pool),
-        _wide_head(classes),
+        _dense_head(classes),
     )
 
 
 def vgg(depths: tuple[int, ...], classes: int) -> Layer:
     """Simonyan and Zisserman, arXiv 1409.1556."""
-    stages = (
-        Chain(*(Conv(channels, 3, deviation=he_backward), Relu()) * depth, Pool("max", 2, 2))
-        for channels, depth in zip((64, 128, 256, 512, 512), depths, strict=True)
-    )
-    return Chain(*stages, _wide_head(classes))
+    stages = []
+    for channels, depth in zip((64, 128, 256, 512, 512), depths, strict=True):
+        convolutions = (Conv(channels, 3, deviation=he_backward), Relu()) * depth
+        stages.append(Chain(*convolutions, Pool("max", 2, 2)))
+    return Chain(*stages, _dense_head(classes))
 
 
-def _wide_head(classes: int) -> Layer:
+def _dense_head(classes: int) -> Layer:
     weights = gaussian(0.01)
     return Chain(*(Dense(4096, weights), Relu(), Dropout(0.5)) * 2, Dense(classes, weights))
 

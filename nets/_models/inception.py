@@ -16,19 +16,21 @@ from .._layers import (
     gaussian,
 )
 
-_SHRINK = Pool("max", 3, 2)
+_MAX_POOL = Pool("max", 3, 2)
 
 
 def inception_v4(classes: int) -> Layer:
     return Chain(
         *_stem(),
         *[TracedOnce(_block_a())] * 4,
-        Branches(_halve(384), Chain(_conv(192), _conv(224, 3), _halve(256)), _SHRINK),
+        Branches(
+            _strided_conv(384), Chain(_conv(192), _conv(224, 3), _strided_conv(256)), _MAX_POOL
+        ),
         *[TracedOnce(_block_b())] * 7,
         Branches(
-            Chain(_conv(192), _halve(192)),
-            Chain(_conv(256), _across(256, 7), _down(320, 7), _halve(320)),
-            _SHRINK,
+            Chain(_conv(192), _strided_conv(192)),
+            Chain(_conv(256), _row_conv(256, 7), _column_conv(320, 7), _strided_conv(320)),
+            _MAX_POOL,
         ),
         *[TracedOnce(_block_c())] * 3,
         *(GlobalAverage(), Dropout(0.2), Dense(classes, gaussian(0.01))),
@@ -36,12 +38,15 @@ def inception_v4(classes: int) -> Layer:
 
 
 def _stem() -> list[Layer]:
-    trim = _conv(96, 3, padding="VALID")
+    unpadded = _conv(96, 3, padding="VALID")
     return [
-        Chain(_halve(32), _conv(32, 3, padding="VALID"), _conv(64, 3)),
-        Branches(_SHRINK, _halve(96)),
-        Branches(Chain(_conv(64), trim), Chain(_conv(64), _across(64, 7), _down(64, 7), trim)),
-        Branches(_halve(192), _SHRINK),
+        Chain(_strided_conv(32), _conv(32, 3, padding="VALID"), _conv(64, 3)),
+        Branches(_MAX_POOL, _strided_conv(96)),
+        Branches(
+            Chain(_conv(64), unpadded),
+            Chain(_conv(64), _row_conv(64, 7), _column_conv(64, 7), unpadded),
+        ),
+        Branches(_strided_conv(192), _MAX_POOL),
     ]
 
 
@@ -57,18 +62,24 @@ def _block_a() -> Layer:
 def _block_b() -> Layer:
     return Branches(
         _conv(384),
-        Chain(_conv(192), _across(224, 7), _down(256, 7)),
-        Chain(_conv(192), _down(192, 7), _across(224, 7), _down(224, 7), _across(256, 7)),
+        Chain(_conv(192), _row_conv(224, 7), _column_conv(256, 7)),
+        Chain(
+            _conv(192),
+            _column_conv(192, 7),
+            _row_conv(224, 7),
+            _column_conv(224, 7),
+            _row_conv(256, 7),
+        ),
         _pooled(128),
     )
 
 
 def _block_c() -> Layer:
-    both_ways = Branches(_across(256, 3), _down(256, 3))
+    row_and_column = Branches(_row_conv(256, 3), _column_conv(256, 3))
     return Branches(
         _conv(256),
-        Chain(_conv(384), both_ways),
-        Chain(_conv(384), _down(448, 3), _across(512, 3), both_ways),
+        Chain(_conv(384), row_and_column),
+        Chain(_conv(384), _column_conv(448, 3), _row_conv(512, 3), row_and_column),
         _pooled(256),
     )
 
@@ -79,15 +90,15 @@ def _conv(
     return Chain(Conv(channels, size, stride, padding, bias=False), BatchNorm(), Relu())
 
 
-def _halve(channels: int) -> Layer:
+def _strided_conv(channels: int) -> Layer:
     return _conv(channels, 3, 2, "VALID")
 
 
-def _across(channels: int, length: int) -> Layer:
+def _row_conv(channels: int, length: int) -> Layer:
     return _conv(channels, (1, length))
 
 
-def _down(channels: int, length: int) -> Layer:
+def _column_conv(channels: int, length: int) -> Layer:
     return _conv(channels, (length, 1))
 
 

@@ -18,10 +18,10 @@ ImageShape = tuple[int, int, int]
 @dataclass(frozen=True)
 class Network:
     layers: Callable[[int], Layer]
-    """From the number of classes."""
+    """Makes the layers, given the number of classes."""
     recipe: Recipe
     image_shape: ImageShape = (3, 224, 224)
-    """With `classes`, it serves where no data set gives them."""
+    """This and `classes` are as published. They are used where no data set gives its own."""
     classes: int = 1000
     pixel_scale: float = 1 / 64
     """Applied after the mean is subtracted. Photographs then have a deviation of about 1."""
@@ -30,7 +30,8 @@ class Network:
         channels, height, width = image_shape
         return self.layers(classes).build((height, width, channels), rng)
 
-    def takes(self, image_shape: ImageShape) -> bool:
+    def accepts(self, image_shape: ImageShape) -> bool:
+        """Whether images of this shape are large enough for the network's strides and pooling."""
         try:
             self.build(image_shape, self.classes)
         except TooSmallError:
@@ -43,15 +44,17 @@ class Network:
 
 
 _CIFAR = (3, 32, 32), 10
-_PLAIN = Recipe(batch_size=64, rate=0.01, schedule="step", weight_decay=5e-4)
-_NORMALISED = Recipe(batch_size=64, rate=0.025, schedule="step", weight_decay=1e-4)
+_WITHOUT_BATCH_NORM = Recipe(batch_size=64, rate=0.01, schedule="step", weight_decay=5e-4)
+_WITH_BATCH_NORM = Recipe(batch_size=64, rate=0.025, schedule="step", weight_decay=1e-4)
 _LENET_RATES = {200: 0.05, 600: 0.028, 800: 0.006, 1000: 0.001}
 
 NETWORKS = {
-    "alexnet": Network(architectures.alexnet, replace(_PLAIN, batch_size=256), (3, 227, 227)),
+    "alexnet": Network(
+        architectures.alexnet, replace(_WITHOUT_BATCH_NORM, batch_size=256), (3, 227, 227)
+    ),
     "cifar10": Network(architectures.cifar10, Recipe(batch_size=256, rate=0.01), *_CIFAR),
-    "densenet121": Network(partial(architectures.densenet, (6, 12, 24, 16)), _NORMALISED),
-    "inception_v4": Network(inception_v4, replace(_NORMALISED, batch_size=32), (3, 299, 299)),
+    "densenet121": Network(partial(architectures.densenet, (6, 12, 24, 16)), _WITH_BATCH_NORM),
+    "inception_v4": Network(inception_v4, replace(_WITH_BATCH_NORM, batch_size=32), (3, 299, 299)),
     "lenet": Network(
         architectures.lenet,
         Recipe(
@@ -90,12 +93,16 @@ NETWORKS = {
         partial(architectures.bottleneck_resnet, (3, 4, 6, 3)),
         Recipe(batch_size=128, rate=0.05, schedule="300000:0.1,600000:0.01", weight_decay=1e-4),
     ),
-    "resnet101": Network(partial(architectures.bottleneck_resnet, (3, 4, 23, 3)), _NORMALISED),
-    "resnet152": Network(partial(architectures.bottleneck_resnet, (3, 8, 36, 3)), _NORMALISED),
+    "resnet101": Network(partial(architectures.bottleneck_resnet, (3, 4, 23, 3)), _WITH_BATCH_NORM),
+    "resnet152": Network(partial(architectures.bottleneck_resnet, (3, 8, 36, 3)), _WITH_BATCH_NORM),
     "resnet2498": Network(
         partial(architectures.bottleneck_resnet, (6, 32, 788, 6)),
         Recipe(batch_size=16, rate=0.001, weight_decay=1e-4),
     ),
-    "vgg16": Network(partial(architectures.vgg, (2, 2, 3, 3, 3)), replace(_PLAIN, warmup=0.05)),
-    "vgg19": Network(partial(architectures.vgg, (2, 2, 4, 4, 4)), replace(_PLAIN, warmup=0.05)),
+    "vgg16": Network(
+        partial(architectures.vgg, (2, 2, 3, 3, 3)), replace(_WITHOUT_BATCH_NORM, warmup=0.05)
+    ),
+    "vgg19": Network(
+        partial(architectures.vgg, (2, 2, 4, 4, 4)), replace(_WITHOUT_BATCH_NORM, warmup=0.05)
+    ),
 }

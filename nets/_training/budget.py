@@ -14,7 +14,7 @@ from .._layers import Tree
 
 
 def use_pool(limit: int | None = None) -> None:
-    """Where there can be none, each step is still held to its budget, on XLA's allocator."""
+    """Installs the pool if it can. Otherwise steps keep to their budgets on XLA's own allocator."""
     with suppress(UnsupportedError):
         install(limit)
 
@@ -35,9 +35,10 @@ class MemoryOptions:
     def planned(
         self, function: Any, *arguments: Any, **options: Any
     ) -> tuple[Any, "MemoryOptions"]:
-        """Plans a step while the pool is empty, and makes its budget the pool's limit.
+        """Fits and plans a step while the pool is empty, and makes its budget the pool's limit.
 
-        The options come back with that budget in bytes, for the steps that share it.
+        Returns the step, and these options with the budget in bytes. Later steps that take those
+        options share the budget, even if it was given as a percentage.
         """
         step = self.fit(function, **options)
         budget = step.plan(*arguments).budget_bytes
@@ -47,7 +48,7 @@ class MemoryOptions:
         return step, replace(self, budget=budget)
 
     def place(self, arrays: Tree) -> Tree:
-        """From NumPy, for a step to take."""
+        """Moves NumPy arrays to the device, unless the state is to stay in host memory."""
         if self.offload_state:
             return arrays
         on_cpu = jax.default_backend() == "cpu"
@@ -55,12 +56,17 @@ class MemoryOptions:
 
 
 def _in_cpu_pool(leaf: Any) -> jax.Array:
-    """`device_put` may leave it where it is, outside the pool. `jnp.array` may hold it twice."""
-    placed = jax.device_put(array := np.asarray(leaf)).block_until_ready()
+    """Copies an array into the pool exactly once.
+
+    On the CPU, `device_put` may alias NumPy's memory, which is outside the pool, and `jnp.array`
+    may hold two copies at once.
+    """
+    array = np.asarray(leaf)
+    placed = jax.device_put(array).block_until_ready()
     return jnp.copy(placed) if placed.unsafe_buffer_pointer() == array.ctypes.data else placed
 
 
 def plan_figures(plan: Any) -> dict[str, int]:
-    """For a summary whose recording doesn't have the step."""
+    """A plan's totals, for the summary of a run whose recording doesn't include the step."""
     names = "budget_bytes", "jit_bytes", "offloaded_bytes", "recomputed_ops"
     return {name: getattr(plan, name) for name in names} | {"planned_peak_bytes": plan.peak_bytes}

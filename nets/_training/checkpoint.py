@@ -36,12 +36,12 @@ class Detection:
     pretrained: str | None
     train_split: str
     test_split: str | None
-    """None if it tests on images that are held out."""
+    """None if the run tests on held-out training images."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """All that decides what a run computes, but for the mean."""
+    """Everything that decides what a run computes, except the mean image."""
 
     network: str
     recipe: Recipe
@@ -50,6 +50,7 @@ class Settings:
     validation: float
     data: str
     fingerprint: int
+    """A checksum of the training data, so that a run can't resume on other data."""
     image_shape: ImageShape
     """For a detector: the channels, the short side, and the most for the long side."""
     classes: tuple[str, ...]
@@ -68,9 +69,9 @@ class Checkpoint:
     """One for each step that is done."""
     seconds: float = 0
     arrays: Arrays = field(default_factory=dict)
-    """Before the first step there are none, since the seed gives them."""
+    """The state, by name. It is empty before the first step, since the seed determines it."""
 
-    def model(self, *, in_loops: bool = True) -> Model:
+    def model(self, *, scan_blocks: bool = True) -> Model:
         settings = self.settings
         return Model(
             replace(NETWORKS[settings.network], recipe=settings.recipe),
@@ -79,11 +80,11 @@ class Checkpoint:
             mean=self.mean,
             seed=settings.seed,
             steps=settings.steps,
-            in_loops=in_loops,
+            scan_blocks=scan_blocks,
         )
 
     def restore(self, like: State) -> State:
-        """As NumPy arrays."""
+        """The saved state as NumPy arrays, in the structure of `like`."""
 
         def find(name: str, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
             array = self.arrays.get(name)
@@ -95,7 +96,9 @@ class Checkpoint:
             return array
 
         def restored(path: tuple[Any, ...], leaf: Any) -> NDArray[Any]:
-            if not (name := _name(path)):
+            name = _stored_name(path)
+            if not name:
+                # An optimiser's count isn't stored, since it equals the number of steps.
                 return np.array(len(self.losses), leaf.dtype)
             rows = [find(row, leaf.shape[1:], leaf.dtype) for row in block_names(name)]
             return np.stack(rows) if rows else find(name, leaf.shape, leaf.dtype)
@@ -104,16 +107,22 @@ class Checkpoint:
 
 
 def copy_to_host(state: Tree) -> Arrays:
+    """The state's arrays in NumPy, by their names in a checkpoint."""
     arrays: dict[str, NDArray[Any]] = {}
     for path, leaf in jax.tree.leaves_with_path(state):
-        if name := _name(path):
-            # A view would keep the next step from overwriting the state.
-            array, rows = np.array(leaf, order="C"), block_names(name)
-            arrays |= zip(rows, array, strict=True) if rows else {name: array}
+        name = _stored_name(path)
+        if not name:
+            continue
+        # A view would keep the next step from overwriting the state.
+        array = np.array(leaf, order="C")
+        if rows := block_names(name):
+            arrays.update(zip(rows, array, strict=True))
+        else:
+            arrays[name] = array
     return arrays
 
 
-def check_place(run: Path) -> None:
+def refuse_linked_checkpoint(run: Path) -> None:
     if (run / CHECKPOINT_FILE).is_symlink():
         raise DataError(
             f"{run / CHECKPOINT_FILE} is a link, which Shoehorn didn't make, so it won't be "
@@ -125,7 +134,9 @@ def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
     arrays = {**checkpoint.arrays, "losses": np.array(checkpoint.losses, np.float32)}
     if checkpoint.mean is not None:
         arrays["mean"] = checkpoint.mean
-    settings = {key: own for key, own in asdict(checkpoint.settings).items() if own is not None}
+    settings = {
+        key: value for key, value in asdict(checkpoint.settings).items() if value is not None
+    }
     about = json.dumps(settings | {"seconds": checkpoint.seconds})
     metadata = {"format": str(FORMAT), "run": about, "crc32": _checksum(about, arrays)}
     scratch = run / UNFINISHED
@@ -180,6 +191,7 @@ def load_checkpoint(run: Path) -> Checkpoint:
 
 
 def load_trained(run: Path, *, of_detector: bool) -> Checkpoint:
+    """Loads a checkpoint that has weights, and is of the kind that the command takes."""
     checkpoint = load_checkpoint(run)
     if checkpoint.settings.detection and not of_detector:
         raise DataError(
@@ -195,8 +207,11 @@ def load_trained(run: Path, *, of_detector: bool) -> Checkpoint:
     return checkpoint
 
 
-def _name(path: tuple[Any, ...]) -> str | None:
-    """Leaves out how optax nests a solver's parts, and its counts, which are all the step."""
+def _stored_name(path: tuple[Any, ...]) -> str | None:
+    """A leaf's name in the checkpoint, or None for an optimiser's step count.
+
+    The name leaves out how optax nests its transformations, which may change between versions.
+    """
     keys = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
     if keys[0] != "solver":
         return "/".join(keys)

@@ -10,7 +10,7 @@ from .checkpoint import Checkpoint
 
 Step = Callable[..., tuple[Any, Any]]
 Test = Callable[[Checkpoint], dict[str, Any]]
-"""Gives what it adds to the summary."""
+"""Tests a checkpoint, and returns the fields to add to the summary."""
 
 
 class Job(ABC):
@@ -18,27 +18,30 @@ class Job(ABC):
 
     abstract_state: State
     step_plan: Callable[[], Any] | None = None
-    """Set by `plan`, unless `notes` has the step's figures."""
+    """Gives the training step's plan. `plan` sets it, unless `summary_fields` has its totals."""
 
     @abstractmethod
     def initial_state(self) -> State: ...
 
     @abstractmethod
     def plan(self, memory: MemoryOptions) -> tuple[Step, Test | None]:
-        """Within one budget, which becomes the pool's limit. Only one process has a test."""
+        """Plans the training step and the test within one budget, which becomes the pool's limit.
+
+        Of several processes, only the first has a test.
+        """
 
     @abstractmethod
     def batches(self, steps: range) -> Iterable[tuple[Any, ...]]:
-        """A step's batch depends on the settings and the step's number alone."""
+        """The steps' batches. Each depends only on the settings and its step's number."""
 
     def place(self, state: State, memory: MemoryOptions) -> Any:
-        """From NumPy, as its step takes it."""
+        """Turns a state in NumPy into what the step takes."""
         return memory.place(state)
 
     def gather(self, placed: Any) -> State | None:
-        """For a checkpoint, in the process that writes them."""
+        """The inverse of `place`, for a checkpoint. It is None in a process that writes none."""
         return placed
 
-    def notes(self, peak_bytes: int | None) -> dict[str, Any]:
-        """What it adds to the summary once it has trained, with this peak."""
+    def summary_fields(self, peak_bytes: int | None) -> dict[str, Any]:
+        """What the job adds to the summary after training, given the measured peak."""
         return {}

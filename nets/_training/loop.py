@@ -1,4 +1,4 @@
-"""The training loop: runs steps, keeps their losses, and says when to save. It knows no network."""
+"""The training loop: runs any step, collects its losses, and decides when to save a checkpoint."""
 
 import math
 import signal
@@ -15,8 +15,9 @@ from tqdm import tqdm
 from .._layers import Tree
 
 _LEAST_SECONDS_BETWEEN_SAVES = 30
+# Slow saves come less often, so that they take at most this share of the time.
 _SHARE_FOR_SAVING = 0.02
-_STOPS = signal.SIGINT, signal.SIGTERM
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class DivergedError(ValueError):
@@ -43,53 +44,65 @@ class TrainingLoop:
         steps: int,
         save: Callable[[Tree], None],
         save_every: int | None = None,
-        agree: Callable[[list[int]], list[int]] = list,
+        max_over_processes: Callable[[list[int]], list[int]] = list,
     ) -> None:
-        """`losses` has those of the steps that are done, and grows to `steps`. `agree` gives the
-        most of each number over all processes."""
+        """`losses` holds those of the steps already done. The loop appends until it has `steps`.
+
+        `max_over_processes` is how all processes agree to stop or save after the same step.
+        """
         self._step, self._losses, self._steps = step, losses, steps
-        self._save, self._save_every, self._agree = save, save_every, agree
+        self._save, self._save_every, self._max_over_processes = (
+            save,
+            save_every,
+            max_over_processes,
+        )
         self._pending: deque[jax.Array] = deque()
         self._durations: list[float] = []
         self._last_end = self._next_save = 0.0
 
     @property
     def seconds(self) -> float:
-        """Of all its steps, without saving."""
+        """The total time of this loop's steps, without the time spent saving."""
         return sum(self._durations)
 
     @property
     def step_seconds(self) -> float:
-        """The median, without the first."""
+        """The median time of a step, without the first, which warms up."""
         return statistics.median(self._durations[1:] or self._durations)
 
     def run(self, initial_state: Callable[[], Tree], batches: Iterable[tuple[Any, ...]]) -> None:
-        """The last state is saved too. Only the loop holds the state, so that it can be freed."""
+        """Runs a step on each batch, and always saves after the last.
+
+        The state comes from a function, so that no caller holds it and its memory can be freed.
+        """
         state, done = initial_state(), len(self._losses)
         # A GPU gets its next step before we wait for the last one's loss.
         lag = 0 if jax.default_backend() == "cpu" else 1
         self._last_end = time.perf_counter()
         self._next_save = self._last_end + _LEAST_SECONDS_BETWEEN_SAVES
         bar = tqdm(initial=done, total=self._steps, unit=" steps", leave=False, disable=None)
-        with bar, _postponing_stops() as stops:
+        with bar, _postponed_signals() as stops:
             for batch in batches:
                 state, loss = self._step(state, *batch)
                 if lag and isinstance(loss, jax.Array):
                     loss.copy_to_host_async()
                 self._pending.append(loss)
                 done += 1
-                stop, saves = self._agree([stops[0] if stops else 0, self._is_time_to_save(done)])
+                requests = [stops[0] if stops else 0, self._is_time_to_save(done)]
+                stop, saves = self._max_over_processes(requests)
                 if stop or saves:
-                    self._collect(0, bar)
+                    self._collect_losses(0, bar)
                     self._save_now(state)
                     if stop:
                         raise StoppedError(stop, done)
-                self._collect(lag, bar)
+                self._collect_losses(lag, bar)
 
     def _is_time_to_save(self, done: int) -> bool:
         if done == self._steps:
             return True
-        return not done % self._save_every if self._save_every else self._last_end > self._next_save
+        if self._save_every:
+            return done % self._save_every == 0
+        return self._last_end > self._next_save
 
     def _save_now(self, state: Tree) -> None:
         self._save(state)
@@ -97,9 +110,11 @@ class TrainingLoop:
         pause = (self._last_end - start) / _SHARE_FOR_SAVING
         self._next_save = self._last_end + max(_LEAST_SECONDS_BETWEEN_SAVES, pause)
 
-    def _collect(self, leaving: int, bar: "tqdm[Any]") -> None:
-        while len(self._pending) > leaving:
-            self._losses.append(loss := float(self._pending.popleft()))
+    def _collect_losses(self, in_flight: int, bar: "tqdm[Any]") -> None:
+        """Waits for all but the last `in_flight` steps, and records their losses and times."""
+        while len(self._pending) > in_flight:
+            loss = float(self._pending.popleft())
+            self._losses.append(loss)
             start, self._last_end = self._last_end, time.perf_counter()
             self._durations.append(self._last_end - start)
             if not math.isfinite(loss):
@@ -111,10 +126,15 @@ class TrainingLoop:
 
 
 @contextmanager
-def _postponing_stops() -> Iterator[list[int]]:
-    """Gives the signal that has asked for a stop, if any. A second one acts at once."""
+def _postponed_signals() -> Iterator[list[int]]:
+    """Collects SIGINT or SIGTERM in a list, so that the loop can save first.
+
+    A second signal acts at once.
+    """
     stops: list[int] = []
-    earlier = {n: signal.getsignal(n) for n in _STOPS if signal.getsignal(n) != signal.SIG_IGN}
+    earlier = {
+        n: signal.getsignal(n) for n in _STOP_SIGNALS if signal.getsignal(n) != signal.SIG_IGN
+    }
 
     def restore() -> None:
         for number, handler in earlier.items():

@@ -12,13 +12,13 @@ _MOST_STEPS = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """Those of `shoehorn train`. What wasn't given is None."""
+    """The options of `shoehorn train`. One that wasn't given is None."""
 
     network: str
     data: str
     out: Path
     recipe: Mapping[str, Any]
-    """The fields that were given."""
+    """The fields of `Recipe` that were given."""
     mean: Path | None
     epochs: int | None
     steps: int | None
@@ -28,8 +28,8 @@ class TrainingOptions:
     checkpoint_every: int | None
 
 
-def total_steps(options: TrainingOptions, each_epoch: int, usual_epochs: int = 1) -> int:
-    steps = options.steps or (options.epochs or usual_epochs) * each_epoch
+def total_steps(options: TrainingOptions, steps_per_epoch: int, default_epochs: int = 1) -> int:
+    steps = options.steps or (options.epochs or default_epochs) * steps_per_epoch
     if steps > _MOST_STEPS:
         raise DataError(
             f"That is {steps:,} steps, and the limit is {_MOST_STEPS:,}.\nLower --epochs."

@@ -23,13 +23,14 @@ from .loop import StoppedError
 
 _ADDRESS = re.compile(r".+:([1-9]\d{0,4})", re.ASCII)
 _HEARTBEAT_TIMEOUT_SECONDS = 30
-# The others wait while the first tests. A dead one is noticed by its heartbeat.
+# The others wait at shutdown while process 0 tests. Heartbeats still reveal a dead process.
 _SHUTDOWN_TIMEOUT_SECONDS = 86_400
-_SECONDS_FOR_LAST_WORDS = 2
-_SIGNS_OF_LOSS = re.compile(r"gloo|nccl|coordination|unavailable|heartbeat", re.I)
-_MEND = "Start all of them again with --resume, to go on from the last checkpoint."
-# Prints its argument if its input ends without a byte. On Windows, Ctrl-C reaches it too.
-_WITNESS = """
+_SECONDS_FOR_OTHERS_TO_REPORT = 2
+_LOST_PEER = re.compile(r"gloo|nccl|coordination|unavailable|heartbeat", re.I)
+_ADVICE = "Start all of them again with --resume, to go on from the last checkpoint."
+# A child process that prints its argument if the parent dies, which closes the child's input
+# without a byte. It ignores Ctrl-C, which on Windows reaches it too.
+_WATCHDOG = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 if not os.read(0, 1):
@@ -60,20 +61,23 @@ class ProcessGroup:
         """Where this process records."""
         return run / f"process-{self.process_id}" if self.process_id else run
 
-    def each(self, numbers: list[int]) -> list[list[int]]:
-        """Those of every process, in their order."""
+    def all_gather(self, numbers: list[int]) -> list[list[int]]:
+        """Every process's numbers, in the order of the processes."""
         if self.processes == 1:
             return [numbers]
+        # JAX would cut 64-bit integers to 32 bits.
         words = np.array(numbers, np.int64).view(np.uint32)
         return np.array(multihost_utils.process_allgather(words)).view(np.int64).tolist()
 
-    def most(self, numbers: list[int]) -> list[int]:
-        return list(map(max, zip(*self.each(numbers), strict=True)))
+    def all_max(self, numbers: list[int]) -> list[int]:
+        """The elementwise maximum of every process's numbers."""
+        return list(map(max, zip(*self.all_gather(numbers), strict=True)))
 
     def check_same(self, checkpoint: Checkpoint) -> None:
+        """Raises unless all processes start at the same step, with the same settings."""
         settings = repr(replace(checkpoint.settings, data="")).encode()
         mean = b"" if checkpoint.mean is None else checkpoint.mean.tobytes()
-        first, *others = self.each([len(checkpoint.losses), zlib.crc32(settings + mean)])
+        first, *others = self.all_gather([len(checkpoint.losses), zlib.crc32(settings + mean)])
         for number, (step, digest) in enumerate(others, 1):
             if step != first[0]:
                 raise DataError(
@@ -88,7 +92,10 @@ class ProcessGroup:
 
     @contextmanager
     def joined(self) -> Iterator[None]:
-        """A process that fails ends at once. At a usual exit it would wait for the others."""
+        """Connects to the other processes. On an error in the block, this process exits at once.
+
+        A normal exit would wait for the others, which are waiting for this one.
+        """
         if self.processes == 1:
             yield
             return
@@ -101,12 +108,12 @@ class ProcessGroup:
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECONDS,
             shutdown_timeout_seconds=_SHUTDOWN_TIMEOUT_SECONDS,
         )
-        # Where JAX notices the loss first, it aborts, and no Python runs after that.
+        # If JAX is the first to notice a lost process, it aborts, and no Python runs after that.
         ended = (
-            f"Error: Process {self.process_id} was killed, or has lost another process.\n{_MEND}"
+            f"Error: Process {self.process_id} was killed, or has lost another process.\n{_ADVICE}"
         )
-        witness = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WITNESS, ended],
+        watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _WATCHDOG, ended],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -114,20 +121,20 @@ class ProcessGroup:
             try:
                 yield
             finally:
-                witness.communicate(b"\n")
+                watchdog.communicate(b"\n")
         except StoppedError:
             raise
         except BaseException as error:
-            print(self._last_words(error), file=sys.stderr, flush=True)
-            # XLA aborts the others when the coordinator goes, and they may have as much to say.
-            time.sleep(0 if self.process_id else _SECONDS_FOR_LAST_WORDS)
+            print(self._failure_message(error), file=sys.stderr, flush=True)
+            # XLA aborts the others when the coordinator goes, so let them report first.
+            time.sleep(0 if self.process_id else _SECONDS_FOR_OTHERS_TO_REPORT)
             os._exit(1)
 
-    def _last_words(self, error: BaseException) -> str:
-        is_xlas = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
-        if is_xlas and not isinstance(error, DataError) and _SIGNS_OF_LOSS.search(str(error)):
+    def _failure_message(self, error: BaseException) -> str:
+        may_be_from_xla = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        if may_be_from_xla and not isinstance(error, DataError) and _LOST_PEER.search(str(error)):
             lost = f"Error: Process {self.process_id} has lost another process."
-            return "\n".join([str(error).splitlines()[0], lost, _MEND])
+            return "\n".join([str(error).splitlines()[0], lost, _ADVICE])
         if isinstance(error, ValueError | MemoryError | OSError):
             return f"Error: {error}"
         return "".join(traceback.format_exception(error))

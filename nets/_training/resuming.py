@@ -15,7 +15,10 @@ _NAMES_IN_RUN = CHECKPOINT_FILE, "summary.json", "report.html", "recording"
 
 
 def checkpoint_to_resume(options: TrainingOptions, command: str) -> Checkpoint | None:
-    """Refuses a folder with a run that this command isn't to go on with."""
+    """The checkpoint in `--out`, or None for a new run.
+
+    Raises if the folder holds a run that wasn't asked to resume, or was started with other options.
+    """
     out, can_resume = options.out, (options.out / CHECKPOINT_FILE).exists()
     if options.resume and can_resume:
         saved = load_checkpoint(out)
@@ -47,10 +50,14 @@ def check_unchanged(
             )
 
 
-def with_new_length(options: TrainingOptions, saved: Checkpoint, each_epoch: int) -> Checkpoint:
-    """With the length and the data's place that were given now."""
+def with_new_length(
+    options: TrainingOptions, saved: Checkpoint, steps_per_epoch: int
+) -> Checkpoint:
+    """The checkpoint with the `--steps` or `--epochs`, and the `--data`, that were given now."""
     settings = saved.settings
-    steps = total_steps(options, each_epoch) if options.steps or options.epochs else settings.steps
+    steps = (
+        total_steps(options, steps_per_epoch) if options.steps or options.epochs else settings.steps
+    )
     if steps < len(saved.losses):
         raise DataError(
             f"{options.out} has done {len(saved.losses):,} steps, which is more than {steps:,}.\n"

@@ -15,7 +15,13 @@ from shoehorn.convert._system import locked
 from shoehorn.profiler import profile
 
 from .budget import MemoryOptions, plan_figures
-from .checkpoint import UNFINISHED, Checkpoint, check_place, copy_to_host, save_checkpoint
+from .checkpoint import (
+    UNFINISHED,
+    Checkpoint,
+    copy_to_host,
+    refuse_linked_checkpoint,
+    save_checkpoint,
+)
 from .job import Job, Step
 from .loop import DivergedError, TrainingLoop
 from .options import TrainingOptions
@@ -27,22 +33,24 @@ def run_job(
     options: TrainingOptions,
     memory: MemoryOptions,
     start: Callable[[], tuple[Checkpoint, Job]],
-    team: ProcessGroup = SINGLE_PROCESS,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, Any]:
-    """Returns the run's summary."""
-    folder = team.folder(options.out)
-    with nullcontext() if team.process_id else _claiming(folder):
+    """Trains and tests a job unless that is done already, and returns the run's summary.
+
+    `start` loads the checkpoint and the data. It is called once the run's folder is locked.
+    """
+    folder = group.folder(options.out)
+    with nullcontext() if group.process_id else _locked_folder(folder):
         checkpoint, job = start()
-        # The others would wait for a process that took the run to be finished.
         is_trained = len(checkpoint.losses) == checkpoint.settings.steps
-        if (
-            team.processes == 1
-            and is_trained
-            and (summary := finished_summary(folder, checkpoint, team))
-        ):
-            return summary
-        _Run(options, checkpoint, job, team).finish(memory)
-        if not (summary := finished_summary(folder, checkpoint, team)):
+        # If one of several processes returned early, the others would wait for it for ever.
+        if is_trained and group.processes == 1:
+            summary = finished_summary(folder, checkpoint, group)
+            if summary:
+                return summary
+        _Run(options, checkpoint, job, group).finish(memory)
+        summary = finished_summary(folder, checkpoint, group)
+        if not summary:
             raise DataError(
                 f"The run is trained and saved, but {folder} has no whole summary and report.\n"
                 "Mend what the warning names, and add --resume."
@@ -52,29 +60,29 @@ def run_job(
 
 class _Run:
     def __init__(
-        self, options: TrainingOptions, checkpoint: Checkpoint, job: Job, team: ProcessGroup
+        self, options: TrainingOptions, checkpoint: Checkpoint, job: Job, group: ProcessGroup
     ) -> None:
-        self._out, self._save_every = team.folder(options.out), options.checkpoint_every
-        self._job, self._team = job, team
+        self._out, self._save_every = group.folder(options.out), options.checkpoint_every
+        self._job, self._group = job, group
         self._checkpoint, self._settings = checkpoint, checkpoint.settings
         self._losses, self._earlier_seconds = list(checkpoint.losses), checkpoint.seconds
 
     def finish(self, memory: MemoryOptions) -> None:
-        settings, job, is_first = self._settings, self._job, not self._team.process_id
+        """Plans, trains the remaining steps and tests, all but the planning under a recording."""
+        settings, job, is_first = self._settings, self._job, not self._group.process_id
 
         def initial_state() -> Any:
             saved = self._checkpoint
-            return job.place(
-                saved.restore(job.abstract_state) if saved.arrays else job.initial_state(), memory
-            )
+            state = saved.restore(job.abstract_state) if saved.arrays else job.initial_state()
+            return job.place(state, memory)
 
         if is_first:
-            check_place(self._out)
-        # Both steps are planned before a refusal could cost any training.
+            refuse_linked_checkpoint(self._out)
+        # The test is planned now too, so that a budget too small for it wastes no training.
         step, test = job.plan(memory)
-        self._team.check_same(self._checkpoint)
+        self._group.check_same(self._checkpoint)
         if is_first and not self._losses:
-            # From now on, the folder is this run's.
+            # A checkpoint without weights marks the folder as this run's, so that it can resume.
             save_checkpoint(self._out, self._checkpoint)
 
         with profile(self._out, needs_pool=False) as recording:
@@ -91,28 +99,29 @@ class _Run:
                 offload_state=memory.offload_state,
                 losses=self._losses,
             )
-            step_seconds = self._descend(step, initial_state)
+            step_seconds = self._train(step, initial_state)
             recording.note(step_seconds=step_seconds, train_seconds=self._checkpoint.seconds)
-            recording.note(**job.notes(recording.peak_bytes))
+            recording.note(**job.summary_fields(recording.peak_bytes))
             recording.note(**test(self._checkpoint) if test else {})
 
-    def _descend(self, step: Step, initial_state: Callable[[], Any]) -> float:
+    def _train(self, step: Step, initial_state: Callable[[], Any]) -> float:
+        """Runs the remaining steps, and returns the median time of one."""
         steps = range(len(self._losses), self._settings.steps)
 
         def save(placed: Any) -> None:
-            self._save(placed, self._earlier_seconds + descent.seconds)
+            self._save(placed, self._earlier_seconds + loop.seconds)
 
-        descent = TrainingLoop(
-            step, self._losses, steps.stop, save, self._save_every, self._team.most
+        loop = TrainingLoop(
+            step, self._losses, steps.stop, save, self._save_every, self._group.all_max
         )
         if not steps:
-            # The run was killed in its test. Its report is about a step, so one is run in vain.
-            steps, descent = range(1), TrainingLoop(step, [], 1, lambda state: None)
-        descent.run(initial_state, self._job.batches(steps))
-        return descent.step_seconds
+            # The run was killed in its test. The report needs a step, so run one and discard it.
+            steps, loop = range(1), TrainingLoop(step, [], 1, lambda state: None)
+        loop.run(initial_state, self._job.batches(steps))
+        return loop.step_seconds
 
     def _save(self, placed: Any, seconds: float) -> None:
-        # The host need not hold two states.
+        # Drop the last checkpoint's arrays first, so that host memory never holds two states.
         self._checkpoint = replace(self._checkpoint, seconds=seconds, arrays={})
         if (state := self._job.gather(placed)) is None:
             return
@@ -125,8 +134,8 @@ class _Run:
 
 
 @contextmanager
-def _claiming(run: Path) -> Iterator[None]:
-    """Keeps a second run out. A folder that was made for nothing is removed again."""
+def _locked_folder(run: Path) -> Iterator[None]:
+    """Makes and locks the run's folder. A new folder that stays empty is removed again."""
     is_new = not run.exists()
     run.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:

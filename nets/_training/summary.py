@@ -51,14 +51,14 @@ def _memory_lines(run: Mapping[str, Any], *, has_budget: bool) -> dict[str, str]
 
 
 def finished_summary(
-    run: Path, checkpoint: Checkpoint, team: ProcessGroup
+    run: Path, checkpoint: Checkpoint, group: ProcessGroup
 ) -> dict[str, Any] | None:
-    """That of the finished run. One that is missing, damaged or of an earlier stretch is None."""
+    """The run's summary, or None if it is missing, damaged or from before the last resume."""
     settings = checkpoint.settings
     score = "mean_average_precision" if settings.detection else "confusion_matrix"
     try:
         summary = json.loads((run / "summary.json").read_bytes())
-        # It is sound enough if it has all that the command prints.
+        # This raises unless the summary has every field that the command prints.
         run_text(summary, run, has_budget=True)
     except (
         OSError,
@@ -70,7 +70,7 @@ def finished_summary(
         RecursionError,
     ):
         return None
-    is_tested = score in summary or team.process_id
+    is_tested = score in summary or group.process_id
     is_whole = len(summary["losses"]) == settings.steps and (run / "report.html").exists()
     return summary if is_tested and is_whole else None
 

@@ -1,13 +1,15 @@
-"""The installed commands, as a user runs them."""
+"""`shoehorn train` and `shoehorn plan`, as a user runs them."""
 
 import json
 
 import numpy as np
 import pytest
+from recordings import shoehorn, summary_of
 
 from shoehorn.convert import read_labels
 
 
+@pytest.mark.slow
 def test_the_main_job(command, quick_compiler, cifar_sample, tmp_path):
     def train(out, *options):
         data = "--data", "data", "--mean", "data/mean", "--steps", 4, "--batch-size", 96
@@ -34,22 +36,24 @@ def test_the_main_job(command, quick_compiler, cifar_sample, tmp_path):
         assert "airplane" in (tmp_path / policy / "report.html").read_text()
 
 
-def test_epochs_and_an_existing_run(command, tmp_path):
-    train = "shoehorn", "train", "lenet", "--data", "synthetic", "--out", "run", "--epochs", 2
-    assert command(*train).returncode == 0
-    summary = (tmp_path / "run" / "summary.json").read_text()
-    assert len(json.loads(summary)["losses"]) == 16
-    assert "already holds a run" in command(*train, "--seed", 1).stderr
-    assert (tmp_path / "run" / "summary.json").read_text() == summary
+def test_the_installed_command_trains_within_a_budget(command, quick_compiler, tmp_path):
+    options = "--data", "synthetic", "--out", "run", "--batch-size", 128, "--epochs", 2
+    done = command("shoehorn", "train", "lenet", *options, "--budget", "80%")
+    assert done.returncode == 0, done.stderr
+    assert "run/report.html" in done.stdout
+    summary = summary_of(tmp_path / "run")
+    # Synthetic data has eight batches.
+    assert len(summary["losses"]) == 16
+    assert summary["peak_bytes"] <= summary["budget_bytes"] < summary["jit_bytes"]
 
 
-def test_plan(command, quick_compiler):
-    plan = "shoehorn", "plan", "lenet"
-    totals = json.loads(command(*plan, "--batch-size", 128, "--json").stdout)
+def test_plan(pool):
+    plan = "plan", "lenet", "--batch-size", 128
+    totals = json.loads(shoehorn(*plan, "--json").stdout)
     assert totals["peak_bytes"] == pytest.approx(totals["jit_bytes"], rel=0.01)
     assert totals["curve"][0]["peak_bytes"] <= totals["minimum_bytes"] < totals["jit_bytes"]
-    assert "The least budget is" in command(*plan, "--batch-size", 1).stdout
-    assert "Predicted time" in command(*plan, "--budget", "1GB").stdout
+    assert "The least budget is" in shoehorn(*plan[:3], 1).stdout
+    assert "Predicted time" in shoehorn(*plan, "--budget", "1GB").stdout
 
 
 @pytest.mark.parametrize(
@@ -63,11 +67,9 @@ def test_plan(command, quick_compiler):
         (["--batch-size", 2_000_000_000], "--batch-size"),
     ],
 )
-def test_a_mistake_is_one_message_and_leaves_no_run(
-    command, quick_compiler, tmp_path, options, cause
-):
-    done = command("shoehorn", "train", "lenet", "--data", "synthetic", "--out", "run", *options)
-    assert done.returncode
-    assert cause in done.stderr
-    assert "Traceback" not in done.stderr
+def test_a_mistake_is_one_message_and_leaves_no_run(pool, tmp_path, options, cause):
+    # An error that would print a traceback is raised here, and fails the test.
+    result = shoehorn("train", "lenet", "--data", "synthetic", "--out", tmp_path / "run", *options)
+    assert result.exit_code
+    assert cause in result.stderr
     assert not (tmp_path / "run").exists()

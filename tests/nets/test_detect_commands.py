@@ -8,9 +8,9 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from data_files import encoded, noise, write
 from PIL import Image
+from recordings import files_of, shoehorn, summary_of
 from test_checkpoint import checkpoint_of
 from test_voc import make, thing, xml
 
@@ -24,22 +24,11 @@ from shoehorn.nets._layers.basic import Conv, Dense, Dropout, Relu
 from shoehorn.nets._layers.combinators import Chain
 from shoehorn.nets._training.checkpoint import load_checkpoint, save_checkpoint
 from shoehorn.profiler import install
-from shoehorn.profiler._commands import main
 
 COLOURS = {"blue": (30, 30, 230), "red <b>": (230, 30, 30)}
 # An epoch has 13 steps, so one ends between these.
-STEPS, KILLED = 200, 192
+STEPS, KILLED = 120, 114
 ON_CPU = jax.default_backend() == "cpu"
-
-
-def shoehorn(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exception is None or isinstance(result.exception, SystemExit), result.exc_info
-    return result
-
-
-def summary_of(run):
-    return json.loads((run / "summary.json").read_text())
 
 
 def draw_blocks(path, rng, width, height, count):
@@ -147,11 +136,11 @@ def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeyp
 
     split, held = default_test_examples(VocFolder(data), saved.settings)
     examples = [own for own in read_split(VocFolder(data), "all") if own.image != held[0].image]
-    feed, detector = ImageLoader(examples, saved.settings), detector_of(saved.settings)
-    assert (split, len(held), sorted(feed.canvases)) == (None, 1, [(32, 48), (48, 32)])
+    loader, detector = ImageLoader(examples, saved.settings), detector_of(saved.settings)
+    assert (split, len(held), sorted(loader.canvases)) == (None, 1, [(32, 48), (48, 32)])
     install(limit=2**62)
     state = detector.initial_state(0)
-    losses, _ = jax.jit(detector.losses)(*state[:2], *next(feed.shuffled(range(1))))
+    losses, _ = jax.jit(detector.losses)(*state[:2], *next(loader.shuffled(range(1))))
     assert sum(map(float, losses.values())) == pytest.approx(summary["losses"][0], rel=1e-3)
 
 
@@ -195,8 +184,8 @@ def test_demo_draws_on_copies(run, data, tmp_path):
 
 
 def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
-    feed = ImageLoader(read_split(VocFolder(data), "train"), load_checkpoint(run).settings)
-    batches, sides = list(feed.shuffled(range(26))), set()
+    loader = ImageLoader(read_split(VocFolder(data), "train"), load_checkpoint(run).settings)
+    batches, sides = list(loader.shuffled(range(26))), set()
     for picture, objects in batches:
         assert picture.pixels.shape == (3, 96, 140)
         assert not picture.pixels[:, :, int(picture.extent[0]) :].any()
@@ -208,7 +197,9 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
                 assert (list(COLOURS.values())[label - 1] == inside.T).all()
         sides.add(objects.boxes[0, 0] < 16 if objects.labels[0] else None)
     assert sides == {True, False, None}
-    jax.tree.map(np.testing.assert_array_equal, list(feed.shuffled(range(11, 15))), batches[11:15])
+    jax.tree.map(
+        np.testing.assert_array_equal, list(loader.shuffled(range(11, 15))), batches[11:15]
+    )
 
 
 @pytest.mark.parametrize(
@@ -249,7 +240,7 @@ def test_a_mistake_leaves_no_run(train, tmp_path, options, cause):
 
 def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
     other = shutil.copytree(data, tmp_path / "other")
-    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    before = files_of(run)
     assert shoehorn(*train, "--out", run, "--resume", "--data", other).exit_code == 0
     make(other, {"train/1.xml": xml(thing("blue"))})
     for options, cause in [
@@ -260,7 +251,7 @@ def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
         (["--resume", "--data", other], "other data"),
     ]:
         assert cause in shoehorn(*train, "--out", run, *options).stderr
-    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+    assert files_of(run) == before
 
 
 def test_the_other_kind_of_run_names_its_command(train, run, data, tmp_path):

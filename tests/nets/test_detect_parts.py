@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from shoehorn.nets._detection.data.examples import Example
-from shoehorn.nets._detection.metrics import Found, average_precision, detector_scores
+from shoehorn.nets._detection.metrics import Prediction, average_precision, detector_scores
 from shoehorn.nets._detection.model import box_ops
 from shoehorn.nets._detection.model.nms import suppress
 from shoehorn.nets._detection.model.proposals import TESTING, make_anchors, propose
@@ -58,7 +58,7 @@ def test_overlaps_count_the_cells_that_boxes_share():
     cells = [set(itertools.product(range(b[0], b[2]), range(b[1], b[3]))) for b in boxes]
     expected = [[len(a & b) / max(1, len(a | b)) for b in cells] for a in cells]
     assert set() in cells
-    np.testing.assert_allclose(jax.jit(box_ops.overlaps)(*np.float32([boxes] * 2)), expected, 1e-6)
+    np.testing.assert_allclose(jax.jit(box_ops.iou)(*np.float32([boxes] * 2)), expected, 1e-6)
 
 
 def test_box_coding():
@@ -182,8 +182,8 @@ def test_sampling(sample, count, most_positive, high, low):
         truth, boxes = random_boxes(rng, 4), random_boxes(rng, 600)
         truth[:, 2:] += 20
         boxes[:320] = np.tile(truth, (80, 1)) + rng.uniform(-jitter, jitter, (320, 4))
-        usable, lots = rng.random(600) < share, np.float32(rng.permutation(600) / 600)
-        drawn = jax.tree.map(np.asarray, fast(boxes, usable, lots, Objects(truth, labels)))
+        usable, priorities = rng.random(600) < share, np.float32(rng.permutation(600) / 600)
+        drawn = jax.tree.map(np.asarray, fast(boxes, usable, priorities, Objects(truth, labels)))
 
         overlap = np.array([[iou(a, b) for b in truth] for a in boxes]) * usable[:, None]
         wanted = overlap * (labels > 0)
@@ -191,9 +191,9 @@ def test_sampling(sample, count, most_positive, high, low):
         if sample is sample_anchors:
             positive[wanted.argmax(0)[labels > 0]] = True
         negative = usable & ~positive & ((overlap * (labels != 0)).max(1) < low)
-        positives = [n for n in np.argsort(-lots) if positive[n]][:most_positive]
-        expected = (positives + [n for n in np.argsort(-lots) if negative[n]])[:count]
-        assert drawn.indices[drawn.counts].tolist() == expected
+        positives = [n for n in np.argsort(-priorities) if positive[n]][:most_positive]
+        expected = (positives + [n for n in np.argsort(-priorities) if negative[n]])[:count]
+        assert drawn.indices[drawn.valid].tolist() == expected
         nearest, rest = wanted.argmax(1)[positives], count - len(positives)
         assert drawn.labels.tolist() == [*labels[nearest], *[0] * rest]
         offsets = [*map(offsets_of, truth[nearest], boxes[positives]), *[(0, 0, 0, 0)] * rest]
@@ -238,7 +238,7 @@ def test_scores_of_a_worked_example():
         [("cat", 0.5, (0, 0, 10, 5)), ("cat", 0.4, (40, 0, 50, 4.9))],
         [("cat", 0.6, a), ("fox", 0.9, a)],
     ]
-    found = [[Found(*own) for own in each] for each in found]
+    found = [[Prediction(*own) for own in each] for each in found]
     result = detector_scores(examples, found, ["cat", "dog", "fox"])
     # The cats go right, wrong, wrong, right, wrong, wrong.
     assert [tuple(own.values()) for own in result["classes"]] == [

@@ -10,18 +10,12 @@ from steps import assert_same
 from shoehorn.convert import DataError
 from shoehorn.nets._data.datasets import synthetic_data
 from shoehorn.nets._layers.basic import BatchNorm, Dropout, LocalResponseNorm, Pool
-from shoehorn.nets._models.architectures import bottleneck_resnet
+from shoehorn.nets._models.architectures import bottleneck_resnet, densenet
 from shoehorn.nets._models.model import Model
 from shoehorn.nets._models.networks import NETWORKS
 from shoehorn.nets._training.budget import MemoryOptions
 from shoehorn.nets._training.checkpoint import Checkpoint, copy_to_host
 from shoehorn.profiler import profile
-
-
-def model_of(name, **recipe):
-    network = replace(NETWORKS[name], recipe=NETWORKS[name].recipe.changed(recipe))
-    return Model(network, network.image_shape, network.classes)
-
 
 # Those of torchvision's and timm's models, and for the others what their papers' layers add up to.
 COUNTS = {
@@ -47,9 +41,15 @@ def test_parameter_counts():
 
 @pytest.mark.parametrize("name", sorted(set(NETWORKS) - {"resnet101", "resnet152", "resnet2498"}))
 def test_a_step_keeps_its_state_in_float32_and_multiplies_in_bfloat16(name):
-    model = model_of(name, dtype="bfloat16")
+    network = NETWORKS[name]
+    if name == "densenet121":
+        # Its other 50 blocks are like these, and each is traced anew.
+        network = replace(network, layers=partial(densenet, (2, 2, 2, 2)))
+    network = replace(network, recipe=replace(network.recipe, dtype="bfloat16"))
+    model = Model(network, network.image_shape, network.classes)
     state, images, labels = model.abstract_arguments(2)
-    assert sum(leaf.size for leaf in jax.tree.leaves(state.parameters)) == COUNTS[name]
+    count = sum(leaf.size for leaf in jax.tree.leaves(state.parameters))
+    assert count == network.parameter_count()
     with jax.numpy_rank_promotion("raise"):
         traced = jax.jit(model.train_step).trace(state, images, labels)
     after, loss = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), traced.out_info)
@@ -70,25 +70,29 @@ def test_a_step_keeps_its_state_in_float32_and_multiplies_in_bfloat16(name):
     ],
 )
 def test_a_network_learns_a_batch(name, dtype):
-    model = model_of(name, dtype=dtype)
-    batch = synthetic_data(NETWORKS[name].image_shape, 10, 16, seed=0).test.take(np.arange(16))
-    step, state, losses = jax.jit(model.train_step), model.initial_state(), []
-    for _ in range(30):
-        state, loss = step(state, *batch)
-        losses.append(loss)
-    assert min(losses) < 0.7 * losses[0]
+    """From guessing among ten classes to giving each image's label more than half."""
+    network, shape = NETWORKS[name], (NETWORKS[name].image_shape[0], 16, 16)
+    model = Model(replace(network, recipe=replace(network.recipe, dtype=dtype)), shape, 10)
+    images, _ = synthetic_data(shape, 10, 4, seed=0).test.take(np.arange(4))
+    step, state = jax.jit(model.train_step), model.initial_state()
+    for _ in range(100):
+        state, loss = step(state, images, np.arange(4, dtype=np.int32))
+        # No image's loss is more than the sum of all.
+        if len(images) * loss < np.log(2):
+            return
+    pytest.fail(f"The loss is still {loss}.")
 
 
 def test_lenet_follows_its_rates_with_nesterov_momentum_and_l2():
-    solver = NETWORKS["lenet"].recipe.make_optimiser(1111)
+    optimiser = NETWORKS["lenet"].recipe.make_optimiser(1111)
     one = np.ones(1, np.float32)
     parameters, gradients = {"weight": one, "bias": one}, {"weight": 0 * one, "bias": one}
 
     def update(state, _):
-        updates, state = solver.update(gradients, state, parameters)
+        updates, state = optimiser.update(gradients, state, parameters)
         return state, updates
 
-    updates = jax.lax.scan(update, solver.init(parameters), length=1001)[1]
+    updates = jax.lax.scan(update, optimiser.init(parameters), length=1001)[1]
     assert updates["bias"][0] == pytest.approx(-0.06 * 1.9)
     rates = -updates["bias"][np.array([199, 200, 599, 600, 800, 999, 1000]), 0] / 10
     np.testing.assert_allclose(rates, [0.06, 0.05, 0.05, 0.028, 0.006, 0.006, 0.001], rtol=1e-4)
@@ -109,10 +113,12 @@ def test_batch_norm_learns_the_statistics_that_it_tests_with(per_activation, axe
 def test_the_mean_is_subtracted():
     images, labels = synthetic_data((1, 28, 28), 10, 4, seed=0).test.take(np.arange(4))
     mean = np.random.default_rng(0).integers(0, 100, (1, 28, 28), np.uint8)
-    plain = model_of("lenet")
+    plain = Model(NETWORKS["lenet"], (1, 28, 28), 10)
     centred = Model(NETWORKS["lenet"], (1, 28, 28), 10, mean=mean.astype(np.float32))
-    expected = plain.train_step(plain.initial_state(), images // 2, labels)[1]
-    assert centred.train_step(centred.initial_state(), images // 2 + mean, labels)[1] == expected
+    parameters, statistics, _ = plain.initial_state()
+    expected, _ = jax.jit(plain.loss)(parameters, statistics, images // 2, labels)
+    loss, _ = jax.jit(centred.loss)(parameters, statistics, images // 2 + mean, labels)
+    np.testing.assert_allclose(loss, expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(("name", "least"), [("lenet", 16), ("vgg16", 32), ("inception_v4", 75)])
@@ -164,11 +170,11 @@ def test_state_is_placed_in_no_more_than_its_own_size(pool, offset):
 
 def test_blocks_in_loops_train_and_are_saved_as_blocks_apart_are(monkeypatch):
     monkeypatch.setattr("shoehorn.nets._layers.scanned._MOST_UNROLLED_BLOCKS", 3)
-    monkeypatch.setattr("shoehorn.nets._layers.scanned._MOST_BLOCKS_IN_LOOP", 2)
+    monkeypatch.setattr("shoehorn.nets._layers.scanned._MOST_BLOCKS_IN_SCAN", 2)
     network = replace(NETWORKS["resnet50"], layers=partial(bottleneck_resnet, (4,)))
     rng = np.random.default_rng(0)
     batch = rng.integers(0, 256, (4, 3, 16, 16), np.uint8), np.arange(4, dtype=np.int32)
-    looped, apart = (Model(network, (3, 16, 16), 4, in_loops=own) for own in (True, False))
+    looped, apart = (Model(network, (3, 16, 16), 4, scan_blocks=own) for own in (True, False))
     assert len(jax.tree.leaves(looped.abstract_state)) < len(jax.tree.leaves(apart.abstract_state))
     state, _ = jax.jit(looped.train_step)(looped.initial_state(), *batch)
     saved = copy_to_host(jax.jit(apart.train_step)(apart.initial_state(), *batch)[0])

@@ -24,7 +24,7 @@ def test_the_working_folder_is_never_packed(address, is_under_uv):
         mock.patch(f"{hooks}._get_uv_run_cmdline", return_value=["uv", "run"] * is_under_uv),
         mock.patch(f"{hooks}.hook", return_value={"working_dir": "."}),
         mock.patch.multiple(ray, init=init, shutdown=mock.DEFAULT),
-        mock.patch.object(connection, "_check_answers"),
+        mock.patch.object(connection, "_check_reachable"),
     ):
         init()
         with connection.connected(address):

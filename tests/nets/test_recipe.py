@@ -15,13 +15,13 @@ from shoehorn.nets._models.recipe import OPTIMISERS, Recipe
 GRADIENTS = 0.5, -2.0, 1.0
 
 
-def by_hand(solver, weight, decay):
-    """Three steps at a rate of 0.1, by each solver's published rule."""
+def by_hand(optimiser, weight, decay):
+    """Three steps at a rate of 0.1, by each optimiser's published rule."""
     speed = squares = 0
     for step, gradient in enumerate(GRADIENTS, 1):
-        gradient += 0 if solver == "adamw" else decay * weight
+        gradient += 0 if optimiser == "adamw" else decay * weight
         speed = 0.9 * speed + gradient
-        kept, new = {"rmsprop": (0.9, 0.1), "adamw": (0.999, 0.001)}.get(solver, (1, 1))
+        kept, new = {"rmsprop": (0.9, 0.1), "adamw": (0.999, 0.001)}.get(optimiser, (1, 1))
         squares = kept * squares + new * gradient**2
         adam = 0.1 * speed / (1 - 0.9**step) / math.sqrt(squares / (1 - 0.999**step))
         weight -= (
@@ -33,16 +33,16 @@ def by_hand(solver, weight, decay):
                 "adagrad": gradient / math.sqrt(0.1 + squares),
                 "rmsprop": gradient / math.sqrt(squares),
                 "adamw": adam + decay * weight,
-            }[solver]
+            }[optimiser]
         )
     return weight
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adamw"])
-def test_a_solver_follows_its_rule_and_decays_only_weights(name):
-    solver = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3).make_optimiser(3)
+def test_an_optimiser_follows_its_rule_and_decays_only_weights(name):
+    optimiser = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3).make_optimiser(3)
     parameters = {"weight": np.float32(2), "bias": np.float32(2)}
-    state, update = solver.init(parameters), jax.jit(solver.update)
+    state, update = optimiser.init(parameters), jax.jit(optimiser.update)
     for gradient in GRADIENTS:
         updates, state = update(dict.fromkeys(parameters, gradient), state, parameters)
         parameters = jax.tree.map(np.add, parameters, updates)
@@ -83,7 +83,7 @@ def test_a_schedule_is_refused_or_gives_rates(schedule):
 
 
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_a_state_made_in_numpy_is_the_solvers_own(name):
+def test_a_state_made_in_numpy_is_the_optimisers_own(name):
     recipe = Recipe(batch_size=1, solver=name, rate=0.1, weight_decay=0.3)
     state = Model(replace(NETWORKS["lenet"], recipe=recipe), (1, 16, 16), 2).initial_state()
     expected = recipe.make_optimiser(9).init(state.parameters)
@@ -91,15 +91,20 @@ def test_a_state_made_in_numpy_is_the_solvers_own(name):
 
 
 def test_clipping_scales_all_gradients_down_together():
-    solver = Recipe(batch_size=1, solver="sgd", rate=1, clip=5).make_optimiser(3)
+    optimiser = Recipe(batch_size=1, solver="sgd", rate=1, clip=5).make_optimiser(3)
     for scale, expected in ((0.1, 0.1), (100, 1)):
         gradients = {"weight": np.float32(3 * scale), "bias": np.float32(4 * scale)}
-        updates = solver.update(gradients, solver.init(gradients))[0]
+        updates = optimiser.update(gradients, optimiser.init(gradients))[0]
         assert updates == pytest.approx({"weight": -3 * expected, "bias": -4 * expected})
 
 
-def test_an_adaptive_solver_brings_its_own_rate():
-    recipe = Recipe(batch_size=1, rate=0.4)
-    assert recipe.changed({"solver": "nesterov"}).rate == 0.4
-    assert recipe.changed({"solver": "adamw"}).rate == 0.001
-    assert recipe.changed({"solver": "adamw", "rate": 0.02}).rate == 0.02
+def test_an_adaptive_optimiser_ignores_the_networks_rate_and_takes_the_users():
+    def first_update(network_rate, **options):
+        recipe = Recipe(batch_size=1, rate=network_rate).with_options(options)
+        optimiser, parameters = recipe.make_optimiser(3), {"bias": np.float32(1)}
+        updates, _ = optimiser.update(parameters, optimiser.init(parameters), parameters)
+        return float(updates["bias"])
+
+    assert first_update(0.4, solver="sgd") == pytest.approx(-0.4)
+    assert first_update(0.4, solver="adamw") == first_update(0.1, solver="adamw") < 0
+    assert first_update(0.4, solver="adamw", rate=0.02) == pytest.approx(-0.02, rel=1e-4)

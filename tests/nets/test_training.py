@@ -22,11 +22,12 @@ from shoehorn.convert import read_images, read_labels
 from shoehorn.convert._datasets.cifar import convert_cifar10
 from shoehorn.nets._classification.inference import Predictor
 from shoehorn.nets._classification.metrics import classifier_scores
+from shoehorn.nets._models import NETWORKS
 from shoehorn.nets._training.checkpoint import CHECKPOINT_FILE, load_checkpoint
 from shoehorn.profiler import fit
 
-# 1,000 images make an epoch of 15 steps.
-RECIPE = "--batch-size 64 --solver adamw --schedule cosine --warmup 0.2 --crop 2 --flip --seed 5"
+# With 250 training images, an epoch has 15 steps.
+RECIPE = "--batch-size 16 --solver adamw --schedule cosine --warmup 0.2 --crop 2 --flip --seed 5"
 STEPS = 36
 ON_CPU = jax.default_backend() == "cpu"
 # A GPU's convolutions add in no fixed order, and Adam amplifies that.
@@ -35,7 +36,11 @@ ROUNDING = 0 if ON_CPU else 0.05
 
 @pytest.fixture(scope="module")
 def data(cifar_sample, tmp_path_factory):
-    convert_cifar10(cifar_sample, folder := tmp_path_factory.mktemp("data"), 1, 1)
+    source, folder = tmp_path_factory.mktemp("cifar"), tmp_path_factory.mktemp("data")
+    for batch in cifar_sample.glob("*.bin"):
+        records = 200 if batch.name == "test_batch.bin" else 50
+        (source / batch.name).write_bytes(batch.read_bytes()[: records * (1 + 3 * 32 * 32)])
+    convert_cifar10(source, folder, 1, 1)
     np.full((3, 32, 32), 120, "<f4").tofile(folder / "mean")
     return folder
 
@@ -119,7 +124,7 @@ def test_a_run_that_dies_at_either_end(train, unbroken, tmp_path, monkeypatch, v
         if victim == "the test":
             patch.setattr(Predictor, "confusion", die)
         else:
-            patch.setattr("shoehorn.nets._data.batches._varied", die)
+            patch.setattr("shoehorn.nets._data.batches._augmented", die)
         assert "dead" in shoehorn(*train, "--out", run).stderr
     assert len(load_checkpoint(run).losses) == STEPS * (victim == "the test")
     # The settings are the checkpoint's.
@@ -143,7 +148,7 @@ def test_a_finished_run_goes_on_for_more_steps_with_its_state_streamed(tmp_path,
     [
         ([], "already holds a run.\nName another --out, or add --resume"),
         (["--resume", "--seed", 6], "the seed 5, not 6"),
-        (["--resume", "--batch-size", 32], "the batch size 64, not 32"),
+        (["--resume", "--batch-size", 32], "the batch size 16, not 32"),
         (["--resume", "--data", "synthetic"], "other data"),
         (["--resume", "--mean", "other"], "another mean"),
         (["--resume", "--steps", 3], f"has done {STEPS} steps"),
@@ -257,11 +262,11 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_sound_checkpoint(tmp_path)
 
 
 def test_validation_leaves_the_test_set_alone(data, tmp_path):
-    options = "--data", data, "--validation", 0.05, "--batch-size", 320
+    options = "--data", data, "--validation", 0.2, "--batch-size", 16
     assert "Validation" in shoehorn("train", "lenet", "--out", tmp_path, *options).stdout
     summary = summary_of(tmp_path)
     assert "test_accuracy" not in summary
-    assert (len(summary["losses"]), np.sum(summary["confusion_matrix"])) == (2, 50)
+    assert (len(summary["losses"]), np.sum(summary["confusion_matrix"])) == (200 // 16, 50)
     assert summary["validation_accuracy"] == np.trace(summary["confusion_matrix"]) / 50
 
 
@@ -313,7 +318,7 @@ def test_scores_of_a_worked_example():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["alexnet"], "32x32 are too small"),
+        (["alexnet", "--batch-size", 16], "32x32 are too small"),
         (["lenet", "--crop", 32], "not the size to cut out"),
         (["lenet", "--rate", "nan"], "not a finite number"),
         (["lenet", "--schedule", "cos"], "not a schedule"),
@@ -327,5 +332,5 @@ def test_a_mistake_leaves_no_run(data, tmp_path, options, cause):
 
 def test_nets_lists_every_network():
     rows = [line.split() for line in shoehorn("nets").stdout.splitlines()]
-    assert len(rows) == 14
+    assert [row[0] for row in rows[1:]] == list(NETWORKS)
     assert rows[-1][:4] == ["vgg19", "3x224x224", "1,000", "143,667,240"]

@@ -34,8 +34,8 @@ def together(spawn, tmp_path):
     def start(described, *options):
         lines = (f"{key} = {json.dumps(value)}\n" for key, value in described.items())
         (tmp_path / "c.toml").write_text("".join(lines))
-        team = "--cluster", "c.toml", "--coordinator", "127.0.0.1:7000", "--processes", 2
-        return [spawn("shoehorn", *TRAIN, *team, "--process-id", n, *options) for n in range(2)]
+        group = "--cluster", "c.toml", "--coordinator", "127.0.0.1:7000", "--processes", 2
+        return [spawn("shoehorn", *TRAIN, *group, "--process-id", n, *options) for n in range(2)]
 
     return start
 
@@ -117,6 +117,7 @@ print("trained")
 """
 
 
+@pytest.mark.slow
 def test_a_model_that_one_device_refuses_trains_in_two_processes_with_that_limit(spawn):
     for process in [spawn("python", "-c", TOO_LARGE_FOR_ONE, number) for number in range(2)]:
         lines = ended(process).splitlines()
@@ -139,10 +140,10 @@ def actors(process, kind):
 @pytest.mark.slow
 def test_one_worker_without_staleness_goes_on_as_one_device_does(spawn, alone, tmp_path):
     pytest.importorskip("ray")
-    crew = "--workers", 1, "--servers", 2, "--staleness", 0, "--budget", "16MiB", "--resume"
+    workers = "--workers", 1, "--servers", 2, "--staleness", 0, "--budget", "16MiB", "--resume"
     begun = *TRAIN[:-1], tmp_path / "run", "--steps", 2
     assert CliRunner().invoke(main, map(str, begun)).exit_code == 0
-    ended(spawn("shoehorn", *TRAIN, *crew, "--steps", STEPS))
+    ended(spawn("shoehorn", *TRAIN, *workers, "--steps", STEPS))
     assert_as_alone(tmp_path / "run", alone)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert 0 < summary["worker_peak_bytes"] <= summary["budget_bytes"] == 16 << 20
@@ -152,8 +153,8 @@ def test_one_worker_without_staleness_goes_on_as_one_device_does(spawn, alone, t
 @pytest.mark.slow
 def test_a_lost_worker_is_replaced_and_a_lost_server_leaves_a_checkpoint(spawn, tmp_path):
     pytest.importorskip("ray")
-    run, crew = tmp_path / "run", ("--workers", 2, "--staleness", 1)
-    master = spawn("shoehorn", *TRAIN, *crew, "--steps", 100_000, "--checkpoint-every", 5)
+    run, options = tmp_path / "run", ("--workers", 2, "--staleness", 1)
+    master = spawn("shoehorn", *TRAIN, *options, "--steps", 100_000, "--checkpoint-every", 5)
     wait_for_step(run, 5, master)
     while not (workers := actors(master, "Worker.work")):
         time.sleep(0.001)

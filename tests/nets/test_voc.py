@@ -16,7 +16,11 @@ from shoehorn.convert import DataError, read_picture
 from shoehorn.nets._detection.data.annotation import read_annotation
 from shoehorn.nets._detection.data.examples import fingerprint, read_listed, read_split
 from shoehorn.nets._detection.data.folder import VocFolder
-from shoehorn.nets._detection.data.splits import holding_out, usual_test_split, usual_train_split
+from shoehorn.nets._detection.data.splits import (
+    default_test_split,
+    default_train_split,
+    holding_out,
+)
 
 
 def box(*corners):
@@ -108,8 +112,8 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
 def test_the_usual_splits(tmp_path, files, splits):
     names = [f"ImageSets/Main/{n}" if n.endswith(".txt") else n for n in files.split(",")]
     folder = VocFolder(make(tmp_path, dict.fromkeys([*names, "a.xml"], "a")))
-    tested = usual_test_split(folder)
-    assert (usual_train_split(folder, tested), tested) == splits
+    tested = default_test_split(folder)
+    assert (default_train_split(folder, tested), tested) == splits
 
 
 def test_boxes_as_they_are_written(tmp_path, capsys):

@@ -1,4 +1,7 @@
-"""One Pascal VOC annotation, as labelling tools write it. Nothing in it is followed or expanded."""
+"""Parses one Pascal VOC annotation, as labelling tools write it.
+
+No entity is expanded, and no reference to another file is followed.
+"""
 
 import math
 import re
@@ -14,10 +17,10 @@ from shoehorn.convert import DataError
 MOST_BYTES = 16 << 20
 LONGEST_NAME = 200
 
-_MEND = "Mend it, or leave it out."
+_ADVICE = "Mend it, or leave it out."
 
 
-class Marked(NamedTuple):
+class AnnotatedObject(NamedTuple):
     name: str
     corners: tuple[float, ...]
     """`xmin`, `ymin`, `xmax` and `ymax`, as written."""
@@ -27,15 +30,15 @@ class Marked(NamedTuple):
 @dataclass(frozen=True)
 class Annotation:
     image_names: tuple[str, ...]
-    """What it says that its image is called, without any folder."""
+    """The image's names in `<filename>` and `<path>`, without any folder."""
     size: tuple[float | None, float | None]
     """The width and height that it claims."""
-    objects: tuple[Marked, ...]
+    objects: tuple[AnnotatedObject, ...]
 
 
 def read_bytes(path: Path) -> bytes:
     if path.stat().st_size > MOST_BYTES:
-        raise DataError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB.\n{_MEND}")
+        raise DataError(f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB.\n{_ADVICE}")
     return path.read_bytes()
 
 
@@ -47,12 +50,14 @@ def read_annotation(path: Path) -> Annotation:
             "Export the labels as Pascal VOC, or move the file out of the folder."
         )
     names = (re.split(r"[/\\]", _text(root, tag))[-1] for tag in ("filename", "path"))
-    # Only the root's own objects, and only their own boxes: a <part> has both too.
+    # Only direct children count, since a <part> inside an object has a name and a box too.
     objects = root.findall("object")
     return Annotation(
         tuple(filter(None, names)),
         (_number(root, "size/width"), _number(root, "size/height")),
-        tuple(_marked(own, f"Object {n} in {path}") for n, own in enumerate(objects, 1)),
+        tuple(
+            _read_object(element, f"Object {n} in {path}") for n, element in enumerate(objects, 1)
+        ),
     )
 
 
@@ -64,8 +69,10 @@ def _parse(path: Path) -> Element:
         raise DataError(
             f"{path} is broken XML: {error.msg}.\nMend it and save it as UTF-8, or leave it out."
         ) from None
-    about: Any = root.getroottree().docinfo
-    if about.system_url or (about.internalDTD is not None and about.internalDTD.entities()):
+    document: Any = root.getroottree().docinfo
+    if document.system_url or (
+        document.internalDTD is not None and document.internalDTD.entities()
+    ):
         raise DataError(
             f"{path} has a DOCTYPE with entities or outside references, which aren't read.\n"
             "Take the DOCTYPE out."
@@ -75,17 +82,17 @@ def _parse(path: Path) -> Element:
     return root
 
 
-def _marked(element: Element, where: str) -> Marked:
+def _read_object(element: Element, where: str) -> AnnotatedObject:
     name = " ".join(_text(element, "name").split())
     if not 0 < len(name) <= LONGEST_NAME:
-        raise DataError(f"{where} needs a <name> of 1 to {LONGEST_NAME} characters.\n{_MEND}")
+        raise DataError(f"{where} needs a <name> of 1 to {LONGEST_NAME} characters.\n{_ADVICE}")
     corners = []
     for tag in "xmin", "ymin", "xmax", "ymax":
         if (corner := _number(element, f"bndbox/{tag}")) is None:
-            raise DataError(f"{where} has no number for <{tag}> in its <bndbox>.\n{_MEND}")
+            raise DataError(f"{where} has no number for <{tag}> in its <bndbox>.\n{_ADVICE}")
         corners.append(corner)
     difficult = _text(element, "difficult").lower() in ("1", "1.0", "true", "yes")
-    return Marked(name, tuple(corners), difficult)
+    return AnnotatedObject(name, tuple(corners), difficult)
 
 
 def _text(element: Element, path: str) -> str:

@@ -22,7 +22,7 @@ _MOST_WARNINGS = 10
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Sizes and boxes are those of the upright image."""
+    """An image with its objects. Sizes and boxes are those after EXIF's rotation."""
 
     image: Path
     width: int
@@ -34,12 +34,17 @@ class Example:
     """Which boxes start and end in one column or row of pixels."""
     damaged: bool = False
 
+    def scored_names(self) -> list[str]:
+        """The names of the objects that a test counts, which are those not item difficult."""
+        return [name for name, hard in zip(self.names, self.difficult, strict=True) if not hard]
+
 
 def warn(text: str) -> None:
     click.echo(f"Warning: {text}", err=True)
 
 
 def read_split(folder: VocFolder, split: str) -> list[Example]:
+    """A split's examples, without the damaged images."""
     return undamaged(read_listed(folder, split))
 
 
@@ -48,29 +53,34 @@ def undamaged(examples: Sequence[Example]) -> list[Example]:
 
 
 def read_listed(folder: VocFolder, split: str) -> list[Example]:
-    """Damaged images keep their places, so that a run's fingerprint and held-out images hold."""
+    """All of a split's examples, with the damaged images item.
+
+    Those keep their places, so that damage changes neither the fingerprint nor what is held out.
+    """
     if not (paths := folder.annotations(split)):
         raise DataError(f"The split {split} of {folder.root} has no images.\nName another.")
     annotations = list(map(read_annotation, paths))
-    images = [
-        folder.image_of(p, own.image_names) for p, own in zip(paths, annotations, strict=True)
-    ]
+    images = []
+    for path, annotation in zip(paths, annotations, strict=True):
+        images.append(folder.image_of(path, annotation.image_names))
     outlines = read_outlines(images)
     damage = {image: error for image, (_, error) in zip(images, outlines, strict=True) if error}
     check_damage_is_rare(damage.values(), len(set(images)))
     note_left_out(damage.values())
     examples, skipped = [], []
-    for path, own, image, (outline, _) in zip(paths, annotations, images, outlines, strict=True):
-        boxes, has_area, thin = _boxes(own, outline)
-        kept = [own.objects[place] for place in np.flatnonzero(has_area)]
+    for path, annotation, image, (outline, _) in zip(
+        paths, annotations, images, outlines, strict=True
+    ):
+        boxes, has_area, thin = _boxes(annotation, outline)
+        kept = [annotation.objects[place] for place in np.flatnonzero(has_area)]
         examples.append(
             Example(
                 image,
                 outline.width,
                 outline.height,
-                names=tuple(marked.name for marked in kept),
+                names=tuple(item.name for item in kept),
                 boxes=boxes[has_area],
-                difficult=np.array([marked.difficult for marked in kept], bool),
+                difficult=np.array([item.difficult for item in kept], bool),
                 thin=thin[has_area],
                 damaged=image in damage,
             )
@@ -85,15 +95,16 @@ def read_listed(folder: VocFolder, split: str) -> list[Example]:
 
 
 def fingerprint(examples: Sequence[Example]) -> int:
-    """Of the images' sizes and their objects, in order, wherever the folder lies.
+    """A checksum of the images' sizes and objects, in order. It doesn't depend on their paths.
 
-    In version 1 of the checkpoint, it doesn't cover thin boxes.
+    It leaves out thin boxes, because checkpoints of format 1 do.
     """
     value = 0
-    for own in examples:
-        wide = np.flatnonzero(~own.thin)
-        names = [own.names[place] for place in wide]
-        facts = own.width, own.height, names, own.boxes[wide].tolist(), own.difficult[wide].tolist()
+    for example in examples:
+        wide = np.flatnonzero(~example.thin)
+        names = [example.names[place] for place in wide]
+        boxes, difficult = example.boxes[wide].tolist(), example.difficult[wide].tolist()
+        facts = example.width, example.height, names, boxes, difficult
         value = zlib.crc32(json.dumps(facts).encode(), value)
     return value
 
@@ -101,11 +112,11 @@ def fingerprint(examples: Sequence[Example]) -> int:
 def _boxes(
     annotation: Annotation, outline: Outline
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_]]:
-    """On the upright image, with which of them have an area there, and which are thin."""
+    """The boxes on the upright image, which of them have an area on it, and which are thin."""
     size = np.array([outline.width, outline.height])
     # Some tools ignore EXIF, which shows in the size that they write.
     is_as_stored = outline.orientation > 4 and tuple(size) != annotation.size == tuple(size[::-1])
-    corners = np.array([own.corners for own in annotation.objects]).reshape(-1, 2, 2)
+    corners = np.array([item.corners for item in annotation.objects]).reshape(-1, 2, 2)
     corners, extent = np.sort(corners, 1), size[::-1] if is_as_stored else size
     thin = (np.diff(corners.clip(0, extent), axis=1) == 0).any((1, 2))
     # VOC counts pixels from 1, and a box includes its last.
@@ -113,9 +124,8 @@ def _boxes(
     corners = corners.clip(0, extent)
     has_area = np.asarray((corners[:, 0] < corners[:, 1]).all(1))
     if is_as_stored:
-        corners, mirrored = (
-            corners[:, :, ::-1],
-            [outline.orientation in own for own in ((6, 7), (7, 8))],
-        )
+        # Orientations 5 to 8 swap the axes, and then mirror neither, x, both or y.
+        corners = corners[:, :, ::-1]
+        mirrored = [outline.orientation in (6, 7), outline.orientation in (7, 8)]
         corners = np.sort(np.where(mirrored, size - corners, corners), 1)
     return corners.reshape(-1, 4), has_area, np.asarray(thin)

@@ -22,13 +22,23 @@ _IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp|avif|hei
 _ANNOTATION = re.compile(r"\.xml$", re.I)
 # Masks have the names of their images.
 _SKIPPED = re.compile(r"\..*|__macosx|@eadir|segmentation(class|object).*", re.I)
-# These say what kind of file they hold, and nothing of which.
-_KINDS = {"annotations", "annotation", "labels", "xml", "xmls", "jpegimages", "images", "img"}
+# These folders' names say what kind of file they hold, and not which subset it belongs to.
+_GENERIC_FOLDERS = {
+    "annotations",
+    "annotation",
+    "labels",
+    "xml",
+    "xmls",
+    "jpegimages",
+    "images",
+    "img",
+}
 _SPLIT_FOLDERS = {"train", "training", "trainval", "val", "valid", "validation", "test", "testing"}
 
-_Key = tuple[str, ...]
-_Index = dict[tuple[str, _Key | None], list[Path]]
-"""By stem and place, and with None by stem alone."""
+_Subset = tuple[str, ...]
+"""A file's folders without the generic ones: `("train",)` for `train/images/1.jpg`."""
+_Index = dict[tuple[str, _Subset | None], list[Path]]
+"""Files by their stem and subset. Under the subset None are all the files with that stem."""
 
 
 class VocFolder:
@@ -36,10 +46,10 @@ class VocFolder:
         if not root.is_dir():
             raise DataError(f"{root} is not a folder.\nName one with Pascal VOC annotations.")
         self.root = root
-        # By their parts, since Windows' paths sort without regard to case.
+        # Sorted by their parts, since Windows' paths sort without regard to case.
         found = sorted(_walk(root), key=lambda pair: pair[0].parts)
         # A link beside its own target gives each file twice.
-        distinct = {(self._place(path), real, path.name): path for path, real in found}
+        distinct = {(self._subset(path), real, path.name): path for path, real in found}
         files = list(distinct.values())
         self._annotations = [path for path in files if _ANNOTATION.search(path.name)]
         if not self._annotations:
@@ -48,15 +58,15 @@ class VocFolder:
                 "folder that has them and the images."
             )
         self._images = [path for path in files if _IMAGE.search(path.name)]
-        self._annotation_index, self._image_index = map(
-            self._index, (self._annotations, self._images)
-        )
-        self._places = {self._place(path) for path in self._annotations}
+        self._annotation_index = self._index(self._annotations)
+        self._image_index = self._index(self._images)
+        self._subsets = {self._subset(path) for path in self._annotations}
         self._lists = self._find_lists(files)
         self._subfolders: dict[str, list[Path]] = defaultdict(list)
         for path in self._annotations:
-            if name := next((part for part in self._place(path) if part in _SPLIT_FOLDERS), None):
-                self._subfolders[name].append(path)
+            names = [part for part in self._subset(path) if part in _SPLIT_FOLDERS]
+            if names:
+                self._subfolders[names[0]].append(path)
 
     @property
     def splits(self) -> list[str]:
@@ -64,12 +74,12 @@ class VocFolder:
 
     def annotations(self, split: str) -> list[Path]:
         if split in self._lists:
-            return self._listed(self._lists[split])
+            return self._read_list(self._lists[split])
         if split in self._subfolders:
             return self._subfolders[split]
         if split == ALL:
             return self._annotations
-        # VOCdevkit also has lists for each class.
+        # VOCdevkit also has lists for each class, such as cat_train, which are suggested last.
         usual = sorted(self.splits, key=lambda name: "_" in name)[:8]
         raise DataError(f"{self.root} has no split {split}.\nName one such as {', '.join(usual)}.")
 
@@ -78,53 +88,59 @@ class VocFolder:
         return [p for p in self._images if (_stem(p.name), None) not in self._annotation_index]
 
     def image_of(self, annotation: Path, claimed: Sequence[str]) -> Path:
-        """Files are renamed without their <filename>, so the annotation's own name comes first."""
-        place, own = self._place(annotation), _stem(annotation.name)
-        others = (s for s in map(_stem, claimed) if (s, place) not in self._annotation_index)
-        for stem in own, *others:
-            named = _look_up(self._image_index, stem, place)
-            if found := [image for image in named if self._may_serve(image, place)]:
-                return self._likeliest(found, annotation, claimed)
-        also = f" or {claimed[0]!r}" if claimed and _stem(claimed[0]) != own else ""
+        """The annotation's image. `claimed` are the names that the annotation gives for it.
+
+        People rename files without editing `<filename>`, so the annotation's own name comes first.
+        """
+        subset, own_stem = self._subset(annotation), _stem(annotation.name)
+        others = (s for s in map(_stem, claimed) if (s, subset) not in self._annotation_index)
+        for stem in own_stem, *others:
+            named = _look_up(self._image_index, stem, subset)
+            if found := [image for image in named if self._may_belong_to(image, subset)]:
+                return self._best_match(found, annotation, claimed)
+        also = f" or {claimed[0]!r}" if claimed and _stem(claimed[0]) != own_stem else ""
         raise DataError(
             f"The image of {annotation} is missing: {self.root} has none for it called "
             f"{annotation.stem}{also}.\nPut it back, or leave the annotation out."
         )
 
-    def _likeliest(self, images: list[Path], annotation: Path, claimed: Sequence[str]) -> Path:
-        def likeness(image: Path) -> tuple[bool, ...]:
+    def _best_match(self, images: list[Path], annotation: Path, claimed: Sequence[str]) -> Path:
+        def rank(image: Path) -> tuple[bool, ...]:
             return (
                 annotation.stem in (image.name, image.stem),
                 _folded(image.name) in map(_folded, claimed),
                 image.parent == annotation.parent,
             )
 
-        best, *others = sorted(images, key=likeness, reverse=True)
-        if others and likeness(others[0]) == likeness(best):
+        best, *others = sorted(images, key=rank, reverse=True)
+        if others and rank(others[0]) == rank(best):
             raise DataError(
                 f"{annotation} could be of {best} or of {others[0]}.\nMove one of them away."
             )
         return best
 
-    def _place(self, path: Path) -> _Key:
-        """Its folders, as far as an image and its annotation share them."""
+    def _subset(self, path: Path) -> _Subset:
+        """The folders that an image and its annotation have in common."""
         folders = map(_folded, path.parts[len(self.root.parts) : -1])
-        return tuple(name for name in folders if name not in _KINDS)
+        return tuple(name for name in folders if name not in _GENERIC_FOLDERS)
 
-    def _may_serve(self, image: Path, place: _Key) -> bool:
-        """`test/1.jpg` doesn't stand in for a missing `train/1.jpg`."""
-        own = self._place(image)
-        homes = (own[:depth] for depth in range(len(own), -1, -1))
-        return next((home for home in homes if home in self._places), place) == place
+    def _may_belong_to(self, image: Path, subset: _Subset) -> bool:
+        """False for an image of another subset, such as `test/1.jpg` for `train/1.xml`."""
+        folders = self._subset(image)
+        for depth in range(len(folders), -1, -1):
+            if folders[:depth] in self._subsets:
+                return folders[:depth] == subset
+        return True
 
     def _index(self, paths: Sequence[Path]) -> _Index:
         index: _Index = {}
         for path in paths:
-            for place in self._place(path), None:
-                index.setdefault((_stem(path.name), place), []).append(path)
+            for subset in self._subset(path), None:
+                index.setdefault((_stem(path.name), subset), []).append(path)
         return index
 
     def _find_lists(self, files: Sequence[Path]) -> dict[str, Path]:
+        """The text files in `ImageSets` that list a split's images, by the split's name."""
         lists: dict[str, Path] = {}
         for path in files:
             *folders, name = map(_folded, path.absolute().parts[-3:])
@@ -139,7 +155,7 @@ class VocFolder:
         # CVAT writes a list for a split without images too.
         return {name: path for name, path in lists.items() if path.stat().st_size}
 
-    def _listed(self, path: Path) -> list[Path]:
+    def _read_list(self, path: Path) -> list[Path]:
         found: dict[Path, None] = {}
         try:
             text = read_bytes(path).decode("utf-8-sig")
@@ -150,7 +166,7 @@ class VocFolder:
                 continue
             # A name may have spaces, and a second column may follow it.
             names = line, line.rsplit(maxsplit=1)[0], line.split(maxsplit=1)[0]
-            matches = next(filter(None, map(self._named, names)), [])
+            matches = next(filter(None, map(self._annotations_named, names)), [])
             if len(matches) != 1:
                 problem = f"could be {matches[0]} or {matches[1]}" if matches else "is missing"
                 raise DataError(
@@ -160,32 +176,34 @@ class VocFolder:
             found[matches[0]] = None
         return list(found)
 
-    def _named(self, text: str) -> list[Path]:
+    def _annotations_named(self, text: str) -> list[Path]:
         """The annotations of that name, and of several those whose folders agree best."""
-        *folders, name = re.split(r"[/\\]", text.strip('"'))
-        place = tuple(part for part in map(_folded, folders) if part not in {*_KINDS, "", "."})
+        *parents, name = re.split(r"[/\\]", text.strip('"'))
+        ignored = {*_GENERIC_FOLDERS, "", "."}
+        subset = tuple(part for part in map(_folded, parents) if part not in ignored)
 
-        def likeness(path: Path) -> tuple[int, bool]:
-            own = self._place(path)
-            shared = max(n for n in range(len(own) + 1) if not n or own[-n:] == place[-n:])
+        def rank(path: Path) -> tuple[int, bool]:
+            folders = self._subset(path)
+            shared = max(n for n in range(len(folders) + 1) if not n or folders[-n:] == subset[-n:])
             return shared, path.stem == name
 
-        paths = _look_up(self._annotation_index, _stem(name), place)
-        best = max(map(likeness, paths), default=None)
-        return [path for path in paths if likeness(path) == best]
+        paths = _look_up(self._annotation_index, _stem(name), subset)
+        best = max(map(rank, paths), default=None)
+        return [path for path in paths if rank(path) == best]
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, Path]]:
-    """Each file, with the folder that it really lies in.
+    """Yields each file under `root`, with the real path of its folder.
 
-    It follows links, since a large folder of images is often one, but never back up.
+    It follows links, since a large folder of images is often one, but not those to an ancestor.
     """
     waiting, count = [(root, [root.resolve()])], 0
     while waiting:
-        folder, trail = waiting.pop()
+        folder, ancestors = waiting.pop()
         with os.scandir(folder) as scan:
             for entry in scan:
-                if (count := count + 1) > MOST_FILES:
+                count += 1
+                if count > MOST_FILES:
                     raise DataError(
                         f"{root} has more than the limit of {MOST_FILES:,} files.\n"
                         "Name the data set's own folder."
@@ -194,22 +212,22 @@ def _walk(root: Path) -> Iterator[tuple[Path, Path]]:
                 if _SKIPPED.fullmatch(entry.name):
                     continue
                 if entry.is_file():
-                    yield path, trail[-1]
+                    yield path, ancestors[-1]
                 elif entry.is_dir():
                     real = path.resolve()
-                    if not any(earlier.is_relative_to(real) for earlier in trail):
-                        waiting.append((path, [*trail, real]))
+                    if not any(earlier.is_relative_to(real) for earlier in ancestors):
+                        waiting.append((path, [*ancestors, real]))
 
 
-def _look_up(index: _Index, stem: str, place: _Key) -> list[Path]:
-    return index.get((stem, place)) or index.get((stem, None), [])
+def _look_up(index: _Index, stem: str, subset: _Subset) -> list[Path]:
+    return index.get((stem, subset)) or index.get((stem, None), [])
 
 
 def _stem(name: str) -> str:
-    """That of `a.xml`, `a.jpg` and `a.jpg.xml` alike."""
+    """The name without its suffixes: `a` for `a.xml`, `a.jpg` and `a.jpg.xml` alike."""
     return _folded(_IMAGE.sub("", _ANNOTATION.sub("", name)))
 
 
 def _folded(name: str) -> str:
-    """Names that are the same on macOS or Windows."""
+    """Normalises case and accents, so that names match where they would on macOS or Windows."""
     return unicodedata.normalize("NFC", name).casefold().strip()

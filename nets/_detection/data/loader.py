@@ -18,23 +18,30 @@ _THREADS = min(12, max(2, usable_cores()))
 
 
 class ImageLoader:
-    """Landscape images share one canvas and portrait ones another, each just large enough."""
+    """Pads each image to a canvas, so that the step compiles for two shapes at most.
+
+    Landscape images share one canvas and portrait ones another, each just large enough.
+    """
 
     def __init__(self, examples: Sequence[Example], settings: Settings) -> None:
         self.examples, self._settings = examples, settings
         self._labels = {name: label for label, name in enumerate(settings.classes, 1)}
         self.most_objects = max(1, *(len(example.names) for example in examples))
-        sizes = {self.scaled(example) for example in examples}
-        groups = [s for s in sizes if s[0] < s[1]], [s for s in sizes if s[0] >= s[1]]
-        canvases = [(max(h for h, _ in own), max(w for _, w in own)) for own in groups if own]
+        sizes = {self.scaled_size(example) for example in examples}
+        landscape = [(height, width) for height, width in sizes if height < width]
+        portrait = [(height, width) for height, width in sizes if height >= width]
+        canvases = []
+        for group in filter(None, (landscape, portrait)):
+            heights, widths = zip(*group, strict=True)
+            canvases.append((max(heights), max(widths)))
         # Square images need no canvas of their own.
-        if _holds(canvases[0], canvases[-1]):
+        if _canvas_holds(canvases[0], canvases[-1]):
             canvases = canvases[:1]
         self.canvases = sorted(canvases, key=lambda canvas: -canvas[0] * canvas[1])
         """The largest first."""
 
-    def scaled(self, example: Example) -> tuple[int, int]:
-        """Its height and width as the network sees it."""
+    def scaled_size(self, example: Example) -> tuple[int, int]:
+        """The image's height and width as the network sees it."""
         (_, short, long), sides = self._settings.image_shape, (example.height, example.width)
         scale = min(short / min(sides), long / max(sides))
         return max(1, round(scale * example.height)), max(1, round(scale * example.width))
@@ -43,7 +50,7 @@ class ImageLoader:
         return prefetched((partial(self._picture, example) for example in self.examples), _THREADS)
 
     def shuffled(self, steps: range) -> Iterator[tuple[Picture, Objects]]:
-        """Each epoch has an order of its own, from the seed and its number alone."""
+        """The steps' examples. An epoch's order depends only on the seed and its number."""
         count, settings = len(self.examples), self._settings
 
         def tasks() -> Iterator[Callable[[], tuple[Picture, Objects]]]:
@@ -57,9 +64,10 @@ class ImageLoader:
         return prefetched(tasks(), _THREADS)
 
     def _picture(self, example: Example, flipped: bool = False) -> Picture:
-        height, width = size = self.scaled(example)
+        height, width = size = self.scaled_size(example)
         pixels = read_picture(example.image, (3, height, width))
-        canvas = np.zeros((3, *next(own for own in self.canvases if _holds(own, size))), np.uint8)
+        canvas_size = next(canvas for canvas in self.canvases if _canvas_holds(canvas, size))
+        canvas = np.zeros((3, *canvas_size), np.uint8)
         canvas[:, :height, :width] = pixels[:, :, ::-1] if flipped else pixels
         return Picture(canvas, np.array([width, height], np.float32))
 
@@ -70,11 +78,11 @@ class ImageLoader:
         if flipped:
             boxes[:count, [0, 2]] = picture.extent[0] - boxes[:count, [2, 0]]
         labels: Tree = np.zeros(self.most_objects, np.int32)
-        # A run that resumes may meet a class that it left out, with a picture that was damaged.
-        own = [self._labels.get(name, DIFFICULT) for name in example.names]
-        labels[:count] = np.where(example.difficult, DIFFICULT, own)
+        # If a damaged picture was mended before a resume, it may have a class that the run lacks.
+        known = [self._labels.get(name, DIFFICULT) for name in example.names]
+        labels[:count] = np.where(example.difficult, DIFFICULT, known)
         return picture, Objects(boxes, labels)
 
 
-def _holds(canvas: Canvas, size: tuple[int, int]) -> bool:
+def _canvas_holds(canvas: Canvas, size: tuple[int, int]) -> bool:
     return canvas[0] >= size[0] and canvas[1] >= size[1]

@@ -17,7 +17,10 @@ _Checked = tuple[Outline, DamagedPictureError | None]
 
 
 def read_outlines(paths: Sequence[Path]) -> list[_Checked]:
-    """Each comes with its damage. A picture whose header is lost too has no pixels."""
+    """Each picture's size and orientation, and its error if it is damaged.
+
+    A picture whose header is damaged too has the size 0x0.
+    """
     with ThreadPoolExecutor() as threads:
         checked = threads.map(_check, paths)
         return list(tqdm(checked, "check", len(paths), leave=False, disable=None, delay=1))

@@ -11,28 +11,30 @@ _VALIDATION = "val", "valid", "validation"
 _TEST = "test", "testing"
 
 
-def usual_test_split(folder: VocFolder, train_split: str | None = None) -> str | None:
-    """None if the folder has no images that are kept apart from that training split."""
+def default_test_split(folder: VocFolder, train_split: str | None = None) -> str | None:
+    """The split to test on, or None if the folder has none apart from that training split."""
     if train_split == ALL:
         return None
     names = _TEST if train_split == "trainval" else _TEST + _VALIDATION
-    return _first(folder, [name for name in names if name != train_split])
+    return _first_present(folder, [name for name in names if name != train_split])
 
 
-def usual_train_split(folder: VocFolder, test_split: str | None) -> str | None:
-    """None if the folder has a split to test on, but none to train on."""
+def default_train_split(folder: VocFolder, test_split: str | None) -> str | None:
+    """The split to train on, or None if the folder only has one to test on."""
     names = (*_TRAINING, "trainval") if test_split in _VALIDATION else ("trainval", *_TRAINING)
     # CVAT calls its only split default.
-    return _first(folder, [*names, "default"]) or (ALL if test_split in (None, ALL) else None)
+    found = _first_present(folder, [*names, "default"])
+    return found or (ALL if test_split in (None, ALL) else None)
 
 
 def holding_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """Of a split as it is listed: those to train on, and that share to test on."""
-    test, train = (
-        [examples[n] for n in places] for places in held_out_indices(len(examples), share)
-    )
-    return undamaged(train), undamaged(test)
+    """The examples to train on, and the held-out share to test on.
+
+    Damaged images are dropped after the split, so that they move no other image across it.
+    """
+    test, train = held_out_indices(len(examples), share)
+    return undamaged([examples[n] for n in train]), undamaged([examples[n] for n in test])
 
 
-def _first(folder: VocFolder, names: Sequence[str]) -> str | None:
+def _first_present(folder: VocFolder, names: Sequence[str]) -> str | None:
     return next((name for name in names if name in folder.splits), None)

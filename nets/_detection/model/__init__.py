@@ -2,7 +2,7 @@
 
 from .backbones import BACKBONES
 from .faster_rcnn import Canvas, Detector, Picture
-from .pretrained import lasting_name, read_pretrained
+from .pretrained import absolute_source, read_pretrained
 from .targets import DIFFICULT, NOTHING, Objects
 
 __all__ = [
@@ -13,6 +13,6 @@ __all__ = [
     "Detector",
     "Objects",
     "Picture",
-    "lasting_name",
+    "absolute_source",
     "read_pretrained",
 ]

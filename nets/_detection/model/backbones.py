@@ -20,7 +20,7 @@ from ..._layers import (
 from ..._models import Recipe
 
 VGG_STAGES = (64, 2), (128, 2), (256, 3), (512, 3), (512, 3)
-"""Channels and convolutions."""
+"""Each stage's channels, and its number of convolutions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Backbone:
     bins: int
     """The side that a region's features are resampled to."""
     head: Layer
-    """From those to a vector."""
+    """From a region's resampled features to a vector."""
     recipe: Recipe
 
 
@@ -53,14 +53,15 @@ def _vgg16() -> Layer:
     return Chain(*(Chain(*stage, pool) for stage in stages[:-1]), Chain(*stages[-1]))
 
 
-def _wide_head() -> Layer:
+def _dense_head() -> Layer:
     return Chain(*(Dense(4096, gaussian(0.005)), Relu(), Dropout(0.5)) * 2)
 
 
 def _resnet_stage(channels: int, stride: int, *, projects: bool = True) -> Layer:
-    """One image gives no batch statistics, so each normalisation is folded into its convolution.
+    """Two residual blocks, without batch normalisation, since a batch is one image.
 
-    Without pretrained weights, a block starts as its shortcut alone, which keeps that stable.
+    Pretrained normalisations are folded into the convolutions. Without pretrained weights, a
+    block's last convolution starts at zero, which keeps training stable.
     """
 
     def conv(size: int, stride: int = 1, deviation: Deviation = he) -> Layer:
@@ -82,14 +83,26 @@ def _resnet18() -> Layer:
     )
 
 
-_WIDE = Recipe(batch_size=1, rate=0.001, schedule="step", warmup=0.05, weight_decay=5e-4, flip=True)
+_SGD_RECIPE = Recipe(
+    batch_size=1, rate=0.001, schedule="step", warmup=0.05, weight_decay=5e-4, flip=True
+)
 
 BACKBONES = {
     "zf": Backbone(
-        trunk=_zf(), origin=0.5, proposal_channels=256, bins=6, head=_wide_head(), recipe=_WIDE
+        trunk=_zf(),
+        origin=0.5,
+        proposal_channels=256,
+        bins=6,
+        head=_dense_head(),
+        recipe=_SGD_RECIPE,
     ),
     "vgg16": Backbone(
-        trunk=_vgg16(), origin=8, proposal_channels=512, bins=7, head=_wide_head(), recipe=_WIDE
+        trunk=_vgg16(),
+        origin=8,
+        proposal_channels=512,
+        bins=7,
+        head=_dense_head(),
+        recipe=_SGD_RECIPE,
     ),
     "resnet18": Backbone(
         trunk=_resnet18(),

@@ -19,30 +19,36 @@ def centres(boxes: jax.Array) -> jax.Array:
     return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
-def overlaps(these: jax.Array, those: jax.Array) -> jax.Array:
-    """Intersection over union, with a row for each of these. It is 0 for a box without area."""
+def iou(these: jax.Array, those: jax.Array) -> jax.Array:
+    """Intersection over union, as a matrix with a row for each of `these`. It is 0 without area."""
     left, top, right, bottom = (these[:, edge, None] for edge in range(4))
     other_left, other_top, other_right, other_bottom = (those[None, :, edge] for edge in range(4))
     width = jnp.maximum(jnp.minimum(right, other_right) - jnp.maximum(left, other_left), 0)
     height = jnp.maximum(jnp.minimum(bottom, other_bottom) - jnp.maximum(top, other_top), 0)
-    areas = (right - left) * (bottom - top) + (other_right - other_left) * (
-        other_bottom - other_top
-    )
+    area = (right - left) * (bottom - top)
+    other_area = (other_right - other_left) * (other_bottom - other_top)
+    areas = area + other_area
     return width * height / jnp.maximum(areas - width * height, _TINY)
 
 
 def encode(boxes: jax.Array, references: jax.Array) -> jax.Array:
-    """The paper's equation 2. It is finite even for boxes without area."""
-    own, unit = jnp.maximum(sides(boxes), _TINY), jnp.maximum(sides(references), _TINY)
-    return jnp.concatenate([(centres(boxes) - centres(references)) / unit, jnp.log(own / unit)], -1)
+    """Boxes as offsets from reference boxes, by equation 2 of the Faster R-CNN paper.
+
+    The result is finite even for boxes without area.
+    """
+    size, unit = jnp.maximum(sides(boxes), _TINY), jnp.maximum(sides(references), _TINY)
+    return jnp.concatenate(
+        [(centres(boxes) - centres(references)) / unit, jnp.log(size / unit)], -1
+    )
 
 
 def decode(offsets: jax.Array, references: jax.Array) -> jax.Array:
+    """The inverse of `encode`."""
     middle = centres(references) + offsets[..., :2] * sides(references)
     half = sides(references) * jnp.exp(jnp.minimum(offsets[..., 2:], _MOST_LOG_GROWTH)) / 2
     return jnp.concatenate([middle - half, middle + half], -1)
 
 
 def clip(boxes: jax.Array, extent: jax.Array) -> jax.Array:
-    """To an image of this width and height."""
+    """Clips the boxes to an image whose width and height are `extent`."""
     return jnp.clip(boxes, 0, jax.lax.broadcast_to_rank(jnp.tile(extent, 2), boxes.ndim))

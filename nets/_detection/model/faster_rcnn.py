@@ -25,7 +25,7 @@ _MEAN = 255 * np.array([[[0.485, 0.456, 0.406]]], np.float32)
 _DEVIATION = 255 * np.array([[[0.229, 0.224, 0.225]]], np.float32)
 # The head gives its offsets in these units.
 _OFFSET_UNITS = np.array([0.1, 0.1, 0.2, 0.2], np.float32)
-_LEAST_SCORE, _MOST_OVERLAP, _MOST_DETECTIONS = 0.001, 0.3, 100
+_LEAST_SCORE, _NMS_THRESHOLD, _MOST_DETECTIONS = 0.001, 0.3, 100
 
 
 class Picture(NamedTuple):
@@ -36,18 +36,18 @@ class Picture(NamedTuple):
 
 
 class Detections(NamedTuple):
-    """Best first."""
+    """The objects found in one image, best first, padded to a fixed number."""
 
     boxes: Tree
     scores: Tree
     labels: Tree
-    """`NOTHING` in the places that are left over."""
+    """`NOTHING` in the padding."""
 
 
 class Detector:
     def __init__(self, backbone: Backbone, classes: int, recipe: Recipe, steps: int) -> None:
         self._backbone, self._classes, self._dtype = backbone, classes, recipe.dtype
-        self._solver, small = recipe.make_optimiser(steps), gaussian(0.01)
+        self._optimiser, small = recipe.make_optimiser(steps), gaussian(0.01)
         self._layers: dict[str, Layer] = {
             "trunk": backbone.trunk,
             "proposer": Chain(Conv(backbone.proposal_channels, 3, deviation=small), Relu()),
@@ -57,15 +57,15 @@ class Detector:
             "region_scores": Dense(1 + classes, small),
             "region_offsets": Dense(4 * classes, gaussian(0.001)),
         }
-        self.abstract_state = abstract_state(self._solver, *self._build(None))
+        self.abstract_state = abstract_state(self._optimiser, *self._build(None))
 
     def initial_state(self, seed: int, pretrained: Tree = None) -> State:
         """`pretrained` has the parameters of the trunk and the head."""
         parameters, statistics = self._build(np.random.default_rng(seed))
-        return initial_state(self._solver, parameters | (pretrained or {}), statistics)
+        return initial_state(self._optimiser, parameters | (pretrained or {}), statistics)
 
     def abstract_arguments(self, canvas: Canvas, objects: int) -> tuple[State, Picture, Objects]:
-        """Of `train_step`, with room for so many objects."""
+        """The shapes and dtypes of `train_step`'s arguments, with up to `objects` objects."""
         like: Tree = jax.ShapeDtypeStruct
         return (
             self.abstract_state,
@@ -80,77 +80,83 @@ class Detector:
             losses, statistics = self.losses(parameters, state.statistics, picture, objects)
             return jnp.stack(list(losses.values())).sum(), statistics
 
-        return gradient_step(self._solver, state, loss_of)
+        return gradient_step(self._optimiser, state, loss_of)
 
     def losses(
         self, parameters: Tree, statistics: Tree, picture: Picture, objects: Objects
     ) -> tuple[dict[str, jax.Array], Tree]:
         """The four losses, and the new statistics."""
-        network = _Pass(self._layers, parameters, statistics, training=True)
+        network = _ForwardPass(self._layers, parameters, statistics, training=True)
         features = network("trunk", self._normalised(picture))
         anchors, logits, offsets = self._score_anchors(network, features)
 
         keys = jax.random.split(jax.random.wrap_key_data(statistics["key"], impl="threefry2x32"), 4)
-        lots = jax.random.uniform(keys[0], (len(anchors),))
-        drawn = sample_anchors(anchors, on_image(anchors, picture.extent), lots, objects)
-        is_object = (drawn.labels != NOTHING).astype(np.float32)
-        mistakes = optax.sigmoid_binary_cross_entropy(logits[drawn.indices], is_object)
+        priorities = jax.random.uniform(keys[0], (len(anchors),))
+        sample = sample_anchors(anchors, on_image(anchors, picture.extent), priorities, objects)
+        is_object = (sample.labels != NOTHING).astype(np.float32)
+        cross_entropy = optax.sigmoid_binary_cross_entropy(logits[sample.indices], is_object)
         losses = {
-            "anchor_scores": _mean(mistakes, drawn),
-            "anchor_offsets": _offset_loss(offsets[drawn.indices] - drawn.offsets, drawn, 1 / 9),
+            "anchor_scores": _sample_mean(cross_entropy, sample),
+            "anchor_offsets": _offset_loss(offsets[sample.indices] - sample.offsets, sample, 1 / 9),
         }
 
-        regions, real, sources = propose(
+        regions, valid, anchor_indices = propose(
             anchors, *lax.stop_gradient((logits, offsets)), picture.extent, TRAINING
         )
-        # A region's lot goes with its anchor and not with its rank, so the same regions are drawn
-        # where rounding has made two proposals change places.
-        lots = jnp.concatenate(
+        # A region's priority goes with its anchor and not with its rank, so the same regions are
+        # sampled even if rounding has made two proposals change places.
+        priorities = jnp.concatenate(
             [
-                jax.random.uniform(keys[1], (len(anchors),))[sources],
+                jax.random.uniform(keys[1], (len(anchors),))[anchor_indices],
                 jax.random.uniform(keys[2], objects.labels.shape),
             ]
         )
         regions = jnp.concatenate([regions, objects.boxes])
-        real = jnp.concatenate([real, objects.labels > NOTHING])
-        drawn = sample_regions(regions, real, lots, objects)
-        logits, offsets = self._score_regions(network, features, regions[drawn.indices])
-        own = jnp.take_along_axis(offsets, jnp.maximum(drawn.labels - 1, 0)[:, None, None], 1)[:, 0]
-        mistakes = optax.softmax_cross_entropy_with_integer_labels(logits, drawn.labels)
+        valid = jnp.concatenate([valid, objects.labels > NOTHING])
+        sample = sample_regions(regions, valid, priorities, objects)
+        logits, offsets = self._score_regions(network, features, regions[sample.indices])
+        # The head predicts offsets for every class, and only the true class's are trained.
+        classes = jnp.maximum(sample.labels - 1, 0)
+        class_offsets = jnp.take_along_axis(offsets, classes[:, None, None], 1)[:, 0]
+        cross_entropy = optax.softmax_cross_entropy_with_integer_labels(logits, sample.labels)
         losses |= {
-            "region_scores": _mean(mistakes, drawn),
-            "region_offsets": _offset_loss(own - drawn.offsets / _OFFSET_UNITS[None], drawn, 1),
+            "region_scores": _sample_mean(cross_entropy, sample),
+            "region_offsets": _offset_loss(
+                class_offsets - sample.offsets / _OFFSET_UNITS[None], sample, 1
+            ),
         }
         return losses, network.statistics | {"key": jax.random.key_data(keys[3])}
 
     def detect(self, parameters: Tree, statistics: Tree, picture: Picture) -> Detections:
-        network = _Pass(self._layers, parameters, statistics, training=False)
+        network = _ForwardPass(self._layers, parameters, statistics, training=False)
         features = network("trunk", self._normalised(picture))
-        regions, real, _ = propose(*self._score_anchors(network, features), picture.extent, TESTING)
+        regions, valid, _ = propose(
+            *self._score_anchors(network, features), picture.extent, TESTING
+        )
         logits, offsets = self._score_regions(network, features, regions)
         boxes = box_ops.decode(offsets * _OFFSET_UNITS[None, None], regions[:, None])
         boxes = box_ops.clip(boxes, picture.extent).reshape(-1, 4)
-        scores = jnp.where(real[:, None], jax.nn.softmax(logits)[:, 1:], 0).ravel()
+        scores = jnp.where(valid[:, None], jax.nn.softmax(logits)[:, 1:], 0).ravel()
         labels = 1 + jnp.arange(len(scores)) % self._classes
         usable = (scores >= _LEAST_SCORE) & jnp.all(box_ops.sides(boxes) > 0, 1)
         kept, found = suppress(
             boxes,
             jnp.where(usable, scores, -jnp.inf),
-            _MOST_OVERLAP,
+            _NMS_THRESHOLD,
             most=_MOST_DETECTIONS,
             groups=labels,
         )
         return Detections(boxes[kept], scores[kept], jnp.where(found, labels[kept], NOTHING))
 
     def _normalised(self, picture: Picture) -> jax.Array:
-        """Padding becomes 0, as beyond the edge of a convolution."""
+        """The pixels as the trunk takes them. The padding becomes 0, like a convolution's own."""
         pixels = (picture.pixels.transpose(1, 2, 0).astype(np.float32) - _MEAN) / _DEVIATION
         y, x, _ = jnp.indices(pixels.shape, np.float32, sparse=True)
         inside = (x < picture.extent[0]) & (y < picture.extent[1])
         return jnp.where(inside, pixels, 0).astype(self._dtype)[None]
 
     def _score_anchors(
-        self, network: "_Pass", features: jax.Array
+        self, network: "_ForwardPass", features: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The anchors, each with its logit and its offsets."""
         hidden = network("proposer", features)
@@ -161,9 +167,9 @@ class Detector:
         )
 
     def _score_regions(
-        self, network: "_Pass", features: jax.Array, regions: jax.Array
+        self, network: "_ForwardPass", features: jax.Array, regions: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Logits, with the background's first, and each class's offsets."""
+        """Each region's logits, with the background's first, and its offsets for each class."""
         backbone = self._backbone
         with jax.named_scope("align"):
             crops = align(features[0], (regions - backbone.origin) / STRIDE, backbone.bins)
@@ -182,10 +188,8 @@ class Detector:
 
         # No array's shape depends on the image's size.
         features, bins = build("trunk", (STRIDE, STRIDE, 3)), self._backbone.bins
-        of_anchors, of_regions = (
-            build("proposer", features),
-            build("head", (bins, bins, features[-1])),
-        )
+        of_anchors = build("proposer", features)
+        of_regions = build("head", (bins, bins, features[-1]))
         for part in "scores", "offsets":
             build(f"anchor_{part}", of_anchors)
             build(f"region_{part}", of_regions)
@@ -193,7 +197,7 @@ class Detector:
         return parameters, statistics
 
 
-class _Pass:
+class _ForwardPass:
     """Applies layers by name, and keeps their new statistics."""
 
     def __init__(
@@ -210,12 +214,12 @@ class _Pass:
         return y
 
 
-def _mean(losses: jax.Array, drawn: Sample) -> jax.Array:
-    count = jnp.maximum(drawn.counts.sum(dtype=np.float32), 1)
-    return jnp.where(drawn.counts, losses, 0).sum() / count
+def _sample_mean(losses: jax.Array, sample: Sample) -> jax.Array:
+    count = jnp.maximum(sample.valid.sum(dtype=np.float32), 1)
+    return jnp.where(sample.valid, losses, 0).sum() / count
 
 
-def _offset_loss(errors: jax.Array, drawn: Sample, knee: float) -> jax.Array:
-    """Smooth L1 on the positives, which is quadratic up to the knee."""
-    losses = optax.huber_loss(errors, delta=knee).sum(1) / knee
-    return _mean(jnp.where(drawn.labels != NOTHING, losses, 0), drawn)
+def _offset_loss(errors: jax.Array, sample: Sample, beta: float) -> jax.Array:
+    """The smooth L1 loss of the positives, which is quadratic up to an error of `beta`."""
+    losses = optax.huber_loss(errors, delta=beta).sum(1) / beta
+    return _sample_mean(jnp.where(sample.labels != NOTHING, losses, 0), sample)

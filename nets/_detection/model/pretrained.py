@@ -24,8 +24,8 @@ _EPSILON = 1e-5
 _EXAMPLES = {"resnet18": "timm/resnet18.a1_in1k", "vgg16": "timm/vgg16.tv_in1k"}
 
 
-def lasting_name(source: str) -> str:
-    """One that holds from any working folder."""
+def absolute_source(source: str) -> str:
+    """`--pretrained` as a checkpoint stores it, valid from any working folder."""
     return source if _is_on_hub(source) else str(Path(source).absolute())
 
 
@@ -84,38 +84,43 @@ def _download(name: str) -> Path:
 
 
 class _Weights:
+    """An open safetensors file, which tracks the tensors that haven't been read."""
+
     def __init__(self, file: Any, source: str, network: str) -> None:
         self._file, self._source, self._network = file, source, network
         self.unread = set(file.keys())
 
     def read(self, name: str, *shapes: tuple[int, ...]) -> NDArray[np.float32]:
-        """It may have any of these shapes, and comes in the first."""
+        """Reads a tensor that has any of these shapes, and reshapes it to the first."""
         if name not in self.unread:
-            raise self._of_another(f"it has no {name}")
+            raise self._mismatch_error(f"it has no {name}")
         self.unread.remove(name)
-        part = self._file.get_slice(name)
-        if (shape := tuple(part.get_shape())) not in shapes:
-            raise self._of_another(f"its {name} has the shape {shape}, and not {shapes[0]}")
-        if (kind := part.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
-            raise self._of_another(f"its {name} is quantised to {kind}")
+        tensor = self._file.get_slice(name)
+        if (shape := tuple(tensor.get_shape())) not in shapes:
+            raise self._mismatch_error(f"its {name} has the shape {shape}, and not {shapes[0]}")
+        if (kind := tensor.get_dtype()) not in ("F16", "BF16", "F32", "F64"):
+            raise self._mismatch_error(f"its {name} is quantised to {kind}")
         return self._file.get_tensor(name).astype(np.float32, copy=False).reshape(shapes[0])
 
     def kernel(self, name: str, like: Tree) -> NDArray[np.float32]:
+        """Reads a convolution's kernel, from PyTorch's OIHW order into HWIO."""
         height, width, inputs, outputs = like.shape
         return self.read(name, (outputs, inputs, height, width)).transpose(2, 3, 1, 0).copy()
 
     def check_all_read(self) -> None:
         if extra := sorted(name for name in self.unread if not _UNUSED.fullmatch(name)):
-            raise self._of_another(f"it also has {extra[0]}")
+            raise self._mismatch_error(f"it also has {extra[0]}")
 
-    def _of_another(self, sign: str) -> DataError:
+    def _mismatch_error(self, reason: str) -> DataError:
         return DataError(
-            f"{self._source} doesn't hold the weights of {self._network}: {sign}.\n"
+            f"{self._source} doesn't hold the weights of {self._network}: {reason}.\n"
             f"Name timm's or torchvision's, such as {_EXAMPLES[self._network]}."
         )
 
 
-def _resnet18(weights: _Weights, parameters: Tree) -> None:
+def _read_resnet18(weights: _Weights, parameters: Tree) -> None:
+    """Fills in the parameters, with each batch normalisation folded into its convolution."""
+
     def fold(layer: Tree, conv: str, norm: str) -> None:
         kernel = weights.kernel(f"{conv}.weight", layer["weight"])
         scale, bias, mean, variance = (
@@ -136,8 +141,8 @@ def _resnet18(weights: _Weights, parameters: Tree) -> None:
                 fold(shortcut, f"{block}.downsample.0", f"{block}.downsample.1")
 
 
-def _vgg16(weights: _Weights, parameters: Tree) -> None:
-    # They are numbered with the ReLUs and the pooling, which have no arrays.
+def _read_vgg16(weights: _Weights, parameters: Tree) -> None:
+    # PyTorch's numbers count the ReLUs and the pooling too, which have no arrays.
     for number, layer in enumerate(layer for stage in parameters["trunk"] for layer in stage):
         if layer:
             layer["weight"] = weights.kernel(f"features.{number}.weight", layer["weight"])
@@ -156,4 +161,7 @@ def _vgg16(weights: _Weights, parameters: Tree) -> None:
         channels = outputs
 
 
-_READERS: dict[str, Callable[[_Weights, Tree], None]] = {"resnet18": _resnet18, "vgg16": _vgg16}
+_READERS: dict[str, Callable[[_Weights, Tree], None]] = {
+    "resnet18": _read_resnet18,
+    "vgg16": _read_vgg16,
+}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 _SAMPLES = 2
-"""In a bin, along each axis."""
+"""How many points are sampled in a bin, along each axis."""
 
 
 def align(features: jax.Array, regions: jax.Array, bins: int) -> jax.Array:
@@ -20,7 +20,7 @@ def align(features: jax.Array, regions: jax.Array, bins: int) -> jax.Array:
     height, width, _ = features.shape
     rows = _weights(regions[:, 1], regions[:, 3], bins, height).astype(features.dtype)
     columns = _weights(regions[:, 0], regions[:, 2], bins, width).astype(features.dtype)
-    # The longer axis goes first, which leaves less between the two products.
+    # The longer axis goes first, which makes the intermediate array smaller.
     if height >= width:
         return _resample(features, rows, columns)
     return _resample(features.swapaxes(0, 1), columns, rows).swapaxes(1, 2)
@@ -33,7 +33,7 @@ def _resample(features: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.A
 
 
 def _weights(starts: jax.Array, ends: jax.Array, bins: int, length: int) -> jax.Array:
-    """Of each feature along one axis, in each bin of each region."""
+    """The interpolation weights along one axis, with the shape `(regions, bins, length)`."""
     shares = (jnp.arange(bins * _SAMPLES, dtype=jnp.float32) + 0.5) / (bins * _SAMPLES)
     places = jnp.clip(starts[:, None] + (ends - starts)[:, None] * shares[None], 0, length - 1)
     distances = jnp.abs(places[:, :, None] - jnp.arange(length, dtype=jnp.float32)[None, None])

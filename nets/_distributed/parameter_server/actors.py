@@ -1,4 +1,4 @@
-"""What runs in Ray's processes."""
+"""The Ray actors: a parameter server, and a worker that computes gradients."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,73 +16,89 @@ from ..._training import Checkpoint, MemoryOptions, Settings, plan_figures
 from . import sharding
 
 
-class Report(NamedTuple):
+class BatchResult(NamedTuple):
     loss: float
     peak_bytes: int | None
     """None where there is no pool."""
 
 
 class Server:
-    """Holds one shard of the state on its host.
+    """Holds one shard of the state in host memory, and applies gradients to it.
 
-    With momentum, even one update's delay can make a usual rate diverge. So an update is divided by
-    one more than its gradient's age (Zhang et al., arXiv 1511.05950), and a worker is given the
-    parameters as they will probably be when its gradient comes (Kosson et al., arXiv 2003.11666).
+    With momentum, even one update's delay can make a normal rate diverge. So an update is divided
+    by one more than its gradient's staleness (Zhang et al., arXiv 1511.05950), and a worker is
+    given the parameters as they will probably be when its gradient comes (Kosson et al., arXiv
+    2003.11666).
     """
 
     def __init__(self, settings: Settings) -> None:
         jax.config.update("jax_platforms", "cpu")
-        self._solver = replace(settings.recipe, clip=0).make_optimiser(settings.steps)
+        self._optimiser = replace(settings.recipe, clip=0).make_optimiser(settings.steps)
         self._update = jax.jit(self._updated)
 
     def load(self, shard: State) -> None:
-        """The workers clip, which leaves the solver's arrays as they are but nests them anew."""
-        self._nesting = jax.tree.structure(shard.solver)
-        own = jax.tree.structure(jax.eval_shape(self._solver.init, shard.parameters))
-        self._state = shard._replace(solver=jax.tree.unflatten(own, jax.tree.leaves(shard.solver)))
-        self._latest = jax.tree.map(np.zeros_like, shard.parameters)
+        """Takes a shard of a checkpoint's state.
+
+        The workers do the clipping, so this optimiser has none. Its state has the same arrays as
+        the checkpoint's, in another tree structure.
+        """
+        self._saved_structure = jax.tree.structure(shard.solver)
+        unclipped = jax.tree.structure(jax.eval_shape(self._optimiser.init, shard.parameters))
+        self._state = shard._replace(
+            solver=jax.tree.unflatten(unclipped, jax.tree.leaves(shard.solver))
+        )
+        self._last_update = jax.tree.map(np.zeros_like, shard.parameters)
 
     def read(self, updates_ahead: int) -> tuple[Tree, Tree]:
-        now, latest = jax.device_get((self._state.parameters, self._latest))
-        ahead = jax.tree.map(lambda array, update: array + updates_ahead * update, now, latest)
+        """The parameters, extrapolated by repeating the last update, and the statistics."""
+        now, last_update = jax.device_get((self._state.parameters, self._last_update))
+        ahead = jax.tree.map(lambda array, update: array + updates_ahead * update, now, last_update)
         return ahead, jax.device_get(self._state.statistics)
 
-    def apply(self, pushed: tuple[Tree, Tree], age: int) -> None:
-        self._state, self._latest = jax.block_until_ready(self._update(self._state, *pushed, age))
+    def apply(self, pushed: tuple[Tree, Tree], staleness: int) -> None:
+        self._state, self._last_update = jax.block_until_ready(
+            self._update(self._state, *pushed, staleness)
+        )
 
     def state(self) -> State:
+        """The shard, in the tree structure that `load` was given."""
         state = jax.device_get(self._state)
         return state._replace(
-            solver=jax.tree.unflatten(self._nesting, jax.tree.leaves(state.solver))
+            solver=jax.tree.unflatten(self._saved_structure, jax.tree.leaves(state.solver))
         )
 
     def _updated(
-        self, state: State, gradients: Tree, statistics: Tree, age: jax.Array
+        self, state: State, gradients: Tree, statistics: Tree, staleness: jax.Array
     ) -> tuple[State, Tree]:
-        updates, solver_state = self._solver.update(gradients, state.solver, state.parameters)
-        updates = optax.tree.scale(1 / (1 + age), updates)
-        return State(
-            optax.apply_updates(state.parameters, updates), statistics, solver_state
-        ), updates
+        updates, optimiser_state = self._optimiser.update(gradients, state.solver, state.parameters)
+        updates = optax.tree.scale(1 / (1 + staleness), updates)
+        parameters = optax.apply_updates(state.parameters, updates)
+        return State(parameters, statistics, optimiser_state), updates
 
 
 class Worker:
     def prepare(self, checkpoint: Checkpoint, memory: MemoryOptions) -> dict[str, Any] | ValueError:
-        """Its plan's figures. An error is returned, to reach the user as it is."""
+        """Opens the data, plans the step, and returns the plan's totals.
+
+        An error is returned and not raised, so that it reaches the user without Ray's wrapping.
+        """
         try:
             return self._prepare(checkpoint, memory)
         except (ValueError, UnsupportedError) as error:
             return ValueError(str(error))
 
-    def work(self, number: int, *shards: tuple[Tree, Tree]) -> tuple[Any, ...]:
-        """On that batch. Returns a report, and the gradients and statistics for each server."""
-        settings, steps = self._settings, range(number, number + 1)
-        parameters, statistics = self._memory.place(sharding.join(shards, self._like))
+    def work(self, batch_number: int, *shards: tuple[Tree, Tree]) -> tuple[Any, ...]:
+        """Computes one batch's gradients, from the servers' shards of the parameters.
+
+        Returns a `BatchResult`, and then for each server its shard of the gradients and statistics.
+        """
+        settings, steps = self._settings, range(batch_number, batch_number + 1)
+        parameters, statistics = self._memory.place(sharding.unshard(shards, self._abstract_arrays))
         (batch,) = shuffled_batches(self._data, settings.recipe, steps, settings.seed)
         with profile(needs_pool=False) as recording:
-            pushed, loss = self._step(parameters, statistics, *batch, np.uint32(number))
-        report = Report(float(loss), recording.peak_bytes)
-        return report, *sharding.cut(jax.tree.map(np.array, pushed), len(shards))
+            pushed, loss = self._step(parameters, statistics, *batch, np.uint32(batch_number))
+        result = BatchResult(float(loss), recording.peak_bytes)
+        return result, *sharding.shard(jax.tree.map(np.array, pushed), len(shards))
 
     def _prepare(self, checkpoint: Checkpoint, memory: MemoryOptions) -> dict[str, Any]:
         self._settings, self._model = checkpoint.settings, checkpoint.model()
@@ -92,22 +108,27 @@ class Worker:
             raise ValueError(f"A worker finds other data in {settings.data} than the master does.")
         self._data = (data.holding_out(settings.validation) if settings.validation else data).train
         state, *batch = self._model.abstract_arguments(batch_size)
-        self._like = state.parameters, state.statistics
-        arguments = *self._like, *batch, jax.ShapeDtypeStruct((), np.uint32)
+        self._abstract_arrays = state.parameters, state.statistics
+        arguments = *self._abstract_arrays, *batch, jax.ShapeDtypeStruct((), np.uint32)
         self._step, self._memory = memory.planned(
             self._gradients, *arguments, donate_argnums=(0, 1)
         )
         return plan_figures(self._step.plan(*arguments))
 
     def _gradients(
-        self, parameters: Tree, statistics: Tree, images: Tree, labels: Tree, number: jax.Array
+        self,
+        parameters: Tree,
+        statistics: Tree,
+        images: Tree,
+        labels: Tree,
+        batch_number: jax.Array,
     ) -> tuple[tuple[Tree, Tree], jax.Array]:
-        def own_key(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+        def vary_dropout_key(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
             """Workers that pulled the same state would drop the same units."""
-            return leaf.at[0].add(number) if path[-1].key == "key" else leaf
+            return leaf.at[0].add(batch_number) if path[-1].key == "key" else leaf
 
         (loss, statistics), gradients = jax.value_and_grad(self._model.loss, has_aux=True)(
-            parameters, jax.tree.map_with_path(own_key, statistics), images, labels
+            parameters, jax.tree.map_with_path(vary_dropout_key, statistics), images, labels
         )
         if clip := self._settings.recipe.clip:
             gradients, _ = optax.clip_by_global_norm(clip).update(gradients, optax.EmptyState())

@@ -23,13 +23,15 @@ _SECONDS_TO_ANSWER = 5
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
+    """Joins the Ray at `address` for the block, or without one starts a Ray on loopback."""
     os.environ.update(_QUIET)
     if address:
-        _check_answers(address)
+        _check_reachable(address)
         _init(address)
     else:
         os.environ.update(_ONE_MACHINE)
-        # Even without a dashboard or usage figures, that process asks the clouds' metadata servers.
+        # Ray's API server queries cloud metadata servers, even with the dashboard and usage
+        # statistics off, so it is never started.
         with (
             mock.patch("ray._private.node.Node.start_api_server"),
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -45,7 +47,10 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def _init(address: str, **options: Any) -> None:
-    """With no runtime environment. A hook in `RAY_RUNTIME_ENV_HOOK` could add the folder too."""
+    """Calls `ray.init` with no runtime environment, so that no folder is uploaded.
+
+    The hook in `RAY_RUNTIME_ENV_HOOK` is skipped, since it could add the working folder too.
+    """
     # Ray read the variable when it was imported.
     with mock.patch(f"ray._private.ray_constants.{_UNDER_UV}", False):
         ray.init(
@@ -57,8 +62,8 @@ def _init(address: str, **options: Any) -> None:
         )
 
 
-def _check_answers(address: str) -> None:
-    """Ray itself would try for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails quickly on a wrong address, which Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_ANSWER).close()

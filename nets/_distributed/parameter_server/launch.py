@@ -1,4 +1,4 @@
-"""A classifier's run on Ray: workers that work out gradients, and servers that apply them."""
+"""Starts an asynchronous run, after checking that Ray is installed."""
 
 from contextlib import ExitStack
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from .options import WorkerOptions
 
 
 def train_asynchronously(
-    crew: WorkerOptions, options: TrainingOptions, memory: MemoryOptions
+    workers: WorkerOptions, options: TrainingOptions, memory: MemoryOptions
 ) -> dict[str, Any]:
     if not find_spec("ray"):
         raise ValueError("--workers needs Ray.\nInstall it with pip install 'jax-shoehorn[async]'.")
@@ -18,5 +18,5 @@ def train_asynchronously(
 
     with ExitStack() as stack:
         return train_classifier(
-            options, memory, lambda *start: ParameterServerJob(crew, stack, *start)
+            options, memory, lambda *start: ParameterServerJob(workers, stack, *start)
         )

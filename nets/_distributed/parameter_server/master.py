@@ -21,7 +21,7 @@ from tqdm import tqdm
 from ..._models import State
 from . import sharding
 
-_MOST_REPLACEMENTS_IN_VAIN = 2
+_MOST_RESTARTS_WITHOUT_PROGRESS = 2
 
 
 class LostError(ValueError):
@@ -30,135 +30,144 @@ class LostError(ValueError):
 
 
 @dataclass
-class _Seat:
-    """A worker, and its replacements."""
+class _WorkerSlot:
+    """A worker and its current batch. Its replacement inherits the count of failures."""
 
     actor: Any
     failures: int = 0
-    """Since its last gradient."""
+    """How many workers in this slot were lost since its last gradient."""
     is_ready: bool = False
     batch: int | None = None
     version: int = 0
+    """How many updates the parameters had when the worker read them."""
     pushed: Sequence[Any] = ()
+    """References to the gradients of its batch, one for each server."""
 
 
 class Master:
     def __init__(
         self,
         servers: Sequence[Any],
-        hire: Callable[[], tuple[Any, Any]],
+        start_worker: Callable[[], tuple[Any, Any]],
         workers: int,
         staleness: int,
     ) -> None:
-        """`hire` gives a new worker, and the reference of its preparation."""
-        self._servers, self._hire, self._staleness = servers, hire, staleness
-        self._waiting: dict[Any, _Seat] = {}
-        self._idle: list[_Seat] = []
+        """`start_worker` returns a new actor, and a reference to the result of its `prepare`."""
+        self._servers, self._start_worker, self._most_staleness = servers, start_worker, staleness
+        self._waiting: dict[Any, _WorkerSlot] = {}
+        self._idle: list[_WorkerSlot] = []
         self._applying: list[Any] = []
-        self._again: list[int] = []
-        self._version, self._numbers = 0, count()
+        self._batches_to_retry: list[int] = []
+        self._version, self._batch_numbers = 0, count()
         self.plan: dict[str, Any] = {}
-        self.ages = Counter[int]()
+        self.staleness_counts = Counter[int]()
         self.dropped = self.lost = 0
         self.peak_bytes: int | None = None
         for _ in range(workers):
-            self._seat(failures=0)
-        # The others join when they are ready, so one that finds no room in Ray holds nothing up.
+            self._add_worker(failures=0)
+        # Training starts with the first ready worker, so one that Ray can't place delays nothing.
         while not self._idle:
-            self._hear_from_one()
+            self._handle_next_reply()
 
     def load(self, state: State, version: int) -> None:
-        self._version, self._numbers = version, count(version)
-        shards = sharding.cut(state, len(self._servers))
-        with _needing_servers():
-            ray.get(
-                [server.load.remote(own) for server, own in zip(self._servers, shards, strict=True)]
-            )
+        self._version, self._batch_numbers = version, count(version)
+        shards = sharding.shard(state, len(self._servers))
+        with _server_loss_is_fatal():
+            pairs = zip(self._servers, shards, strict=True)
+            ray.get([server.load.remote(shard) for server, shard in pairs])
 
     def state(self, like: State) -> State:
-        with _needing_servers():
+        with _server_loss_is_fatal():
             ray.get(self._applying)
-            return sharding.join(ray.get([server.state.remote() for server in self._servers]), like)
+            return sharding.unshard(
+                ray.get([server.state.remote() for server in self._servers]), like
+            )
 
     def commit(self) -> float:
         """Waits for one more gradient that is fresh enough, and returns its loss."""
         while True:
-            self._hand_out()
-            if (loss := self._hear_from_one()) is not None:
+            self._dispatch_batches()
+            if (loss := self._handle_next_reply()) is not None:
                 return loss
 
-    def _hand_out(self) -> None:
-        """More gradients at once than the bound allows would be too old by the time they came."""
-        busy = sum(
-            seat.is_ready and self._version - seat.version <= self._staleness
-            for seat in self._waiting.values()
-        )
-        for before in range(busy, min(busy + len(self._idle), self._staleness + 1)):
-            seat = self._idle.pop(0)
-            shards = [server.read.remote(before) for server in self._servers]
-            seat.batch = heapq.heappop(self._again) if self._again else next(self._numbers)
-            work = seat.actor.work.options(num_returns=1 + len(shards))
-            report, *seat.pushed = work.remote(seat.batch, *shards)
-            seat.version, self._waiting[report] = self._version, seat
+    def _dispatch_batches(self) -> None:
+        """Gives batches to idle workers, up to the bound on staleness.
 
-    def _hear_from_one(self) -> float | None:
+        With more batches in flight, some gradient would be too stale by the time that it came.
+        """
+        busy = sum(
+            slot.is_ready and self._version - slot.version <= self._most_staleness
+            for slot in self._waiting.values()
+        )
+        for updates_ahead in range(busy, min(busy + len(self._idle), self._most_staleness + 1)):
+            slot = self._idle.pop(0)
+            shards = [server.read.remote(updates_ahead) for server in self._servers]
+            if self._batches_to_retry:
+                slot.batch = heapq.heappop(self._batches_to_retry)
+            else:
+                slot.batch = next(self._batch_numbers)
+            work = slot.actor.work.options(num_returns=1 + len(shards))
+            result, *slot.pushed = work.remote(slot.batch, *shards)
+            slot.version, self._waiting[result] = self._version, slot
+
+    def _handle_next_reply(self) -> float | None:
+        """Waits for any worker. Returns a loss if its reply was a gradient that was applied."""
         (reference,), _ = ray.wait(list(self._waiting))
-        seat = self._waiting.pop(reference)
+        slot = self._waiting.pop(reference)
         try:
             answer = ray.get(reference)
         except RayError as error:
-            self._replace(seat, error)
+            self._replace(slot, error)
             return None
         if isinstance(answer, ValueError):
             raise answer
-        self._idle.append(seat)
-        if seat.batch is None:
-            seat.is_ready, self.plan = True, answer
+        self._idle.append(slot)
+        if slot.batch is None:
+            slot.is_ready, self.plan = True, answer
             return None
-        pushed, seat.pushed, seat.failures = seat.pushed, (), 0
+        pushed, slot.pushed, slot.failures = slot.pushed, (), 0
         if answer.peak_bytes is not None:
             self.peak_bytes = max(self.peak_bytes or 0, answer.peak_bytes)
-        if (age := self._version - seat.version) > self._staleness:
+        if (staleness := self._version - slot.version) > self._most_staleness:
             self.dropped += 1
-            heapq.heappush(self._again, seat.batch)
+            heapq.heappush(self._batches_to_retry, slot.batch)
             return None
-        with _needing_servers():
+        with _server_loss_is_fatal():
             ray.get(self._applying)
-        self._applying = [
-            s.apply.remote(own, age) for s, own in zip(self._servers, pushed, strict=True)
-        ]
+        pairs = zip(self._servers, pushed, strict=True)
+        self._applying = [server.apply.remote(shard, staleness) for server, shard in pairs]
         self._version += 1
-        self.ages[age] += 1
+        self.staleness_counts[staleness] += 1
         return answer.loss
 
-    def _replace(self, seat: _Seat, error: RayError) -> None:
-        # A worker also fails when what it was to pull does.
-        with _needing_servers():
+    def _replace(self, slot: _WorkerSlot, error: RayError) -> None:
+        # A dead server also fails the workers that read from it, so rule that out first.
+        with _server_loss_is_fatal():
             ray.get([server.__ray_ready__.remote() for server in self._servers])
-        ray.kill(seat.actor)
+        ray.kill(slot.actor)
         self.lost += 1
-        if seat.batch is not None:
-            heapq.heappush(self._again, seat.batch)
+        if slot.batch is not None:
+            heapq.heappush(self._batches_to_retry, slot.batch)
         cause = f" to {error.cause!r}" if isinstance(error, RayTaskError) else ""
-        if seat.failures < _MOST_REPLACEMENTS_IN_VAIN:
-            _say(f"A worker was lost{cause} after step {self._version:,}. Another is starting.")
-            self._seat(seat.failures + 1)
+        if slot.failures < _MOST_RESTARTS_WITHOUT_PROGRESS:
+            _notify(f"A worker was lost{cause} after step {self._version:,}. Another is starting.")
+            self._add_worker(slot.failures + 1)
         elif self._waiting or self._idle:
-            _say(f"A worker was lost{cause} again and again. The run goes on without it.")
+            _notify(f"A worker was lost{cause} again and again. The run goes on without it.")
         else:
             raise LostError(f"All workers were lost, and so were their replacements{cause}.")
 
-    def _seat(self, failures: int) -> None:
-        actor, prepared = self._hire()
-        self._waiting[prepared] = _Seat(actor, failures)
+    def _add_worker(self, failures: int) -> None:
+        actor, prepared = self._start_worker()
+        self._waiting[prepared] = _WorkerSlot(actor, failures)
 
 
-def _say(news: str) -> None:
-    tqdm.write(news, sys.stderr)
+def _notify(message: str) -> None:
+    tqdm.write(message, sys.stderr)
 
 
 @contextmanager
-def _needing_servers() -> Iterator[None]:
+def _server_loss_is_fatal() -> Iterator[None]:
     try:
         yield
     except RayError as error:

@@ -1,4 +1,7 @@
-"""A server's shard has an equal stretch of each array of a tree, so that any solver takes it."""
+"""Shards a tree over the servers: each gets an equal slice of every flattened array.
+
+A shard has the tree's own structure, so any elementwise optimiser works on it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,20 +12,20 @@ import numpy as np
 from ..._layers import Tree
 
 
-def cut(tree: Tree, count: int) -> list[Tree]:
-    """Each shard has the whole of a scalar, such as the solver's count."""
+def shard(tree: Tree, count: int) -> list[Tree]:
+    """Splits the tree into `count` shards. A scalar, such as a step count, is in all of them."""
 
-    def stretches(leaf: Any) -> list[Any]:
+    def slices(leaf: Any) -> list[Any]:
         array = np.asarray(leaf)
         return np.array_split(array.reshape(-1), count) if array.ndim else [array] * count
 
     leaves, structure = jax.tree.flatten(tree)
-    cut_leaves = list(map(stretches, leaves))
-    return [jax.tree.unflatten(structure, [own[n] for own in cut_leaves]) for n in range(count)]
+    sliced = [slices(leaf) for leaf in leaves]
+    return [jax.tree.unflatten(structure, [leaf[n] for leaf in sliced]) for n in range(count)]
 
 
-def join(shards: Sequence[Tree], like: Tree) -> Tree:
-    def whole(form: Any, *stretches: Any) -> Any:
-        return np.concatenate(stretches).reshape(form.shape) if form.shape else stretches[0]
+def unshard(shards: Sequence[Tree], like: Tree) -> Tree:
+    def whole(abstract: Any, *slices: Any) -> Any:
+        return np.concatenate(slices).reshape(abstract.shape) if abstract.shape else slices[0]
 
     return jax.tree.map(whole, like, *shards)
