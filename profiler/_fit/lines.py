@@ -15,7 +15,7 @@ _OUTER_NAME = re.compile(r"\w+(\[[^\]]*\]|\.\w+)?")
 
 
 def describe(op: Op, name: str | None = None) -> str:
-    """Such as `model.py:41  dot_general, gradient`. A line in a library is passed over."""
+    """Such as `model.py:41  dot_general, gradient`. Lines in libraries are skipped."""
     name = name or _OWN_OPS.get(op.name, op.name)
     name += ", gradient" if any(map(_jax.is_gradient, op.origins)) else ""
     layer = ""
@@ -23,14 +23,14 @@ def describe(op: Op, name: str | None = None) -> str:
         for file, line in _jax.frames_of(equation):
             if is_own_file(file):
                 return f"{Path(file).name}:{line} {layer}".rstrip() + f"  {name}"
-            # It runs all its layers from one line of the user's, each in a scope of its name.
+            # Keras runs all its layers from one line of the user's, each in a named scope.
             if KERAS in file and not layer:
                 layer = plain_scope("/".join(map(_jax.name_stack, op.origins[::-1])))
     return f"{layer}  {name}".lstrip()
 
 
 def describe_argument(name: str) -> str:
-    """By the outer two levels of a leaf's name, such as `state.params`."""
+    """Names an argument by the outer two levels of its path, such as `state.params`."""
     if packed := _PACKED_BY_EQUINOX.match(name):
         return "the first argument" if packed[1] == "first" else "the other arguments"
     outer = _OUTER_NAME.match(name)

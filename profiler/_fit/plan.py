@@ -32,9 +32,9 @@ class Plan:
     """The most that it holds on the host at once, with all the streamed arguments."""
     bytes_to_device: int = 0
     bytes_to_host: int = 0
-    """What crosses the link in each direction."""
+    """What is copied in each direction."""
     _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
-    """How, and at which line, so many bytes are saved. The most come first."""
+    """What is done to some values and at which line, and their bytes. Largest first."""
 
     @classmethod
     def of(
@@ -90,6 +90,8 @@ class Plan:
             lines.append(f"{format_size(size):>12}  elsewhere")
         if not self._savings:
             lines.append("Nothing is recomputed, offloaded or tiled.")
+            if self.peak_bytes < self.jit_bytes:
+                lines.append("The saving comes from reordering and rewriting operations.")
         return "\n".join(lines)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:

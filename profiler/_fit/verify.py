@@ -30,16 +30,16 @@ from .xla_options import compiler_options
 
 _MOST_ROUNDS = 5
 _MARGIN, _LATER_MARGIN, _LARGE_MISS, _WILD_MISS = 0.02, 0.01, 0.08, 0.25
-"""Of the free bytes, for what the estimate misses. A wild miss shows that XLA has stored values
-that were expected to be fused into their reductions."""
+"""Shares of the free bytes, for errors of the estimate. A wild miss shows that XLA has stored
+values that were expected to be fused into their reductions."""
 _MARGIN_WITH_STREAMS = 0.05
-"""Their holes are harder to foresee."""
+"""The holes between streamed arrays are harder to predict."""
 _MOST_OVERESTIMATE = 1.15
-"""A step that is estimated to need more, for its budget, isn't compiled as it is."""
+"""A step that is estimated to need over so many times its budget isn't compiled unchanged."""
 _QUICK_EFFORT = 0.3
-"""Of the search for the least budget, so that a refusal comes soon."""
+"""The planner's effort in the search for the least budget, so that `BudgetError` comes quickly."""
 _CURVE_STEPS = (0, 0.1, 0.25, 0.45, 0.7)
-"""Between the least budget and jax.jit's need."""
+"""Where the curve's budgets lie between the least one and jax.jit's need."""
 _LEAST_FREE_BYTES_FOR_CUBLAS = 256 << 20
 _MEASURED_KERNELS_IN_FREE_BYTES = 12
 """A smaller kernel's workspace is only guessed, until an executable turns out too large."""
@@ -53,7 +53,7 @@ class FitOptions(NamedTuple):
     always_streamed: frozenset[Value]
 
     def budget(self, jit_bytes: int, devices: Devices) -> int:
-        """The least of those that were given, or else all that the devices may hold."""
+        """The least of the budgets that were given, or else all that the devices may hold."""
         sizes = [share.of(jit_bytes) for share in self.shares]
         sizes += [self.most_bytes] if self.most_bytes else []
         return min(sizes) if sizes else devices.limit()
@@ -87,7 +87,7 @@ class Program:
         self._jit: Compiled | None = None
 
     def fit(self, *, with_jit_bytes: bool) -> Executable:
-        """`with_jit_bytes` compiles the step as it is too, even if that can't fit."""
+        """Plans and compiles it. `with_jit_bytes` also compiles it unchanged, to learn its need."""
         jit_bytes = self._as_jit().need if with_jit_bytes or self._options.shares else 0
         total = self._options.budget(jit_bytes, self._devices)
         budget = self._budget(min(self._devices.peers.gather(total)))
@@ -105,7 +105,8 @@ class Program:
                 return self._executable(chosen, budget)
 
     def curve(self) -> list[Plan]:
-        """Only its two ends are compiled. All times are in proportion to that of the last."""
+        """Plans for rising budgets. Only the two ends are compiled, and all times are scaled to the
+        last one's."""
         jit = self._as_jit()
         whole = Plan.of(self._unchanged, self._names, jit.need, jit.need, jit.need)
         if jit.computation:
@@ -115,7 +116,7 @@ class Program:
             budget = int(least + step * (jit.need - least))
             most = self._with_margin(budget - self._devices.spare(budget))
             self._report(f"planning for {format_size(budget)}")
-            tries = (self._quick_planner.plan_with_holes(own, most) for own in graphs if step)
+            tries = (self._quick_planner.plan_with_holes(graph, most) for graph in graphs if step)
             found = next(filter(None, tries), None)
             peak = packed_need(found) if found else self._compiled_leanest.need
             plan = Plan.of(found or self._leanest, self._names, budget, jit.need, peak)
@@ -125,7 +126,7 @@ class Program:
         return [*plans, whole]
 
     def _stream_new_results(self) -> None:
-        """They all go, since the step that follows needs the device."""
+        """Leaves all new results on the host, since the step that follows needs the device."""
         graph, options, results = self._graph, self._options, self._new_results
         self._new_results = frozenset()
         host_bytes = min(self._devices.peers.gather(self._devices.host_bytes()))
@@ -154,8 +155,8 @@ class Program:
         may_fit = self._jit or self._unchanged.need_bytes <= _MOST_OVERESTIMATE * budget.most
         if may_fit and self._fits_as_jit(budget):
             return self._as_jit()
-        for own in self._graphs():
-            if compiled := self._search(own, budget):
+        for variant in self._graphs():
+            if compiled := self._search(variant, budget):
                 return compiled
 
         leanest, need = self._leanest, self._leanest.need_bytes
@@ -170,7 +171,8 @@ class Program:
         raise BudgetError(message, self._minimum_bytes)
 
     def _graphs(self) -> list[Graph]:
-        """With fused attention first. Written out, it has finer tiles, and so may need less."""
+        """The graph with fused attention, and then without: that has finer tiles, and may need
+        less."""
         # The kernel computes the weights again for their gradient.
         recomputes = self._options.policy in ("auto", "recompute")
         if not recomputes or not (is_supported := attention_support(self._devices)):
@@ -178,6 +180,7 @@ class Program:
         return list(dict.fromkeys([fuse_attention(self._graph, is_supported), self._graph]))
 
     def _search(self, graph: Graph, budget: Budget) -> Compiled | None:
+        """Plans and compiles, for less each round, until XLA's own figure fits the budget."""
         most = min(budget.for_plan, budget.in_pool)
         given = graph.given_bytes
         free_bytes = most - given
@@ -195,21 +198,19 @@ class Program:
             others = unmeasured(candidate, planner.kernels, 0, repeated=False)
             if others and excess > _LARGE_MISS * free_bytes:
                 found = self._measure(planner, others, candidate.free_bytes)
-                largest = max((own.workspace for own in found), default=0)
+                largest = max((kernel.workspace for kernel in found), default=0)
                 excess -= int(max(0, largest - planner.hardware.usual_workspace_bytes))
             is_wild = excess - compiled.scratch > _WILD_MISS * free_bytes
             if is_wild and planner.hardware.fuses_reductions:
-                kernels, planner = (
-                    planner.kernels,
-                    self._planner(with_cublas=with_cublas, fused=False),
-                )
+                kernels = planner.kernels
+                planner = self._planner(with_cublas=with_cublas, fused=False)
                 planner.learn(kernels)
                 other = planner.plan_with_holes(graph, most)
                 if other and other.digest != candidate.digest:
                     candidate = other
                     continue
-            # In proportion, since a wild miss can be larger than all that was planned for. Scratch
-            # memory that stayed the same in a smaller plan is no part of what shrinks.
+            # Shrink the target in proportion, since a wild miss can exceed all that was planned
+            # for. Scratch memory that stayed the same in a smaller plan won't shrink.
             rest = max(1, free_bytes - scratch) if compiled.scratch == scratch else free_bytes
             planned = min(most, packed_need(candidate)) - given
             most = given + planned * rest // (rest + max(0, excess))
@@ -224,7 +225,8 @@ class Program:
     def _plan(
         self, planner: Planner, graph: Graph, most: int, like: Candidate | None
     ) -> Candidate | None:
-        """Plans again for as long as that brings kernels that matter, and were only guessed."""
+        """Plans, measures the large kernels that were only guessed, and repeats until none is
+        left."""
         while True:
             self._report(f"planning for {format_size(max(0, most))}")
             is_first = like is None
@@ -239,7 +241,7 @@ class Program:
     def _measure(
         self, planner: Planner, ops: Mapping[Hashable, tuple[Graph, Op]], free_bytes: int
     ) -> list[Kernel]:
-        """Tells the planner. Returns the fastest algorithm of each."""
+        """Measures these kernels for the planner. Returns the fastest algorithm of each."""
         assert self._compiler.most_live_bytes is not None
         self._report(f"compiling {len(ops):,} kernels")
         options = compiler_options(self._devices, planner.hardware, self._lowering.options)
@@ -269,7 +271,8 @@ class Program:
 
     @cached_property
     def _leanest(self) -> Candidate:
-        """From estimates alone, so that a refusal is quick and each budget finds the same."""
+        """The plan that needs least. It uses only estimates, so that a refusal is quick and every
+        budget finds the same one."""
         self._report("looking for the least budget")
         return self._quick_planner.leanest(self._graph)
 
@@ -317,16 +320,16 @@ class Program:
         jit_bytes = self._jit.need if self._jit else self._unchanged.need_bytes
         plan = Plan.of(candidate, self._names, budget.total, jit_bytes, chosen.need)
         streams = streams_of(graph, self._lowering)
-        slowdown = candidate.seconds / (self._unchanged.seconds or 1)
+        as_jit, on_gpu = self._jit and self._jit.computation, self._devices.is_cuda
         summary = Summary(
             plan=plan,
-            facts=facts_of(candidate, plan, slowdown, self._names, on_gpu=self._devices.is_cuda),
+            facts=facts_of(candidate, plan, self._unchanged, as_jit, self._names, on_gpu=on_gpu),
             is_unchanged=chosen is self._jit,
             options=chosen.options,
             working_bytes=chosen.working,
             temporary_bytes=chosen.computation.compile().memory_analysis().temp_size_in_bytes,
             argument_sizes=graph.sizes[: len(graph.arguments)],
-            streamed=frozenset((*streams.forms, *graph.state_on_host.values()) if streams else ()),
+            streamed=frozenset((*streams.avals, *graph.state_on_host.values()) if streams else ()),
             host_bytes=candidate.host_bytes,
             can_be_tried=self._graph.holds_only_arrays and can_be_tried(self._graph.ops),
             is_for_less=budget.in_pool < (1 - _MARGIN) * budget.for_plan,
@@ -346,6 +349,7 @@ class Program:
         )
 
     def _agree(self, figure: int) -> None:
+        """Raises unless every process has the same figure."""
         if len(set(self._devices.peers.gather(figure))) > 1:
             raise ValueError(
                 "The processes have traced different steps.\n"
@@ -353,9 +357,10 @@ class Program:
             )
 
     def _shardings(self) -> list[Any]:
-        """On a mesh, an argument that has none is taken to lie on every device."""
+        """The arguments' and results' shardings on a mesh. An argument without one is
+        replicated."""
         if not (mesh := self._devices.mesh):
             return []
         everywhere, count = jax.NamedSharding(mesh, jax.P()), len(self._lowering.donated)
         shardings = self._lowering.shardings
-        return [*(own or everywhere for own in shardings[:count]), *shardings[count:]]
+        return [*(sharding or everywhere for sharding in shardings[:count]), *shardings[count:]]
