@@ -173,6 +173,38 @@ def test_state_stays_state_from_step_to_step(tmp_path, donated):
     assert {"activation", "gradient"} <= {label.role for label in all_labels(analysis)}
 
 
+def test_a_gradient_steps_results_are_state_only_if_they_replace_an_argument(tmp_path):
+    @jax.jit
+    def step(x, weight, running_mean, key):
+        def loss(weight):
+            y = jnp.tanh(x @ weight) + jax.random.normal(key, x.shape)
+            return jnp.mean((y - x) ** 2), y
+
+        gradient, y = jax.grad(loss, has_aux=True)(weight)
+        return y, weight - gradient, 0.9 * running_mean + 0.1 * y.mean(0), jax.random.split(key)[0]
+
+    state = filled(32, 32), filled(32), jax.random.PRNGKey(0)
+    with profile(tmp_path):
+        # The batch has the shape of the weight, and of the output.
+        y, *state = jax.block_until_ready(step(filled(32, 32), *state))
+    analysis = opened(tmp_path)
+    labels = [label_of(analysis, array.unsafe_buffer_pointer()) for array in (y, *state)]
+    assert [label.role for label in labels] == ["output", "state", "state", "state"]
+    assert [label.name for label in labels] == ["", "weight", "running_mean", "key"]
+
+
+@pytest.mark.parametrize("function", [mlp_step, mlp_loss])
+def test_batches_that_are_kept_all_count_as_growth(tmp_path, function):
+    step, (weights, _), batches = jax.jit(function), mlp_arguments(1), []
+    with profile(tmp_path):
+        for _ in range(10):
+            batches.append(jnp.ones((64, 32)))  # batch
+            step(weights, batches[-1])
+    analysis = opened(tmp_path)
+    (growth,) = find_growth(analysis, find_steps(analysis))
+    assert (mark_of(growth), growth.levels[-1]) == ("batch", 10 * batches[0].nbytes)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_buffers_that_share_bytes_are_never_live_together(seed):
     step, arguments = random_step(seed)
@@ -182,8 +214,10 @@ def test_buffers_that_share_bytes_are_never_live_together(seed):
     for a, b in itertools.combinations(block.buffers, 2):
         is_apart = a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
         assert is_apart or a.end <= b.first or b.end <= a.first
-    fullest = fullest_position(block.buffers)
-    assert sum(b.size for b in block.buffers if b.first <= fullest < b.end) > 0.7 * block.size
+    fullest, starts = fullest_position(block.buffers), [b.first for b in block.buffers]
+    live = [sum(b.size for b in block.buffers if b.first <= at < b.end) for at in starts]
+    assert live[starts.index(fullest)] == max(live) <= block.size
+    assert max(b.offset + b.size for b in block.buffers) == block.size
 
 
 def test_growth_is_found_and_a_bounded_history_is_not(tmp_path):

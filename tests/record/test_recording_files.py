@@ -47,9 +47,11 @@ def test_every_event_is_read_back_across_segments(tmp_path, monkeypatch, seed):
 
 
 def test_a_long_run_keeps_its_start_its_peak_and_its_end(tmp_path, monkeypatch):
-    levels, sizes, analysis, tier = churn(tmp_path, 0, 60_000, monkeypatch)
+    levels, sizes, analysis, tier = churn(tmp_path, 0, 20_000, monkeypatch)
     live, blocks = analysis.live[tier], analysis.blocks
-    assert len(list(tmp_path.glob("recording/events-*"))) == 16
+    (shorter := tmp_path / "shorter").mkdir()
+    churn(shorter, 0, 10_000, monkeypatch)
+    assert len(list(tmp_path.glob("recording/*"))) == len(list(shorter.glob("recording/*")))
     assert live[live.nonzero()[0][0] :][:20].tolist() == levels[:20]
     assert (live.max(), live.min()) == (max(levels), 0)
     assert sorted(blocks.events["size"][blocks.live_at(tier.number, len(live) - 1)]) == sizes

@@ -1,5 +1,6 @@
 """What a recording says about a fitted step."""
 
+import pickle
 from pathlib import Path
 
 import jax
@@ -11,10 +12,13 @@ from steps import ROWS, WIDTH, layers, mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
 from shoehorn.profiler._ir import HARDWARE
+from shoehorn.profiler._record import LazyRequests
 from shoehorn.profiler._report.analysis import Analysis
 from shoehorn.profiler._report.plans import plan_of
 from shoehorn.profiler._report.steps import find_steps
 from shoehorn.profiler._report.tables import bytes_with_a_line
+from shoehorn.profiler._report.text import report_text
+from shoehorn.profiler._sizes import format_size
 
 pytestmark = pytest.mark.usefixtures("whole_operations")
 
@@ -57,6 +61,29 @@ def test_blocks_have_their_fates(pool, tmp_path, policy, fates):
         tier = max(analysis.tiers, key=lambda t: (t != analysis.peak.tier, analysis.live[t].max()))
         below = analysis.at(tier, analysis.live[tier].argmax()).holdings
         assert sum(h.size for h in below if h.label.fate == "offloaded") == plan.offloaded_bytes
+
+
+@pytest.mark.parametrize(
+    ("budget", "depth", "options"),
+    [
+        pytest.param("60%", 6, {}, id="against XLA's blocks"),
+        pytest.param(layers(5), 8, {"policy": "offload"}, id="against the estimate"),
+    ],
+)
+def test_the_lines_changes_add_up_to_what_the_plan_saves(tmp_path, budget, depth, options):
+    step = fit(mlp_step, budget, **options)
+    plan, analysis, _ = recorded_steps(tmp_path, step, *mlp_arguments(depth))
+    changes = plan_of(analysis, find_steps(analysis)).changes
+    assert sum(change.saved_bytes for change in changes) == plan.jit_bytes - plan.peak_bytes
+    assert changes[0].before.frame.text == "x = activation(x @ weight)"
+    assert changes[0].how
+    assert f"saves {format_size(plan.jit_bytes - plan.peak_bytes)}:" in report_text(analysis)
+
+
+def test_the_plan_cache_can_keep_the_blocks_of_jax_jit():
+    launcher = jax.jit(jnp.sin).lower(jnp.ones(256)).compile()._executable.unsafe_call
+    (request,) = pickle.loads(pickle.dumps(LazyRequests(launcher)))
+    assert (request.size, request.buffers[0].label.what) == (1024, "sin f32[256]")
 
 
 def test_recomputed_values_have_their_own_lines(tmp_path):

@@ -19,6 +19,7 @@ from steps import assert_same, layers, mlp_arguments, mlp_loss, mlp_step, on_hos
 from shoehorn.profiler import BudgetError, fit, install, profile
 from shoehorn.profiler._fit.headroom import Headroom
 from shoehorn.profiler._report.refusal import last_refusal
+from shoehorn.profiler._sizes import format_size
 from shoehorn.profiler.pool._xla.pool import arena_of
 
 
@@ -26,15 +27,15 @@ from shoehorn.profiler.pool._xla.pool import arena_of
 def advice_for(pool, tmp_path):
     """Leaves the pool at a limit that the call runs into."""
 
-    def run(call, room=layers(10)):  # noqa: B008
+    def run(call, free_bytes=layers(10)):  # noqa: B008
         settle()
-        install(limit=(limit := arena_of().stats().held + room))
+        install(limit=(limit := arena_of().stats().held + free_bytes))
         with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"), profile(tmp_path):
             jax.block_until_ready(call())
         settle()
         if jax.default_backend() == "gpu":
             # XLA keeps the blocks that a refused launch had got.
-            install(limit=max(limit, arena_of().stats().held + room))
+            install(limit=max(limit, arena_of().stats().held + free_bytes))
         return "\n".join(last_refusal(opened(tmp_path)).advice)
 
     return run
@@ -77,6 +78,24 @@ def test_filter_jit_gets_a_line_that_takes_and_returns_more_than_arrays(advice_f
     results, activation = scope["make_step"](weights, x, jnp.tanh)
     assert_same(results, expected)
     assert activation is jnp.tanh
+
+
+def test_jax_jit_gets_a_line_that_fits(advice_for):
+    step, given = jax.jit(mlp_step), mlp_arguments()
+    expected = on_host(step(*given))
+    advice = advice_for(lambda: step(*given))
+    assert "Put @fit above @jax.jit" in advice
+    exec(code_in(advice), scope := {"mlp_step": step})
+    assert_same(scope["mlp_step"](*given), expected)
+
+
+def test_fit_is_not_offered_for_one_large_array_or_for_a_leak(advice_for):
+    held = jnp.ones(layers(1) // 4)
+    too_large = advice_for(lambda: jnp.ones(layers(20) // 4))
+    assert "make them smaller" in too_large
+    leak = advice_for(lambda: [jnp.sin(held).block_until_ready() for _ in range(99)])
+    assert f"grows by {format_size(layers(1))} a step at test_advice.py:" in leak
+    assert "fit(" not in too_large + leak
 
 
 def test_a_pmap_stays_inside_fit(advice_for):
@@ -140,7 +159,7 @@ def test_donation_is_offered_in_the_wrappers_own_words(advice_for, jit, donating
     assert np.isfinite(donating(mlp_step)(weights, x)[1])
 
 
-def test_state_that_leaves_no_room_can_be_streamed_as_advised(advice_for):
+def test_state_that_fills_the_device_can_be_streamed_as_advised(advice_for):
     def step(state):
         return [array / 2 for array in state], jnp.arange(layers(5) // 4)
 

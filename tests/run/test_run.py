@@ -19,6 +19,8 @@ from shoehorn.profiler import profile
 
 SHOEHORN = Path(sys.executable).with_name("shoehorn")
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 TRAINING = """
     import jax, jax.numpy as jnp
 
@@ -27,7 +29,7 @@ TRAINING = """
             x = jnp.tanh(x @ weight)  # layer
         return x.sum()
 
-    weights = [jnp.eye(64) for _ in range(24)]  # weights
+    weights = [jnp.eye(64) for _ in range(8)]  # weights
     x = jnp.ones((16384, 64))  # batch
     print(jax.jit(jax.grad(loss))(weights, x)[0].block_until_ready().shape)
 """
@@ -89,51 +91,23 @@ def test_report_and_diff_name_the_lines(command, script, tmp_path):
     summary = json.loads((tmp_path / "a" / "summary.json").read_text())
     assert sum(line["bytes"] for line in summary["peak_lines"]) == summary["peak_bytes"]
     (tmp_path / "a" / "report.html").unlink()
-    printed = command("shoehorn", "report", "a").stdout
+    printed = shoehorn("report", tmp_path / "a").stdout
     assert "model.py:5" in printed
     assert "f32[16384,64]" in printed
     assert "x = jnp.tanh(x @ weight)" in (tmp_path / "a" / "report.html").read_text()
 
     assert "already holds a run" in command("shoehorn", "run", "--out", "a", "model.py").stderr
-    edited = TRAINING.replace("range(24)", "range(12)").replace("def loss", "\n    def loss")
+    edited = TRAINING.replace("range(8)", "range(4)").replace("def loss", "\n    def loss")
     edited = edited.replace("    print", "    extra = jnp.ones(1 << 20)\n    print")
     assert command("shoehorn", "run", "--force", "--out", "b", script(edited)).returncode == 0
-    rows = command("shoehorn", "diff", "a", "b").stdout.splitlines()[3:]
+    rows = shoehorn("diff", tmp_path / "a", tmp_path / "b").stdout.splitlines()[3:]
     assert rows[0].split()[0].startswith("-")
     assert "model.py:6 (was model.py:5)" in rows[0]
     assert rows[1].split()[:5] == ["+4.00", "MiB", "4.00", "MiB", "model.py:11"]
     assert not any("(was model.py:9)" in row for row in rows)
-    assert "Every line holds what it held" in command("shoehorn", "diff", "a", "a").stdout
-
-
-def test_a_step_over_the_limit_is_pointed_to_fit_and_fit_does_help(command, script):
-    run = "shoehorn", "run", "--limit", "64MiB", "--force", "--out", "run"
-    done = command(*run, script(TRAINING))
-    assert done.returncode == 1
-    error, _, ours = done.stderr.partition("\nOut of memory in loss at model.py:10")
-    assert "RESOURCE_EXHAUSTED" in error
-    assert "calls.py" not in error
-    assert "model.py:5" in ours
-    assert "fit would help" in ours
-    fitted = TRAINING.replace("jax.jit(", "fit(").replace(
-        "def loss", "from shoehorn.profiler import fit\n    def loss"
+    assert (
+        "Every line holds what it held" in shoehorn("diff", tmp_path / "a", tmp_path / "a").stdout
     )
-    assert command(*run, script(fitted)).returncode == 0
-
-
-@pytest.mark.parametrize(
-    ("ending", "advice"),
-    [
-        ("jnp.ones(1 << 30).block_until_ready()", "make them smaller"),
-        ("[jnp.sin(held).block_until_ready() for _ in range(99)]", "grows by 4.00 MiB a step"),
-    ],
-)
-def test_fit_is_not_offered_where_it_cannot_help(command, script, ending, advice):
-    program = f"import jax.numpy as jnp\nheld = jnp.ones(1 << 20)\n{ending}"
-    done = command("shoehorn", "run", "--limit", "64MiB", "--out", "run", script(program))
-    assert "model.py:2" in done.stderr.partition("These held the memory")[2]
-    assert advice in done.stderr
-    assert "fit(" not in done.stderr
 
 
 def test_a_script_sets_jax_up_forks_and_spawns_as_it_would(command, script, tmp_path):
@@ -180,7 +154,7 @@ def test_a_killed_run_leaves_its_recording(started, command, script, tmp_path, v
     process.communicate(timeout=60)
     assert process.returncode == -signal.SIGKILL
     assert (tmp_path / "run" / "report.html").exists() == (victim == "script")
-    assert "model.py:2" in command("shoehorn", "report", "run").stdout
+    assert "model.py:2" in shoehorn("report", tmp_path / "run").stdout
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["peak_bytes"] >= 4 * MIB
 
 
@@ -249,17 +223,23 @@ def test_a_mistake_is_one_message_and_leaves_no_run(command, script, tmp_path, a
     assert not (tmp_path / "run").exists()
 
 
-def test_the_command_that_the_advice_gives_runs_the_script_and_says_what_it_changed(
-    script, command, tmp_path, quick_compiler
+def test_a_step_over_the_limit_gets_a_command_that_fits_it_and_says_what_changed(
+    script, command, tmp_path
 ):
     name = script(TRAINING, "my model.py")
-    refused = command("shoehorn", "run", "--limit", "60MiB", "--out", "run", name, "--budget")
+    refused = command("shoehorn", "run", "--limit", "30MiB", "--out", "run", name, "--budget")
+    error, _, ours = refused.stderr.partition("\nOut of memory in loss at my model.py:10")
+    assert (refused.returncode, "RESOURCE_EXHAUSTED" in error) == (1, True)
+    assert "calls.py" not in error
+    assert "my model.py:5" in ours
+    assert "my model.py:9" in ours.partition("These held the memory")[2]
+    assert "fit would help" in ours
     (advised,) = (line for line in refused.stderr.splitlines() if "fitted-run" in line)
     done = command(*shlex.split(advised))
     assert (done.returncode, done.stdout) == (0, "(64, 64)\n"), done.stderr
     summary = summary_of(tmp_path / "fitted-run")
     (changed,) = summary["changed_programs"]
-    assert changed["peak_bytes"] <= summary["peak_bytes"] <= 60 * MIB < changed["jit_bytes"]
+    assert changed["peak_bytes"] <= summary["peak_bytes"] <= 30 * MIB < changed["jit_bytes"]
     assert changed["slowdown"] > 1
     for text in (done.stderr, shoehorn("report", tmp_path / "fitted-run").output):
         assert re.search(r"MiB +1\.\d\dx +\d+ ops .* 1  loss at my model\.py:10", text)
@@ -267,12 +247,12 @@ def test_the_command_that_the_advice_gives_runs_the_script_and_says_what_it_chan
 
 
 @pytest.mark.slow
-def test_without_a_size_each_thread_gets_what_is_free(script, command, tmp_path, quick_compiler):
+def test_without_a_size_each_thread_gets_what_is_free(script, command, tmp_path):
     threaded = """
         import runpy, threading
         from shoehorn.profiler import install
 
-        install(limit="60MiB")
+        install(limit="30MiB")
         threading.Thread(target=runpy.run_path, args=["model.py"]).start()
     """
     script(TRAINING)
