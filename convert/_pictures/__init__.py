@@ -2,6 +2,7 @@
 
 from .damage import DamagedPictureError, check_damage_is_rare, note_left_out
 from .decoding import (
+    PICTURE_SUFFIX,
     Outline,
     check_picture,
     has_picture_suffix,
@@ -12,6 +13,7 @@ from .decoding import (
 from .png import check_png, to_picture, write_png
 
 __all__ = [
+    "PICTURE_SUFFIX",
     "DamagedPictureError",
     "Outline",
     "check_damage_is_rare",

@@ -25,7 +25,7 @@ LONGEST_SOURCE_SIDE = 65_535
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # These aren't read. They are here so that such photographs are refused, not passed over.
 _UNREAD_SUFFIXES = re.compile(r"\.(avif|hei[cf]|jxl)$", re.I)
-_SUFFIXES = re.compile(
+PICTURE_SUFFIX = re.compile(
     rf"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp)$|{_UNREAD_SUFFIXES.pattern}", re.I
 )
 _UPRIGHT = {
@@ -111,7 +111,7 @@ def outline_in_header(path: Path) -> Outline | None:
 
 
 def has_picture_suffix(name: str) -> bool:
-    return bool(_SUFFIXES.search(name))
+    return bool(PICTURE_SUFFIX.search(name))
 
 
 def is_picture(path: Path) -> bool:

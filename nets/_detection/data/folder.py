@@ -12,13 +12,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shoehorn.convert import DataError
+from shoehorn.convert._pictures import PICTURE_SUFFIX
 
 from .annotation import read_bytes
 
 MOST_FILES = 2_000_000
 ALL = "all"
 
-_IMAGE = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|tiff?|webp|avif|hei[cf]|jxl)$", re.I)
 _ANNOTATION = re.compile(r"\.xml$", re.I)
 # Masks have the names of their images.
 _SKIPPED = re.compile(r"\..*|__macosx|@eadir|segmentation(class|object).*", re.I)
@@ -57,7 +57,7 @@ class VocFolder:
                 f"{root} has no .xml annotations.\nExport the labels as Pascal VOC, and name the "
                 "folder that has them and the images."
             )
-        self._images = [path for path in files if _IMAGE.search(path.name)]
+        self._images = [path for path in files if PICTURE_SUFFIX.search(path.name)]
         self._annotation_index = self._index(self._annotations)
         self._image_index = self._index(self._images)
         self._subsets = {self._subset(path) for path in self._annotations}
@@ -225,7 +225,7 @@ def _look_up(index: _Index, stem: str, subset: _Subset) -> list[Path]:
 
 def _stem(name: str) -> str:
     """The name without its suffixes: `a` for `a.xml`, `a.jpg` and `a.jpg.xml` alike."""
-    return _folded(_IMAGE.sub("", _ANNOTATION.sub("", name)))
+    return _folded(PICTURE_SUFFIX.sub("", _ANNOTATION.sub("", name)))
 
 
 def _folded(name: str) -> str:
