@@ -1,4 +1,4 @@
-"""The refusal of a budget: what the step holds at its peak, and what would mend that."""
+"""`BudgetError`, and its message: what the step holds at its peak, and what to do about it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,8 @@ _MOST_UNDERESTIMATE = 1.5
 
 class BudgetError(ValueError):
     """A step can't run within its budget. Nothing has run, and nothing was donated."""
+
+    __module__ = "shoehorn.profiler"
 
     def __init__(self, message: str, minimum_bytes: int | Callable[[], int]) -> None:
         super().__init__(message)
@@ -39,7 +41,8 @@ class HostMemoryError(BudgetError, MemoryError):
 
 @contextmanager
 def refusing_for_host(jit_bytes: int) -> Iterator[None]:
-    """Around the taking of host memory. A budget that holds the whole step needs none."""
+    """Turns a lack of host memory into a `BudgetError`. Its minimum holds the whole step on the
+    device, and so needs no host memory."""
     try:
         yield
     except MemoryError as error:
@@ -49,7 +52,8 @@ def refusing_for_host(jit_bytes: int) -> Iterator[None]:
 class Budget(NamedTuple):
     total: int
     in_pool: int
-    """What other arrays and other processes leave of the device, with the step's arguments."""
+    """What other arrays and processes leave of the device, counting the step's arguments as
+    free."""
     spare: int
 
     @property
@@ -63,7 +67,7 @@ class Budget(NamedTuple):
 
 @dataclass(frozen=True)
 class Refusal:
-    """Writes the message."""
+    """Writes a `BudgetError`'s message."""
 
     graph: Graph
     names: Sequence[str]
@@ -71,7 +75,7 @@ class Refusal:
     policy: Policy
     offload_state: bool
     unstreamed_state: int
-    """The bytes that the host has no memory for."""
+    """The bytes of state that the host has no memory for."""
     can_offload: bool
 
     def for_arguments(self, held: int) -> str:
@@ -145,7 +149,7 @@ def _live_at_peak(candidate: Candidate, names: Sequence[str]) -> Counter[str]:
 
 
 def _saved_by_donation(graph: Graph) -> int:
-    """By the results that are like an argument, and don't overwrite one."""
+    """The bytes of the results that could overwrite an argument that isn't donated."""
     donated = set(graph.aliases.values())
     spare = Counter(graph.avals[value] for value in graph.arguments if value not in donated)
     new = Counter(graph.avals[value] for value in graph.results if value not in graph.aliases)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from jax.extend import core
+
 from .. import _jax
 from .._ir import TRANSFER, Graph, Op, Value
 from .._record import is_own_file
@@ -16,7 +18,7 @@ _OUTER_NAME = re.compile(r"\w+(\[[^\]]*\]|\.\w+)?")
 
 def describe(op: Op, name: str | None = None) -> str:
     """Such as `model.py:41  dot_general, gradient`. Lines in libraries are skipped."""
-    name = name or _OWN_OPS.get(op.name, op.name)
+    name = name or _name_of(op)
     name += ", gradient" if any(map(_jax.is_gradient, op.origins)) else ""
     layer = ""
     for equation in op.origins:
@@ -27,6 +29,13 @@ def describe(op: Op, name: str | None = None) -> str:
             if KERAS in file and not layer:
                 layer = plain_scope("/".join(map(_jax.name_stack, op.origins[::-1])))
     return f"{layer}  {name}".lstrip()
+
+
+def _name_of(op: Op) -> str:
+    """A tile loop is a scan that the user never wrote, so it is named after what it tiles."""
+    if op.name == "scan" and op.callers and not list(core.jaxprs_in_params(op.callers[0].params)):
+        return f"tile loop of {op.callers[0].primitive.name}"
+    return _OWN_OPS.get(op.name, op.name)
 
 
 def describe_argument(name: str) -> str:

@@ -25,17 +25,18 @@ from .numpy_pages import page_out, release_unused
 
 @dataclass(frozen=True)
 class Streams:
-    forms: Mapping[Value, Any]
-    """Of the streamed arguments, with their shardings on a mesh."""
+    avals: Mapping[Value, Any]
+    """The streamed arguments, with their shardings on a mesh."""
     results: Mapping[int, tuple[Value, Any]]
-    """For each that stays on the host: the number of its blocks, and its form. That is the number
-    of the argument that it overwrites, if any."""
+    """For each result that stays on the host, by its index: the value that names its blocks, and
+    its abstract value. The first is the argument that it overwrites, if any."""
     donated: Sequence[bool]
     names: Sequence[str]
 
 
 def streamable(graph: Graph, absent: Set[Value], host_bytes: int) -> tuple[frozenset[Value], int]:
-    """Donated state and the absent arguments, with the state's bytes that the host can't take."""
+    """The donated state and the `absent` arguments that can be streamed, and the bytes of state
+    that the host can't take."""
     streamed, state, left_out = set(), set(graph.aliases.values()), 0
     for value in graph.arguments:
         if graph.is_small(value) or not graph.can_offload(value):
@@ -49,13 +50,13 @@ def streamable(graph: Graph, absent: Set[Value], host_bytes: int) -> tuple[froze
 
 
 def new_results(graph: Graph) -> frozenset[Value]:
-    """Those that overwrite no argument, and could end on the host."""
+    """The results that overwrite no argument, and could end on the host."""
     new = (value for value in graph.results if value not in graph.aliases)
     return frozenset(v for v in new if not graph.is_small(v) and graph.can_offload(v))
 
 
 def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
-    forms = {
+    avals = {
         value: graph.sharded_aval(value) for value in graph.arguments if value in graph.streamed
     }
     results = {}
@@ -63,7 +64,7 @@ def streams_of(graph: Graph, lowering: _jax.Lowering) -> Streams | None:
         if (number := graph.state_on_host.get(graph.returned[place])) is not None:
             results[place] = number, graph.sharded_aval(number).update(weak_type=aval.weak_type)
     names = _jax.argument_names(lowering.jaxpr)
-    return Streams(forms, results, lowering.donated, names) if forms or results else None
+    return Streams(avals, results, lowering.donated, names) if avals or results else None
 
 
 class Streaming:
@@ -71,7 +72,7 @@ class Streaming:
         """`host_bytes` are what a run offloads, beside the state."""
         self._streams, self._devices = streams, devices
         self._host_bytes, self._jit_bytes, self._has_run = host_bytes, jit_bytes, False
-        self._new = dict(own for own in streams.results.values() if own[0] not in streams.forms)
+        self._new = {n: aval for n, aval in streams.results.values() if n not in streams.avals}
         self._state = {number for number, _ in streams.results.values()}.difference(self._new)
 
     def run(self, launch: Callable[..., Any], *leaves: Any) -> list[Any]:
@@ -84,13 +85,13 @@ class Streaming:
                 shards = self._on_host(leaves)
             leaving = [number for number in self._state if isinstance(leaves[number], jax.Array)]
             for number in leaving:
-                _fill(shards[number], leaves[number], streams.forms[number])
+                _fill(shards[number], leaves[number], streams.avals[number])
                 leaves[number].delete()
             if leaving:
                 self._devices.trim()
             try:
-                for number, own in shards.items():
-                    for device, shard in own.items():
+                for number, by_device in shards.items():
+                    for device, shard in by_device.items():
                         _bind(device, number, shard)
                 results = list(launch(*leaves))
                 _wait_for(results)
@@ -100,48 +101,51 @@ class Streaming:
                     for leaf, is_donated in zip(leaves, streams.donated, strict=True):
                         if is_donated and isinstance(leaf, HostArray):
                             leaf.delete()
-        for place, (number, form) in streams.results.items():
-            results[place] = HostArray(form, shards[number])
+        for place, (number, aval) in streams.results.items():
+            results[place] = HostArray(aval, shards[number])
         return results
 
     def _on_host(self, leaves: Sequence[Any]) -> dict[Value, Mapping[jax.Device, Any]]:
         """Blocks of the pool for state and for new results, and NumPy arrays for the rest."""
         devices, shards = self._devices.local, dict[Value, Mapping[jax.Device, Any]]()
         has_grown = not self._has_run or bool(self._new)
-        for number, form in self._streams.forms.items():
+        for number, aval in self._streams.avals.items():
             leaf = leaves[number]
-            if isinstance(leaf, HostArray) and (blocks := leaf._blocks_as(form, devices)):
+            if isinstance(leaf, HostArray) and (blocks := leaf._blocks_as(aval, devices)):
                 shards[number] = blocks
             elif number in self._state:
                 shards[number], has_grown = self._taken_over(number, leaf), True
             else:
-                shards[number] = {device: shard_of(leaf, form, device) for device in devices}
-        shards |= {number: self._blocks(form, "result") for number, form in self._new.items()}
+                shards[number] = {device: shard_of(leaf, aval, device) for device in devices}
+        shards |= {number: self._blocks(aval, "result") for number, aval in self._new.items()}
         if has_grown and self._host_bytes:
             self._devices.reserve_on_host(self._host_bytes)
         self._has_run = True
         return shards
 
-    def _blocks(self, form: Any, what: str, name: str = "") -> dict[jax.Device, HostBlock]:
-        label = Label(what, _jax.shape_text(form), role="state", fate="offloaded", name=name)
+    def _blocks(self, aval: Any, what: str, name: str = "") -> dict[jax.Device, HostBlock]:
+        label = Label(what, _jax.shape_text(aval), role="state", fate="offloaded", name=name)
         with labelling(label):
-            return {own: HostBlock(host_arena(own), size_of(form)) for own in self._devices.local}
+            return {
+                device: HostBlock(host_arena(device), size_of(aval))
+                for device in self._devices.local
+            }
 
     def _taken_over(self, number: Value, leaf: Any) -> dict[jax.Device, HostBlock]:
-        """One at a time, so that the host never holds all the state twice. The blocks for an array
-        on the device stay empty for now."""
-        form = self._streams.forms[number]
-        blocks = self._blocks(form, "argument", self._streams.names[number])
+        """Moves one array of state into new blocks, so that the host never holds all state twice.
+        The blocks for an array on the device are filled later."""
+        aval = self._streams.avals[number]
+        blocks = self._blocks(aval, "argument", self._streams.names[number])
         if not isinstance(leaf, jax.Array):
-            _fill(blocks, leaf, form)
+            _fill(blocks, leaf, aval)
         if type(leaf) is np.ndarray and self._devices.is_cuda:
             page_out(leaf, spill_folder())
         return blocks
 
 
-def _fill(blocks: Mapping[jax.Device, HostBlock], leaf: Any, form: Any) -> None:
+def _fill(blocks: Mapping[jax.Device, HostBlock], leaf: Any, aval: Any) -> None:
     for device, block in blocks.items():
-        block.write(shard_of(leaf, form, device))
+        block.write(shard_of(leaf, aval, device))
 
 
 def _bind(device: jax.Device, number: Value, shard: Any) -> None:
@@ -153,7 +157,7 @@ def _bind(device: jax.Device, number: Value, shard: Any) -> None:
 
 
 def _wait_for(results: Sequence[Any]) -> None:
-    """Through Ctrl-C too, since the copies in flight still use the blocks."""
+    """Keeps waiting after Ctrl-C, since the copies in flight still use the blocks."""
     try:
         jax.block_until_ready(results)
         jax.effects_barrier()
@@ -163,7 +167,7 @@ def _wait_for(results: Sequence[Any]) -> None:
 
 
 def _check_alive_and_distinct(leaves: Sequence[Any], donated: Sequence[bool]) -> None:
-    """JAX would find these only after the state has been taken over."""
+    """JAX checks this too, but only after the state would have been taken over."""
     seen: dict[int, bool] = {}
     for leaf, is_donated in zip(leaves, donated, strict=True):
         if not hasattr(leaf, "is_deleted"):

@@ -35,6 +35,7 @@ class Plan:
     """What is copied in each direction."""
     _savings: Sequence[tuple[tuple[str, str], int]] = field(repr=False)
     """What is done to some values and at which line, and their bytes. Largest first."""
+    _is_jit_estimated: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -44,6 +45,8 @@ class Plan:
         budget_bytes: int,
         jit_bytes: int,
         peak_bytes: int,
+        *,
+        is_jit_estimated: bool = False,
     ) -> Self:
         graph, savings = candidate.graph, Counter[tuple[str, str]]()
         for saving in candidate.savings:
@@ -65,6 +68,7 @@ class Plan:
             bytes_to_host=candidate.transferred_bytes(Move.OFFLOAD),
             recomputed_ops=sum(saving.recomputed_ops for saving in candidate.savings),
             _savings=savings.most_common(),
+            _is_jit_estimated=is_jit_estimated,
         )
 
     def __str__(self) -> str:
@@ -80,7 +84,11 @@ class Plan:
             totals["Host memory"] = format_size(self.host_bytes)
             totals["To the device"] = format_size(self.bytes_to_device)
             totals["To the host"] = format_size(self.bytes_to_host)
-        lines = [*(f"{name:<16}{text:>12}" for name, text in totals.items()), ""]
+        lines = []
+        for name, text in totals.items():
+            is_estimated = self._is_jit_estimated and name == "jax.jit's need"
+            lines.append(f"{name:<16}{text:>12}" + "  (estimated)" * is_estimated)
+        lines.append("")
         least = sum(size for _, size in self._savings) / 100
         shown = [row for row in self._savings[:_MOST_ROWS] if row[1] >= least]
         for (how, where), size in shown:

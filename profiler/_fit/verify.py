@@ -318,7 +318,8 @@ class Program:
     def _executable(self, chosen: Compiled, budget: Budget) -> Executable:
         candidate, graph = chosen.candidate, chosen.candidate.graph
         jit_bytes = self._jit.need if self._jit else self._unchanged.need_bytes
-        plan = Plan.of(candidate, self._names, budget.total, jit_bytes, chosen.need)
+        sizes = budget.total, jit_bytes, chosen.need
+        plan = Plan.of(candidate, self._names, *sizes, is_jit_estimated=not self._jit)
         streams = streams_of(graph, self._lowering)
         as_jit, on_gpu = self._jit and self._jit.computation, self._devices.is_cuda
         summary = Summary(

@@ -71,8 +71,8 @@ def follow(page, folder):
         elif title:
             (folder / title).write_text(text)
         elif language == "console":
-            for session in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
-                command, *shown = session.splitlines()
+            for transcript in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
+                command, *shown = transcript.splitlines()
                 outputs.append(check_command(command, shown, folder))
     return outputs
 

@@ -96,6 +96,13 @@ def test_a_share_is_of_what_jit_needs_with_the_same_donation():
     assert "steps.py:" in str(plan)
 
 
+def test_a_printed_plan_says_when_jits_need_is_an_estimate():
+    arguments = mlp_arguments()
+    far_over = fit(mlp_step, layers(9), policy="recompute").plan(*arguments)
+    assert "(estimated)" in str(far_over)
+    assert "(estimated)" not in str(fit(mlp_step, layers(99)).plan(*arguments))
+
+
 def test_the_least_budget_holds_arguments_that_lie_scattered(pool):
     others, page = arena_of().stats().held, arena_of().stats().page
     # Each array ends just inside a page, and the hole after it keeps the next out of that one.

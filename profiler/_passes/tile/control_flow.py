@@ -271,7 +271,8 @@ class _Batch:
         for op in body.ops:
             places, outputs = _places(body, op.operands), _places(body, op.outputs)
             operands = [read(env, operand) for operand in op.operands]
-            with _jax.equation_context(op.equation and _jax.inlined(op.equation, op.callers)):
+            equation = op.equation and _jax.inlined(op.equation, op.callers)
+            with _jax.equation_context(equation):
                 for number in _summands(op):
                     operands[number] = self._as_partial_sum(
                         start, operands[number], places[number], outputs[0]
@@ -283,7 +284,7 @@ class _Batch:
                     static = rule.tile(range(length * scale)).static
                     made = jax.tree.leaves(rule.run(static, start * np.uint32(scale), *operands))
                 else:
-                    made = _jax.bind(op.equation, operands) if op.equation else operands
+                    made = _jax.bind(equation, operands) if equation else operands
                     if not rule:
                         made = [
                             self._sliced(place, whole, length, start)

@@ -249,7 +249,8 @@ class TileLoop:
 
         for op, span in spans.items():
             rule, tile = self.rules[op], self.rules[op].tile(span)
-            with _jax.equation_context(op.equation and _jax.inlined(op.equation, op.callers)):
+            equation = op.equation and _jax.inlined(op.equation, op.callers)
+            with _jax.equation_context(equation):
                 operands = []
                 for number, axis in enumerate(rule.operands):
                     if axis is None:
@@ -261,7 +262,7 @@ class TileLoop:
                 if rule.run:
                     outputs = jax.tree.leaves(rule.run(tile.static, starts[op], *operands))
                 else:
-                    outputs = list(_jax.bind(op.equation, operands)) if op.equation else operands
+                    outputs = list(_jax.bind(equation, operands)) if equation else operands
                 if not rule.totals:
                     avals = [self._graph.avals[value] for value in op.outputs]
                     outputs = list(map(_jax.typed_as, avals, outputs))
