@@ -17,7 +17,7 @@ Array = jax.Array
 Parameters = tuple[list[Array], list[Array]]
 
 schedule = optax.join_schedules(list(map(optax.constant_schedule, RATES.values())), list(RATES)[1:])
-solver = optax.chain(
+optimizer = optax.chain(
     optax.clip_by_global_norm(5),
     optax.add_decayed_weights(5e-4, (True, False)),
     optax.sgd(schedule, 0.9, nesterov=True),
@@ -52,7 +52,7 @@ def step(parameters: Parameters, moments: optax.OptState, images: Array, labels:
         ).mean()
 
     value, gradients = jax.value_and_grad(loss)(parameters)
-    updates, moments = solver.update(gradients, moments, parameters)
+    updates, moments = optimizer.update(gradients, moments, parameters)
     return optax.apply_updates(parameters, updates), moments, value
 
 
@@ -60,7 +60,7 @@ def main(folder: str, seed: int) -> None:
     rng, (images, labels) = np.random.default_rng(seed), read(folder, "train")
     biases = [np.zeros(shape[-1], np.float32) for shape in SHAPES]
     parameters = jax.tree.map(jax.numpy.array, ([xavier(rng, shape) for shape in SHAPES], biases))
-    moments = solver.init(parameters)
+    moments = optimizer.init(parameters)
     jitted = jax.jit(step, donate_argnums=(0, 1))
     jitted.lower(parameters, moments, images[:BATCH], labels[:BATCH]).compile()
 

@@ -58,12 +58,12 @@ def _training_step(task: Task) -> Callable[[], None]:
     clips = task.workload != "resnet50"
     if clips:
         model = _Gpt(task.workload == "gpt2-cudnn").cuda()
-        solver = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
+        optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
         shape = task.batch_size, GPT2_SMALL.tokens + 1
         batch, loss = (torch.randint(GPT2_SMALL.vocabulary, shape, device="cuda"),), model
     else:
         model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
-        solver = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=1e-4, fused=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=1e-4, fused=True)
         images = torch.randint(
             256, (task.batch_size, 3, 224, 224), dtype=torch.uint8, device="cuda"
         )
@@ -79,8 +79,8 @@ def _training_step(task: Task) -> Callable[[], None]:
         compiled(*batch).backward()
         if clips:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        solver.step()
-        solver.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         torch.cuda.synchronize()
 
     return step

@@ -73,19 +73,19 @@ def _trained(
     loss: Callable[..., jax.Array],
     parameters: Tree,
     *batch: Any,
-    solver: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> Work:
-    solver = solver or optax.adam(1e-3)
+    optimizer = optimizer or optax.adam(1e-3)
 
     def step(state: Tree, *batch: Any) -> tuple[Tree, jax.Array]:
         parameters, moments = state
         value, gradients = jax.value_and_grad(loss)(parameters, *batch)
-        updates, moments = solver.update(gradients, moments, parameters)
+        updates, moments = optimizer.update(gradients, moments, parameters)
         return (optax.apply_updates(parameters, updates), moments), value
 
     def arguments() -> tuple[Tree, ...]:
         on_device, *rest = jax.tree.map(jnp.array, (parameters, *batch))
-        return (on_device, solver.init(on_device)), *rest
+        return (on_device, optimizer.init(on_device)), *rest
 
     return Work(step, arguments)
 
@@ -154,8 +154,8 @@ def transformer(size: Gpt, attention: Any, batch_size: int, mark: Mark) -> Work:
     if size.is_scanned:
         parameters["blocks"] = jax.tree.map(lambda *own: np.stack(own), *parameters["blocks"])
     text = random.rng.integers(0, size.vocabulary, (batch_size, size.tokens + 1), np.int32)
-    solver = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
-    return _trained(loss, parameters, text, solver=solver)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
+    return _trained(loss, parameters, text, optimizer=optimizer)
 
 
 def unet(batch_size: int, mark: Mark) -> Work:

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    """At once, if that module has been imported already."""
+    """Runs the action once that module is imported, or at once if it has been already."""
     if name in sys.modules:
         action()
     else:

@@ -21,7 +21,7 @@ class Share:
 
     fraction: Fraction
     least: int = 0
-    """In bytes, whatever the need."""
+    """The budget is at least so many bytes, whatever the need."""
 
     def of(self, need: int) -> int:
         return max(self.least, int(self.fraction * need))
@@ -62,7 +62,8 @@ def parse_budget(budget: Size) -> int | Share:
 
 
 def parse_process_budget(budget: Size) -> int:
-    """One for many programs, of which most are far too small to give up a share."""
+    """Parses a budget for many programs. It can't be a share, since most are too small to
+    shrink."""
     if isinstance(budget, str) and "%" in budget:
         raise ValueError(
             f"The budget {budget[:64]!r} is a share, and each program has a need of its own.\n"

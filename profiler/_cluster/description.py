@@ -49,7 +49,7 @@ class Cluster:
             # The user's figure is for the step's own types.
             narrow_speedup=1,
             bytes_per_second=1e9 * self.device_gb_per_s if self.device_gb_per_s else in_proportion,
-            link_bytes_per_second=1e9 * (self.host_gb_per_s or 0),
+            copy_bytes_per_second=1e9 * (self.host_gb_per_s or 0),
         )
 
 

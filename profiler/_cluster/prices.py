@@ -211,7 +211,7 @@ class StageCosts:
         each_byte = forward * passes / saved
         if not self._may_offload:
             return each_byte * lacking, np.zeros_like(lacking), lacking / saved
-        rate = hardware.link_bytes_per_second / hardware.copy_margin
+        rate = hardware.copy_bytes_per_second / hardware.copy_margin
         unhidden = np.maximum(0, lacking - rate * forward)
         recomputed = np.where(self._may_recompute & (each_byte < 2 / rate), unhidden, 0)
         offloaded = lacking - recomputed

@@ -1,4 +1,7 @@
-"""`fit`: all that touches a device or JAX's dispatch."""
+"""`fit`: all that touches a device or JAX's dispatch.
+
+A call goes from `api` through `dispatch` to `verify`, which plans and compiles.
+"""
 
 from .api import Fitted, executable_of, fit
 from .errors import BudgetError

@@ -30,7 +30,7 @@ _jax.hide_frames(__file__)
 
 
 class _Traced:
-    """What a `jit`'s `trace` returns, but it lowers within the budget."""
+    """Wraps what a `jit`'s `trace` returns, so that it lowers within the budget."""
 
     def __init__(self, traced: Any, request: Request) -> None:
         self._traced, self._request = traced, request
@@ -43,6 +43,8 @@ class _Traced:
 
 
 class Fitted(Generic[_Result]):
+    """What `fit` returns: a jitted function that keeps to a budget."""
+
     def __init__(
         self, function: Callable[..., _Result], request: Request, /, **options: Any
     ) -> None:
@@ -80,7 +82,7 @@ class Fitted(Generic[_Result]):
         return _Traced(self._jit.method("trace")(*args, **kwargs), self._caller.request)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
-        """It compiles too, since only that shows whether the budget holds."""
+        """As `jax.jit`'s, but it compiles too, since only that shows whether the budget holds."""
         return with_request(
             self._caller.request.to("lower"), self._jit.method("lower"), *args, **kwargs
         )
@@ -116,7 +118,7 @@ def executable_of(step: Fitted[Any], /, *args: Any, **kwargs: Any) -> Executable
 
 
 def _together(outer: Request, inner: Request) -> Request:
-    """Of a `fit` of a fitted function."""
+    """The request for a `fit` of a function that is fitted already."""
     return replace(
         inner,
         constraints=(*inner.constraints, *outer.constraints),
@@ -177,8 +179,8 @@ def fit(
     wanted = None if budget is None else parse_budget(budget)
 
     def wrap(function: Callable[..., Any]) -> Fitted[Any]:
-        own = RisingShare(wanted) if isinstance(wanted, Share) else wanted
-        request = Request(_jax.function_name(function), (Constraint(own, policy),), offload_state)
+        limit = RisingShare(wanted) if isinstance(wanted, Share) else wanted
+        request = Request(_jax.function_name(function), (Constraint(limit, policy),), offload_state)
         fitted = Fitted(function, request, **options)
         if not _jax.backends_have_started():
             install_where_supported()

@@ -1,4 +1,4 @@
-"""Fitted programs on disk, in a folder inside JAX's compilation cache. Without that, none.
+"""Keeps fitted programs on disk, inside JAX's compilation cache, if that is turned on.
 
 An entry has the StableHLO that the passes wrote, for which JAX's own cache has the executable. So a
 second process neither plans nor measures.
@@ -21,7 +21,7 @@ _FORMAT = 2
 
 
 class PlanCache:
-    """An entry is its own checksum, a newline, and a pickle. Any other is as good as missing."""
+    """An entry is its checksum, a newline, and a pickle. A damaged one counts as missing."""
 
     def __init__(self, lowering: _jax.Lowering, devices: Devices, options: FitOptions) -> None:
         self._lowering, self._devices = lowering, devices
@@ -31,7 +31,12 @@ class PlanCache:
             return
         self._original = lowering.lower(lowering.jaxpr, lowering.options)
         setting = (
-            (_FORMAT, _own_code(), _jax.compiler_version(devices.first), devices.first.device_kind),
+            (
+                _FORMAT,
+                _source_digest(),
+                _jax.compiler_version(devices.first),
+                devices.first.device_kind,
+            ),
             (os.environ.get("XLA_FLAGS"), lowering.options, bool(devices.arenas)),
             (options, options.budget(0, devices)),
             sorted(lowering.absent) if options.offload_state else None,
@@ -66,7 +71,7 @@ class PlanCache:
         return executable if memory.temp_size_in_bytes <= summary.temporary_bytes else None
 
     def write(self, executable: Executable) -> None:
-        """A cache that is full or read-only is no reason to fail a step."""
+        """Ignores a cache that is full or read-only, which is no reason to fail a step."""
         summary, computation = executable.summary, executable.computation
         if not self._folder or summary.streamed or summary.is_for_less:
             return
@@ -86,7 +91,7 @@ def _digest(data: bytes) -> bytes:
 
 
 @cache
-def _own_code() -> bytes:
-    """An entry is what these very passes make of a step."""
+def _source_digest() -> bytes:
+    """A hash of the profiler's source, since other passes would make another plan."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest(b"".join(map(Path.read_bytes, sources)))

@@ -22,14 +22,14 @@ _EXCESS_FOR_TRIALS = 1.03
 class Compiled(NamedTuple):
     candidate: Candidate
     computation: Any
-    """None if even one operation's trial takes more memory than there is."""
+    """None if the autotuner, or a TPU's compiler, ran out of memory."""
     options: dict[str, Any]
     need: int
-    """On each device, with the arguments that it reads."""
+    """The bytes on each device, including the arguments that the executable reads."""
     working: int
-    """Beside the arguments."""
+    """The need without the arguments."""
     scratch: int = 0
-    """The part of that which XLA doesn't report."""
+    """The part of `working` that libraries take, and XLA doesn't report."""
 
     @property
     def need_in_pool(self) -> int:
@@ -42,10 +42,10 @@ class Compiler:
     ) -> None:
         self._lowering, self._devices, self._report = lowering, devices, report
         self.most_live_bytes: int | None = None
-        """Tuning on a GPU takes memory. It is refused what would bring the pool above this."""
+        """The pool refuses a GPU's autotuner whatever would bring its live bytes above this."""
 
     def as_jit(self, unchanged: Candidate) -> Compiled:
-        """Just what `jax.jit` would compile."""
+        """Compiles exactly what `jax.jit` would."""
         self._report("compiling the step as it is")
         jaxpr, options = self._lowering.jaxpr, self._lowering.options
         return self._compiled(unchanged, jaxpr, self._lowering.lower(jaxpr, options), options)
@@ -58,7 +58,7 @@ class Compiler:
         streams = streams_of(candidate.graph, lowering)
         if streams or candidate.offloaded_bytes:
             register_transfers(devices.first)
-        unread, empty = (streams.forms, streams.results) if streams else ((), ())
+        unread, empty = (streams.avals, streams.results) if streams else ((), ())
         jaxpr = emit_jaxpr(candidate, lowering.jaxpr)
         computation = lowering.lower(jaxpr, options, unread, empty)
         return self._compiled(candidate, jaxpr, computation, options)

@@ -12,7 +12,7 @@ _MOVES = {"transpose", "copy", "sharding_constraint", "reshard"}
 
 
 def forwarded_inputs(jaxpr: _jax.Jaxpr) -> list[int | None]:
-    """For each output, the number of the input that it is, if it is one."""
+    """For each output, the index of the input that it merely forwards, or None."""
     inner = _jax.unpack_jaxpr(jaxpr)[0]
     inputs: dict[int, int | None] = {id(var): number for number, var in enumerate(inner.invars)}
     for equation in inner.eqns:
@@ -22,7 +22,7 @@ def forwarded_inputs(jaxpr: _jax.Jaxpr) -> list[int | None]:
 
 
 def outputs_feeding_rest(jaxpr: _jax.Jaxpr, count: int) -> set[int]:
-    """Of the first `count` outputs, the numbers of those that any later one is computed from."""
+    """The indices of those among the first `count` outputs that a later one is computed from."""
     inner = _jax.unpack_jaxpr(jaxpr)[0]
     needed = set(map(id, inner.outvars[count:]))
     for equation in reversed(inner.eqns):
@@ -46,7 +46,7 @@ def _forwarded_operands(equation: core.JaxprEqn) -> Sequence[Any]:
 
 
 def _bodies(equation: core.JaxprEqn) -> Sequence[_jax.Jaxpr]:
-    """Those whose outputs become the equation's."""
+    """The jaxprs whose outputs become the equation's."""
     match equation.primitive.name:
         case "cond":
             return equation.params["branches"]

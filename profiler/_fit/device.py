@@ -29,17 +29,17 @@ _ARGUMENT_BYTES_PER_SPARE_BYTE = 8
 class Devices:
     def __init__(self, lowering: _jax.Lowering) -> None:
         given = [sharding for sharding in lowering.shardings if sharding]
-        meshes = [*(getattr(own, "mesh", None) for own in given), lowering.context_mesh]
+        meshes = [*(getattr(sharding, "mesh", None) for sharding in given), lowering.context_mesh]
         meshes.append(_jax.mesh_within(lowering.jaxpr))
         # A mesh of one device matters only for inlining a `shard_map`.
         equations = _jax.all_equations(_jax.unpack_jaxpr(lowering.jaxpr)[0].eqns)
-        least = 1 if any(own.primitive.name == "shard_map" for own in equations) else 2
+        least = 1 if any(eqn.primitive.name == "shard_map" for eqn in equations) else 2
         self.mesh = next((m for m in meshes if isinstance(m, Mesh) and m.size >= least), None)
         everyone = (
             set(self.mesh.devices.flat) if self.mesh else {d for s in given for d in s.device_set}
         ) or {_jax.default_device()}
-        own = (device for device in everyone if device.process_index == jax.process_index())
-        self.local = sorted(own, key=lambda device: device.id)
+        local = (device for device in everyone if device.process_index == jax.process_index())
+        self.local = sorted(local, key=lambda device: device.id)
         if not self.local:
             raise ValueError(
                 "This process has none of the devices that the step runs on.\n"
@@ -51,26 +51,28 @@ class Devices:
         self.peers = Peers({device.process_index for device in everyone})
         is_served = is_installed() and self.first.platform == jax.default_backend()
         self.arenas = Counter(map(arena_of, self.local if is_served else ()))
-        """Of the pool, with the number of devices in each, since the CPU's share one."""
+        """The pool's arenas, each with how many devices use it. CPU devices share one."""
         donated = (number for number in lowering.in_numpy if lowering.donated[number])
         self._numpy_bytes = sum(size_of(lowering.jaxpr.in_avals[number]) for number in donated)
         self._page = max((arena.stats().page for arena in self.arenas), default=0)
 
     def limit(self) -> int:
-        """The pool's for each device, or else the device's size."""
+        """The pool's limit for each device, or else the device's size."""
         if self.arenas:
             return min(arena.stats().limit // sharers for arena, sharers in self.arenas.items())
         return (self.first.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
     def free_bytes(self) -> int:
-        """On each device, after other arrays and other processes."""
+        """What other arrays and other processes leave free on each device."""
         if not self.arenas:
             return self.limit() - (self.first.memory_stats() or {}).get("bytes_in_use", 0)
         each = self.arenas.items()
-        return min((own.most_held() - own.stats().held) // sharers for own, sharers in each)
+        return min((arena.most_held() - arena.stats().held) // sharers for arena, sharers in each)
 
     def live_bytes(self) -> int:
-        return max((own.stats().live // sharers for own, sharers in self.arenas.items()), default=0)
+        return max(
+            (arena.stats().live // sharers for arena, sharers in self.arenas.items()), default=0
+        )
 
     def present(self, lowering: _jax.Lowering) -> list[int]:
         """The arguments that lie on the devices already."""
@@ -92,13 +94,13 @@ class Devices:
         return need + self.spare(2 * need + 2 * _SPARE_PAGES * self._page)
 
     def scattering(self, arrays: int, size: int) -> int:
-        """For the pages that so many arguments fill only in part, wherever they come to lie."""
+        """The bytes lost to pages that so many arguments fill only in part, wherever they lie."""
         most = max(_MOST_SPARE_BYTES, size // _ARGUMENT_BYTES_PER_SPARE_BYTE)
         return min(most, (2 * arrays + 2 + _SPARE_PAGES) * self._page)
 
     @contextmanager
     def tuning_within(self, live_bytes: int | None) -> Iterator[None]:
-        """XLA's autotuner passes over any algorithm that would bring the pool above that."""
+        """Makes XLA's autotuner skip any algorithm that would bring the pool above `live_bytes`."""
         try:
             most = live_bytes if live_bytes is not None and self.is_cuda else UNLIMITED
             within = ceiling(most) if is_installed() else nullcontext()
@@ -119,12 +121,13 @@ class Devices:
         if not self.is_cuda:
             return arena.most_held() // count
         stats = arena.stats()
-        # Donated NumPy arrays give their memory up. A `HostArray` passes for one, and has its own.
+        # Donated NumPy arrays give their memory up. A `HostArray` counts as one, but its blocks are
+        # held already.
         spare = arena.obtainable() - stats.reserved + max(0, self._numpy_bytes - count * stats.held)
         return min(stats.limit, stats.reserved + spare // count)
 
     def host_bytes(self) -> int:
-        """What is left of that, with the blocks that this step's state may have already."""
+        """What is left of `host_limit`, counting as free the blocks that this step's state has."""
         stats, sharers = host_arena(self.first).stats(), 1 if self.is_cuda else len(self.local)
         others = max(0, stats.held // sharers - self._numpy_bytes // len(self.local))
         return max(0, self.host_limit() - others - _SPARE_PAGES * stats.page)
@@ -137,7 +140,7 @@ class Devices:
 
 
 def memory_analysis(computation: Any) -> Any:
-    """Compiles it."""
+    """Compiles the computation, and returns XLA's figures for its memory."""
     if (memory := computation.compile().memory_analysis()) is None:
         raise UnsupportedError(
             "This back end has no memory_analysis, so fit can't tell whether a budget holds.\n"
@@ -147,12 +150,12 @@ def memory_analysis(computation: Any) -> Any:
 
 
 def working_bytes(memory: Any) -> int:
-    """Of XLA's `memory_analysis`."""
+    """The bytes that a run takes on top of its arguments, by XLA's `memory_analysis`."""
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def register_transfers(device: jax.Device) -> None:
-    """Tells XLA what serves the copies, and on the CPU tells that which file to use."""
+    """Registers the copies' FFI handler with XLA. On the CPU, it also sets their spill file."""
     _register_handler("CUDA" if device.platform == "gpu" else device.platform)
     if device.platform == "cpu":
         _spill_files.add(arena := host_arena(device))
@@ -160,17 +163,21 @@ def register_transfers(device: jax.Device) -> None:
 
 
 _spill_files: set[Arena] = set()
-"""Each stays open, since a run may be using it."""
+"""Keeps each spill file open, since a run may still be using it."""
 
 
 def host_arena(device: jax.Device) -> Arena:
     if is_installed():
         return host_arena_of(device)
-    return Arena.pinned(device.local_hardware_id) if device.platform == "gpu" else _own_spill_file()
+    return (
+        Arena.pinned(device.local_hardware_id)
+        if device.platform == "gpu"
+        else _spill_file_without_pool()
+    )
 
 
 @cache
-def _own_spill_file() -> Arena:
+def _spill_file_without_pool() -> Arena:
     return Arena.in_file(Path(tempfile.gettempdir()))
 
 

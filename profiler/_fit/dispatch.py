@@ -48,7 +48,7 @@ def hook_into_jit() -> None:
 def _trace(trace: Callable[[], _jax.Jaxpr]) -> _jax.Jaxpr:
     if not (request := current_request.value):
         return trace()
-    # What the function itself calls isn't the program that has the budget.
+    # Programs that the function runs while it is traced don't get its budget.
     jaxpr = with_request(None, trace)
     return (
         with_request(None, marked, jaxpr, request.constraints)
@@ -84,7 +84,7 @@ def _lower_within_budget(lowering: _jax.Lowering) -> Any:
     if request.purpose != "plan":
         executable.reserve_on_host()
     if request.purpose == "call":
-        follows_limit = not any(constraints.budget for constraints in request.constraints)
+        follows_limit = not any(budget for budget, _ in request.constraints)
         request.headroom.note(executable, lowering, follows_limit=follows_limit)
     elif request.purpose == "plan":
         request.executables.append(executable)
@@ -96,7 +96,7 @@ def _lower_within_budget(lowering: _jax.Lowering) -> Any:
 
 @contextmanager
 def outside_any_budget() -> Iterator[None]:
-    """For the programs that planning itself compiles and runs."""
+    """Lifts all budgets, for the programs that planning itself compiles and runs."""
     before = current_request.swap_local(None), block_constraints.swap_local(None)
     thread.is_planning = True
     try:
@@ -115,7 +115,7 @@ def _fill_curve(request: Request, lowering: _jax.Lowering) -> None:
 
 
 def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) -> Executable:
-    """`is_named` says that the user gave this very function to `fit`."""
+    """A cached or a new executable. `is_named` says that the user gave this function to `fit`."""
     memo = lowering.memo(request.constraints, request.offload_state, request.always_streamed)
     key = _streamable_absent(request, lowering)
     known: Executable | None = memo.get(key)
@@ -126,7 +126,7 @@ def _executable(request: Request, lowering: _jax.Lowering, *, is_named: bool) ->
     cache = PlanCache(lowering, devices, options)
     made = None if cache.has_entry() else compile_if_it_fits(lowering, devices, options)
     if not made or request.purpose == "plan":
-        # A report gives the saving, and on the CPU its estimate can be off by half.
+        # A report compares with jax.jit's need, whose estimate can be off by half on the CPU.
         is_reported = is_recording() and not (is_named or devices.is_cuda or devices.peers)
         with one_step_at_a_time, _naming_refusals(request, is_named=is_named):
             # Another thread may have made it meanwhile.
@@ -167,7 +167,8 @@ def _naming_refusals(request: Request, *, is_named: bool) -> Iterator[None]:
 
 
 def _streamable_absent(request: Request, lowering: _jax.Lowering) -> frozenset[int]:
-    """State is streamed wherever it lies now, and other arguments if they lie on the host."""
+    """The large arguments that aren't donated and lie on the host. Only these change the plan,
+    since donated state is streamed wherever it lies."""
     if not request.offload_state:
         return frozenset()
     avals = lowering.jaxpr.in_avals
@@ -188,12 +189,12 @@ def _still_fits(executable: Executable, request: Request, lowering: _jax.Lowerin
 
 
 def _shares(constraints: tuple[Constraint, ...]) -> list[RisingShare]:
-    return [own.budget for own in constraints if isinstance(own.budget, RisingShare)]
+    return [budget for budget, _ in constraints if isinstance(budget, RisingShare)]
 
 
 def _options(request: Request, devices: Devices) -> FitOptions:
-    """Of several policies, that of the nearest `fit` holds."""
-    sizes = [own.budget for own in request.constraints if isinstance(own.budget, int)]
+    """Merges the request's constraints: the least budget holds, and the nearest `fit`'s policy."""
+    sizes = [budget for budget, _ in request.constraints if isinstance(budget, int)]
     shares = [share.now(devices.peers) for share in _shares(request.constraints)]
     streams = request.offload_state or bool(request.always_streamed)
     return FitOptions(

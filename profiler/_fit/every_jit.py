@@ -16,7 +16,7 @@ from .request import Caller, Constraint, Request, block_constraints, current_req
 _jax.hide_frames(__file__)
 
 _callers: WeakKeyDictionary[Any, Caller] = WeakKeyDictionary()
-"""For the functions whose plans depend on what other arrays leave. The rest are simply called."""
+"""A `Caller` for each function whose plan depends on the pool's free memory."""
 _for_good = ExitStack()
 
 
@@ -46,7 +46,7 @@ def fit_every_jit(budget: Size | None = None, *, policy: Policy = "auto") -> Ite
 
 
 def fit_whole_process() -> None:
-    """From now on, on every thread, within the pool's limit."""
+    """Fits every later program, on every thread, within the pool's limit."""
     hook_into_jit()
     block_constraints.set_global((Constraint(None, "auto"),))
     _for_good.enter_context(_jax.around_jitted_calls(_watching))

@@ -23,16 +23,16 @@ _MOST_SECONDS_TO_TRY = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """All but the program itself, as plain data."""
+    """All that is known about an executable, as plain data that can be cached."""
 
     plan: Plan
     facts: StepFacts
     options: Mapping[str, Any]
-    """The compiler's."""
+    """XLA's compiler options."""
     working_bytes: int
     """What a run takes beside its arguments."""
     temporary_bytes: int
-    """The part of that which goes when the run ends."""
+    """The part of `working_bytes` that is freed when the run ends."""
     argument_sizes: Sequence[int]
     is_unchanged: bool = True
     """Whether it is `jax.jit`'s own executable."""
@@ -59,21 +59,22 @@ class Executable:
 
     @property
     def has_estimate(self) -> bool:
-        """Of its time. One that fits anyway gets that only when its plan is asked for."""
+        """Whether its time is estimated. On the fast path, it is only once its plan is asked
+        for."""
         return not math.isnan(self.plan.seconds)
 
     def prepare(self) -> None:
         note_fitted(_jax.launcher_for(self._compiled), self.summary.facts)
 
     def reserve_on_host(self) -> None:
-        """Before the first run. A plan that is only looked at takes none of the host's memory."""
+        """Call it before the first run, so that a plan that is only read takes no host memory."""
         if not self._has_reserved:
             with refusing_for_host(self.plan.jit_bytes):
                 self.devices.reserve_on_host(self.summary.host_bytes)
             self._has_reserved = True
 
     def reserving_when_run(self) -> Any:
-        """Its computation, for those who compile it ahead of time."""
+        """The computation for `lower` and `compile`, which reserves host memory when it runs."""
 
         def run(launch: Callable[..., Any], *leaves: Any) -> Any:
             self.reserve_on_host()
@@ -109,8 +110,8 @@ class Executable:
         return False
 
     def timed_plan(self, held: int = 0) -> Plan:
-        """It is run on zeros, if that is quick and safe, and if those fit the budget beside the
-        bytes that the real arguments hold."""
+        """The plan, with a time measured on zeros if that is quick and safe, and if the zeros fit
+        the budget beside the `held` bytes of the real arguments."""
         plan, summary, devices = self.plan, self.summary, self.devices
         need = sum(summary.argument_sizes) + summary.working_bytes
         may_run = summary.can_be_tried and not summary.streamed and not devices.peers

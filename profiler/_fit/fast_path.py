@@ -1,4 +1,4 @@
-"""The quick way for a program that fits anyway: XLA compiles it, and no pass looks at it."""
+"""The fast path for a program that fits anyway: XLA compiles it, and no pass looks at it."""
 
 import math
 from contextlib import ExitStack
@@ -17,26 +17,27 @@ from .scratch import calls_with_scratch
 from .verify import FitOptions
 
 _MOST_FUSED_AWAY = 1.5
-"""A program whose unfused peak is more, for its budget, is estimated before it is compiled."""
+"""If the unfused peak is over so many times the budget, the fast path isn't tried."""
 _TRIALS_IN_NEED = 16
-"""With so many times its need to spare, the autotuner isn't held to the budget, and no scratch
-memory is measured."""
+"""With so many times the program's need to spare, the autotuner isn't held to the budget, and no
+scratch memory is measured."""
 _LEAST_BYTES_TO_PLAN = 256 << 10
 
 
 def compile_if_it_fits(
     lowering: _jax.Lowering, devices: Devices, options: FitOptions
 ) -> Executable | None:
-    """None unless it is plain that the program fits."""
+    """`jax.jit`'s own executable, or None unless the program plainly fits."""
     unfused = unfused_peak(lowering.jaxpr, lowering.donated)
     peak = unfused // (devices.mesh.size if devices.mesh else 1)
     sizes = [size_of(aval) for aval in lowering.jaxpr.in_avals]
     present = sum(sizes[number] for number in devices.present(lowering))
     most = min(options.budget(peak, devices), devices.free_bytes() + present)
     may_fit = peak <= max(_MOST_FUSED_AWAY * most, _LEAST_BYTES_TO_PLAN)
-    if options.always_streamed or set(devices.peers.gather(unfused if may_fit else -1)) != {
-        unfused
-    }:
+    if options.always_streamed:
+        return None
+    # Every process must have traced the same program, and expect it to fit.
+    if set(devices.peers.gather(unfused if may_fit else -1)) != {unfused}:
         return None
     is_tight = _TRIALS_IN_NEED * peak > most
     if is_tight and calls_with_scratch(_jax.unpack_jaxpr(lowering.jaxpr)[0].eqns, devices):

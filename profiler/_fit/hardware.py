@@ -13,7 +13,7 @@ from .._ir import HARDWARE, Hardware
 from ..pool._bindings import Allocation, Arena, Place, check, native
 from .device import Devices
 
-_SHORT_COPY_BYTES, _LONG_COPY_BYTES, _LINK_TRIALS = 64 << 10, 8 << 20, 10
+_SHORT_COPY_BYTES, _LONG_COPY_BYTES, _COPY_TRIALS = 64 << 10, 8 << 20, 10
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # CUDA's `CUdevice_attribute`. Clocks are in kHz.
@@ -22,17 +22,17 @@ _CLOCK, _MULTIPROCESSORS, _MEMORY_CLOCK, _BUS_BITS, _MAJOR, _MINOR = 13, 16, 36,
 _OPERATIONS = {(7, 0): (128, 1024), (7, 5): (128, 1024), (8, 0): (1024, 2048), (9, 0): (2048, 4096)}
 _OPERATIONS |= {(10, 0): (4096, 8192), (10, 3): (4096, 8192)}
 _OTHER_OPERATIONS = 256, 512
-# Of the peak rates, as ResNet-50's and GPT-2's kernels reach them on an H200.
+# The shares of the peak rates that ResNet-50's and GPT-2's kernels reach on an H200.
 _COMPUTE_EFFICIENCY, _MEMORY_EFFICIENCY = 0.7, 0.85
 
 
 def hardware_of(devices: Devices, *, offloads: bool) -> Hardware:
-    """All processes get the first one's."""
+    """The devices' rates. All processes take the first one's, so that they plan alike."""
     if not devices.is_cuda:
         return HARDWARE["cpu" if devices.is_cpu else "other"]
     rates = _rates(devices.first.local_hardware_id)
-    if offloads and (link := _link_bytes_per_second(devices.first.local_hardware_id)):
-        rates = rates | {"link_bytes_per_second": link}
+    if offloads and (copy_rate := _copy_bytes_per_second(devices.first.local_hardware_id)):
+        rates = rates | {"copy_bytes_per_second": copy_rate}
     return replace(HARDWARE["gpu"], **devices.peers.gather(rates)[0])
 
 
@@ -62,8 +62,9 @@ def _rates(gpu: int) -> dict[str, float]:
 
 
 @cache
-def _link_bytes_per_second(gpu: int) -> float | None:
-    """Rounded, so that each process writes the program that JAX has cached."""
+def _copy_bytes_per_second(gpu: int) -> float | None:
+    """Measures copies to and from the host. The rate is rounded, so that later processes make the
+    same plan, and find it in JAX's cache."""
     try:
         arenas = Arena.on_device(gpu), Arena.pinned(gpu)
         blocks = [Allocation(arena, _LONG_COPY_BYTES, 0) for arena in arenas]
@@ -77,8 +78,8 @@ def _link_bytes_per_second(gpu: int) -> float | None:
         check(native.shoehorn_copy(on_device, on_host, size))
         return time.perf_counter() - start
 
-    long = min(there_and_back(_LONG_COPY_BYTES) for _ in range(_LINK_TRIALS))
-    latency = min(there_and_back(_SHORT_COPY_BYTES) for _ in range(_LINK_TRIALS))
+    long = min(there_and_back(_LONG_COPY_BYTES) for _ in range(_COPY_TRIALS))
+    latency = min(there_and_back(_SHORT_COPY_BYTES) for _ in range(_COPY_TRIALS))
     for block in blocks:
         block.free()
         block.arena.trim()

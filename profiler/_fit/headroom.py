@@ -15,23 +15,27 @@ from ..pool._xla import arenas, is_installed, wait_until
 from .executable import Executable
 
 _AMPLE_RUNS = 4
-"""With memory for so many, calls needn't take turns."""
+"""With free memory for so many runs, calls needn't take turns."""
 _LEAST_BYTES_TO_WAIT_FOR = 64 << 10
 
 _jax.hide_frames(__file__)
 
 
 class Headroom:
+    """What one function's executables need from the pool."""
+
     def __init__(self) -> None:
         self._needs: dict[Arena, int] = {}
         self._limits: dict[Arena, int] = {}
-        """Those that a step without a budget was planned for."""
+        """The pool's limits that a step without a budget was planned for."""
         self._obtainable: dict[Arena, int] = {}
-        """When a plan was last checked. It takes too long to ask before each call."""
+        """What each arena could get when a plan was last checked. Asking is too slow for each
+        call."""
         self._settled: tuple[Arena, int] | None = None
         """On the CPU: the pool has grown by less than this once a call's temporaries are gone."""
         self._has_timed_out = False
-        """Then other threads make arrays during calls, which a long wait would slow each time."""
+        """A timeout shows that other threads make arrays during calls, so later waits are kept
+        short."""
         self._has_run, self._is_in_doubt = False, False
 
     def note(self, executable: Executable, lowering: _jax.Lowering, *, follows_limit: bool) -> None:
@@ -50,7 +54,7 @@ class Headroom:
         self._needs, self._limits, self._has_run = needs, limits, True
 
     def doubt(self) -> None:
-        """The next call looks at its plan again."""
+        """Makes the next call check its plan again."""
         self._is_in_doubt = True
 
     def forget(self) -> None:
@@ -68,7 +72,7 @@ class Headroom:
         return self.is_enough(_AMPLE_RUNS)
 
     def run_to_the_end(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """On the CPU, it returns only once XLA has freed the call's working memory."""
+        """Makes the call. On the CPU, it returns only once XLA has freed the working memory."""
         if self._has_run and not self._settled:
             return call(*args, **kwargs)
         before = {arena: arena.stats().held for arena in (arenas() if is_installed() else ())}
@@ -86,7 +90,7 @@ class Headroom:
 
 
 def run_one_by_one(executable: Executable, lowering: _jax.Lowering) -> Any:
-    """Its computation, whose runs don't overlap whoever launches them. On a GPU they never do."""
+    """The computation, wrapped so that its runs don't overlap. On a GPU they never do anyway."""
     if executable.devices.is_cuda or not executable.devices.arenas:
         return executable.computation
     headroom = Headroom()
@@ -95,7 +99,8 @@ def run_one_by_one(executable: Executable, lowering: _jax.Lowering) -> Any:
 
 
 def wait_for_pending_work(arguments: Any) -> None:
-    """On the CPU, the work that makes them may not even have taken its memory yet."""
+    """Waits for these arrays on the CPU, where the work that makes them may not have taken its
+    memory yet."""
     if is_installed() and jax.default_backend() == "cpu":
         for leaf in jax.tree.leaves(arguments):
             if type(leaf) is _jax.Array and not leaf.is_deleted():

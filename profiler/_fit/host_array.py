@@ -56,9 +56,9 @@ class HostArray:
     __class__: Any = property(lambda _: np.ndarray)
     __hash__: Any = None
 
-    def __init__(self, form: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
-        self._aval, self._blocks = form, blocks
-        self.sharding = form.sharding if isinstance(form, jax.ShapeDtypeStruct) else None
+    def __init__(self, aval: Any, blocks: Mapping[jax.Device, HostBlock]) -> None:
+        self._aval, self._blocks = aval, blocks
+        self.sharding = aval.sharding if isinstance(aval, jax.ShapeDtypeStruct) else None
         """On a mesh, how its blocks are divided among the devices."""
         self._lent: NDArray[Any] | None = None
         _tell_orbax()
@@ -111,12 +111,13 @@ class HostArray:
         return np.asarray(array, dtype)
 
     def __getattr__(self, name: str) -> Any:
-        """NumPy's other attributes and methods. Those of its protocols would point into a copy."""
+        """NumPy's other attributes, but not its private protocols, which would point into a
+        copy."""
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'HostArray' object has no attribute {name!r}")
         array = self._read()
         if name == "ctypes":
-            # Its user keeps only the address.
+            # The caller keeps only the address, so the copy must stay alive.
             array = self._lent = array if self._lent is None else self._lent
         return getattr(array, name)
 
@@ -132,16 +133,16 @@ class HostArray:
         return f"HostArray({jax.core.ShapedArray(self.shape, self.dtype).str_short()}, {where})"
 
     def _read(self) -> NDArray[Any]:
-        """Read-only, since a change to it would be lost."""
+        """A copy that is read-only, since a change to it would be lost."""
         array = np.asarray(self)
         array.flags.writeable = False
         return array
 
     def _blocks_as(
-        self, form: Any, devices: Sequence[jax.Device]
+        self, aval: Any, devices: Sequence[jax.Device]
     ) -> Mapping[jax.Device, HostBlock] | None:
-        """If they are the shards of such an array on these devices."""
-        theirs = form.sharding if isinstance(form, jax.ShapeDtypeStruct) else None
+        """The blocks, if they are the shards of such an array on these devices."""
+        theirs = aval.sharding if isinstance(aval, jax.ShapeDtypeStruct) else None
         if self.sharding and theirs:
             is_alike = self.sharding.is_equivalent_to(theirs, self.ndim)
         else:
@@ -175,7 +176,7 @@ def _as_numpy_does(name: str) -> Callable[..., Any]:
     return method
 
 
-# With none that work in place: as for a `jax.Array`, `x += 1` makes a new array.
+# No in-place operators: as for a `jax.Array`, `x += 1` makes a new array.
 _BINARY = "add and divmod floordiv lshift matmul mod mul or pow rshift sub truediv xor"
 _OTHERS = "abs bool contains eq ge getitem gt invert iter le lt ne neg pos"
 for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTHERS.split()):
@@ -184,7 +185,8 @@ for _name in (*_BINARY.split(), *(f"r{name}" for name in _BINARY.split()), *_OTH
 
 @cache
 def _tell_orbax() -> None:
-    """It picks a leaf's handler by its real type. Those for NumPy copy before they return."""
+    """Has Orbax save a `HostArray` as it does a NumPy array. It picks handlers by the real type,
+    and NumPy's are safe, since they copy before they return."""
 
     def register() -> None:
         serialization = "orbax.checkpoint._src.serialization"
@@ -203,16 +205,16 @@ def _tell_orbax() -> None:
     after_import("orbax.checkpoint", register)
 
 
-def shard_of(leaf: Any, form: Any, device: jax.Device) -> NDArray[Any]:
+def shard_of(leaf: Any, aval: Any, device: jax.Device) -> NDArray[Any]:
     """That device's part of an argument."""
-    if isinstance(form, jax.ShapeDtypeStruct):
+    if isinstance(aval, jax.ShapeDtypeStruct):
         if isinstance(leaf, jax.Array) and leaf.committed:
             leaf = next(shard.data for shard in leaf.addressable_shards if shard.device == device)
         else:
             leaf = np.asarray(leaf)[
-                form.sharding.addressable_devices_indices_map(form.shape)[device]
+                aval.sharding.addressable_devices_indices_map(aval.shape)[device]
             ]
-    return np.asarray(leaf, form.dtype, order="C")
+    return np.asarray(leaf, aval.dtype, order="C")
 
 
-_jax.accept_as_array(HostArray, lambda own: _jax.aval_of_struct(own._aval), HostArray._for_jax)
+_jax.accept_as_array(HostArray, lambda x: _jax.aval_of_struct(x._aval), HostArray._for_jax)

@@ -1,8 +1,8 @@
-"""Compiles and times the kernels that no shape tells about, where the plan depends on them.
+"""Compiles and times library kernels, whose time and workspace can't be told from shapes.
 
 XLA takes a convolution's fastest algorithm whatever its workspace, but passes over one that the
 pool refuses. So one with a large workspace is tuned again under lower and lower ceilings. XLA
-remembers each pick, and the whole program then gets it without tuning.
+remembers each choice, and the whole program then gets it without tuning.
 """
 
 import time
@@ -29,7 +29,7 @@ from .._passes import LEANER_ALGORITHMS, Kernel, Kernels, kernel_key, ops_to_com
 from .device import Devices, memory_analysis
 from .scratch import scratch_bytes
 
-# What each further pick may take, of the workspace of the one before.
+# The share of the previous algorithm's workspace that each leaner one may take.
 _WORKSPACE_SHARES = (0.6, 0.3, 0)
 _MOST_WORKSPACE_SHARE = 0.9
 _TUNER_OWN_BYTES = 1 << 20
@@ -38,13 +38,14 @@ _WORKSPACES_IN_FREE_BYTES = 8
 _LAUNCHES, _REPEATS, _MOST_SPREAD, _LAUNCH_BOUND = 3, 3, 1.25, 0.7
 _STEADY_SECONDS = 3
 _LONG_SECONDS, _MOST_TIMED_FLOPS = 0.02, 4e14
-"""A launch is nothing beside a long kernel. One that takes seconds isn't worth the wait."""
+"""A launch's overhead is negligible for a longer kernel. One with more flops isn't worth timing."""
 
 
 def unmeasured(
     candidate: Candidate, known: Kernels, least_bytes: float, *, repeated: bool
 ) -> dict[Hashable, tuple[Graph, Op]]:
-    """The distinct kernels that run on at least so many bytes, and perhaps the repeated ones."""
+    """The distinct kernels that aren't `known`, and touch at least `least_bytes`. With `repeated`,
+    also smaller ones that run more than once."""
     runs = Counter((graph, group.ops[-1]) for graph, group in candidate.groups())
     found = {}
     for (graph, op), count in runs.items():
@@ -55,7 +56,7 @@ def unmeasured(
 
 
 def seconds_on_zeros(computation: Any) -> float:
-    """The first run also pays for the memory's pages, so a short one is repeated."""
+    """Times a run on zeros. The first also pays for mapping pages, so a short one is repeated."""
     launch, times = _jax.launcher_for(computation), list[float]()
     while len(times) < 2 and sum(times) < _STEADY_SECONDS:
         zeros = jax.block_until_ready(_jax.zero_arguments(computation))
@@ -69,7 +70,7 @@ def seconds_on_zeros(computation: Any) -> float:
 class Tuner:
     def __init__(self, devices: Devices, options: Mapping[str, Any], most_live_bytes: int) -> None:
         self._devices, self._most_live_bytes = devices, most_live_bytes
-        # Each process tries its own, and may try others than the rest do.
+        # Each process tunes by itself, and may tune other kernels than the rest.
         alone = {"xla_gpu_shard_autotuning": False} if devices.peers and devices.is_cuda else {}
         self._options = {**options, **alone}
 
@@ -90,7 +91,7 @@ class Tuner:
             if not leaner or leaner.workspace >= last:
                 break
             found.append(leaner)
-        return [Kernel(*own) for own in self._devices.peers.gather(found)[0]]
+        return [Kernel(*fields) for fields in self._devices.peers.gather(found)[0]]
 
     def _kernel(self, graph: Graph, op: Op, algorithm: int, live_bytes: int) -> Kernel | None:
         # In a loop's body, the operation has the shapes that it has on one device.
@@ -102,11 +103,11 @@ class Tuner:
             env = evaluate_on_mesh(graph, ops_to_compile(group), env)
             return [env[value] for value in op.outputs]
 
-        forms = [_jax.abstract_argument(graph.sharded_aval(value)) for value in group.reads]
+        avals = [_jax.abstract_argument(graph.sharded_aval(value)) for value in group.reads]
         place = None if graph.mesh else _jax.sharding_on(self._devices.first)
         jitted = jax.jit(kernel, out_shardings=place, compiler_options=self._options)
         with _jax.x64_if_needed(_jax.dtypes_of(graph.avals[v] for v in op.inputs + op.outputs)):
-            computation = _jax.computation_of(jitted.lower(*forms))
+            computation = _jax.computation_of(jitted.lower(*avals))
         try:
             with self._devices.tuning_within(live_bytes):
                 workspace = memory_analysis(computation).temp_size_in_bytes
@@ -127,7 +128,7 @@ class Tuner:
 
 
 def _device_seconds(computation: Any) -> float | None:
-    """None if the host takes as long to launch it, or if other programs hold it up."""
+    """The kernel's time. None if launching takes as long, or other programs disturb the timing."""
     launch, zeros = _jax.launcher_for(computation), _jax.zero_arguments(computation)
 
     def timed(launches: int) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """A fitted function under `jit`, `scan`, `grad` or `vmap`, where it isn't what is compiled.
 
-Its equations get a named scope that carries its terms. JAX hands scopes on through every
+Its equations get a named scope that carries its constraints. JAX hands scopes on through every
 transformation, so they are found again in whichever program is lowered in the end.
 """
 
@@ -21,8 +21,12 @@ class _Mark(str):
 
 
 def marked(jaxpr: _jax.Jaxpr, constraints: tuple[Constraint, ...]) -> _jax.Jaxpr:
-    """Outside any `jit`, `grad` runs the forward and the backward pass as two programs, and no plan
-    could drop what the first hands to the second. So there the second gets both passes."""
+    """The jaxpr under a scope that carries the constraints.
+
+    Outside any `jit`, `grad` runs the forward and the backward pass as two programs, and no plan
+    could drop what the first hands to the second. So there it is checkpointed, which gives the
+    second program both passes.
+    """
     global _is_any_marked
     _is_any_marked = True
     return _marked(jaxpr, constraints, _jax.is_under_eager_grad() and not jaxpr.effects)
@@ -41,7 +45,7 @@ def _marked(
 
 
 def constraints_within(jaxpr: _jax.Jaxpr) -> tuple[Constraint, ...]:
-    """Of the fitted functions that it calls."""
+    """The constraints of the fitted functions that the jaxpr calls."""
     return _constraints_within(jaxpr) if _is_any_marked else ()
 
 
@@ -53,7 +57,7 @@ def _constraints_within(jaxpr: _jax.Jaxpr) -> tuple[Constraint, ...]:
             if isinstance(mark, _Mark):
                 # A share is of what both passes need, so it isn't for the forward one alone.
                 is_forward = mark.is_checkpointed and not _jax.is_gradient(equation)
-                for constraints in mark.constraints:
-                    if not (is_forward and isinstance(constraints.budget, RisingShare)):
-                        found[constraints] = None
+                for constraint in mark.constraints:
+                    if not (is_forward and isinstance(constraint.budget, RisingShare)):
+                        found[constraint] = None
     return tuple(found)

@@ -63,7 +63,7 @@ def refusing_lost_updates(function: Callable[..., Any], *, mend: str = "") -> Ca
 
 
 def refuse_opaque_objects(leaves: Sequence[Any]) -> None:
-    """An NNX class with `pytree=False` is an argument only for `nnx.jit`."""
+    """Raises for an NNX object with `pytree=False`, which only `nnx.jit` takes as an argument."""
     for leaf in leaves if "flax.nnx" in sys.modules else ():
         if _is_nnx(leaf):
             raise TypeError(
@@ -87,7 +87,7 @@ class _Call:
         self._tree: Any = jax.tree.structure(self._arguments)
 
     def lost_updates(self, result: Any) -> list[str]:
-        """Where the arrays lie that the step has replaced, and that its result lacks."""
+        """The paths of the arrays that the step has replaced, and that its result lacks."""
         returned = set(map(id, jax.tree.leaves(result)))
         suspects = [
             place
@@ -115,9 +115,12 @@ class _Call:
             result = self._function(*[given.pop(name) for name in self._positional], **given)
             after = {p: array for p, array in _arrays_of(objects).items() if _is_traced(array)}
             places.extend(after)
-            own = set(map(id, after.values()))
+            in_arguments = set(map(id, after.values()))
             returned = jax.tree.leaves(list(filter(_is_nnx, jax.tree.leaves(result, _is_nnx))))
-            return [*after.values(), *(x for x in returned if _is_traced(x) and id(x) not in own)]
+            return [
+                *after.values(),
+                *(x for x in returned if _is_traced(x) and id(x) not in in_arguments),
+            ]
 
         jaxpr = jax.make_jaxpr(again)(*filter(_is_traced, self._leaves))
         forwarded, feeding = forwarded_inputs(jaxpr), outputs_feeding_rest(jaxpr, len(places))
@@ -129,7 +132,7 @@ class _Call:
 
 
 def _objects_in(arguments: dict[str, Any]) -> dict[str, Any]:
-    """By their places, such as `state['model']`.
+    """The NNX objects among the arguments, by their paths, such as `state['model']`.
 
     A `State` isn't one. It is what `nnx.split` makes for a pure function, and nobody expects a
     change to it to come back, though `nnx.merge` shares its variables.
@@ -164,7 +167,7 @@ def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _name(function: Callable[..., Any]) -> str:
-    """As the user's code would call it."""
+    """The function's name, as the user's code would call it."""
     if inspect.ismethod(function):
         return f"self.{function.__name__}"
     name = getattr(function, "__qualname__", "<lambda>").rpartition("<locals>.")[2]

@@ -38,7 +38,7 @@ class _Owner(NamedTuple):
         return sys.getrefcount(self.memory)
 
     def unmap_files(self) -> None:
-        """Not those that it has left behind by being resized."""
+        """Puts ordinary pages back, except where a resize has moved the memory away."""
         memory = self.memory
         whole = memory if isinstance(memory, np.ndarray) else np.frombuffer(memory, np.uint8)
         for address, size in self.spans:
@@ -51,7 +51,8 @@ _owners: dict[int, _Owner] = {}
 
 
 def page_out(array: NDArray[Any], folder: Path) -> None:
-    """Leaves it alone if the disk is full, or if its memory isn't NumPy's or Python's own."""
+    """Swaps the array's pages for a file's, unless the disk is full, or its memory isn't NumPy's or
+    Python's own."""
     memory = _memory_of(array)
     if memory is None or not array.flags.c_contiguous or array.nbytes < _LEAST_BYTES:
         return
@@ -59,7 +60,7 @@ def page_out(array: NDArray[Any], folder: Path) -> None:
     size = (array.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     pages = array.reshape(-1).view(np.uint8)[skipped : skipped + size]
     with suppress(OSError):
-        # As an optimiser's state is at first.
+        # All zeros, as an optimiser's state is at first, need no file.
         if not pages.view(np.uint64).max():
             _map(pages.ctypes.data, size)
             return
@@ -87,7 +88,7 @@ def _on_collection(phase: str, info: dict[str, int]) -> None:
 
 
 def _memory_of(array: NDArray[Any]) -> object:
-    """What frees the array's memory in the end. None if that is another library's."""
+    """The object that owns the array's memory, or None if that is another library's."""
     while type(array.base) is np.ndarray:
         array = array.base
     if array.flags.owndata:
@@ -98,7 +99,7 @@ def _memory_of(array: NDArray[Any]) -> object:
 
 
 def _map(address: int, size: int, descriptor: int = -1) -> None:
-    """Without a descriptor, the pages are zeros."""
+    """Maps a file over these pages, or without a descriptor zeros."""
     if sys.platform != "linux":
         raise OSError(errno.ENOSYS, "Pages are swapped only on Linux, where JAX has CUDA")
     remap = ctypes.CDLL(None, use_errno=True).mmap

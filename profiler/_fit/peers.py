@@ -17,7 +17,7 @@ _turns = Counter[tuple[int, ...]]()
 
 
 class Peers:
-    """All of them must make the same calls in the same order. Values are what JSON can hold."""
+    """The processes that run a step. All must make the same calls in the same order."""
 
     def __init__(self, processes: Iterable[int]) -> None:
         self.processes = tuple(sorted(processes))
@@ -27,7 +27,7 @@ class Peers:
         return len(self.processes) > 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's, in their order."""
+        """An all-gather of a value that JSON can hold, in the order of the processes."""
         if not self:
             return [value]
         key = self._next_key()
@@ -50,5 +50,6 @@ def _write(key: str, value: Any) -> None:
 def _read(key: str) -> Any:
     text = part = _jax.wait_for_peer(f"{key}:0")[:-1]
     while len(part) == _MOST_CHARACTERS:
-        text += (part := _jax.wait_for_peer(f"{key}:{len(text)}")[:-1])
+        part = _jax.wait_for_peer(f"{key}:{len(text)}")[:-1]
+        text += part
     return json.loads(zlib.decompress(base64.b64decode(text)))

@@ -9,7 +9,7 @@ from ..pool._bindings import can_offload, check_offloading
 def check_can_offload(
     policy: Policy, offload_state: bool, device: jax.Device | None = None
 ) -> None:
-    """Refuses the options that can't do without."""
+    """Raises if these options need offloading, and it isn't available."""
     if offload_state:
         check_offloading("offload_state", device)
     if policy == "offload":
@@ -17,7 +17,8 @@ def check_can_offload(
 
 
 def policy_on(device: jax.Device, policy: Policy, offload_state: bool) -> Policy:
-    """The plan cache is keyed by this, so it never gives a plan that the device can't run."""
+    """The policy that the device can follow. The plan cache is keyed by it, and so never gives a
+    plan that the device can't run."""
     if can_offload(device):
         return policy
     check_can_offload(policy, offload_state, device)

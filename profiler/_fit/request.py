@@ -22,7 +22,7 @@ block_constraints = _jax.dispatch_setting("shoehorn_block")
 
 
 class Constraint(NamedTuple):
-    """Of one `fit` or `fit_every_jit`."""
+    """The budget and the policy of one `fit` or `fit_every_jit`."""
 
     budget: int | RisingShare | None
     policy: Policy
@@ -38,19 +38,20 @@ class Request:
     always_streamed: frozenset[Value] = frozenset()
     """Arguments that stay on the host whatever is free, since other programs count on it."""
     is_wrapped: bool = False
-    """Whether the `jax.jit` is somebody else's, who may have named it otherwise."""
+    """Whether the `jit` was the user's or a library's, whose program may have another name."""
     purpose: Literal["call", "nest", "lower", "plan", "curve", "other"] = "call"
     """`"other"` is for a program that somebody else's `jit` calls, with no `Caller` around it."""
     headroom: Headroom = field(default_factory=Headroom)
     executables: list[Executable] = field(default_factory=list)
-    """It is filled for a plan."""
+    """Lowering fills this for the purpose "plan", and `curve` for "curve"."""
     curve: list[Plan] = field(default_factory=list)
 
     def to(self, purpose: Literal["nest", "lower", "plan", "curve"]) -> "Request":
         return replace(self, purpose=purpose, executables=[], curve=[])
 
     def is_for(self, lowering: _jax.Lowering) -> bool:
-        """JAX has jitted functions of its own, as for sharding an argument."""
+        """Whether this is the function's program, and not one that JAX runs for it, as to shard an
+        argument."""
         is_named = lowering.name == self.name
         return is_named or (self.is_wrapped and not _jax.is_jax_internal(lowering.jaxpr))
 

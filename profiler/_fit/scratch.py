@@ -30,7 +30,8 @@ _measured: dict[Hashable, int] = {}
 def calls_with_scratch(
     equations: Iterable[core.JaxprEqn], devices: Devices
 ) -> dict[Hashable, core.JaxprEqn]:
-    """The distinct ones at any depth. Only the pool can tell, and only on one device."""
+    """The distinct equations that may take scratch memory, at any depth. Empty without the pool, or
+    on a mesh, where it can't be measured."""
     names, found = _PRIMITIVES.get(devices.first.platform), {}
     if not names or not devices.arenas or devices.mesh:
         return {}
@@ -43,7 +44,8 @@ def calls_with_scratch(
 
 
 def scratch_bytes(equations: Iterable[core.JaxprEqn], devices: Devices) -> int:
-    """A call that the pool has no memory to try counts as too large for what is free."""
+    """The most scratch memory that any equation takes. One that the pool has no memory to try
+    counts as too large for what is free."""
     most = 0
     for key, equation in calls_with_scratch(equations, devices).items():
         arrays = sum(size_of(var.aval) for var in (*equation.invars, *equation.outvars))
@@ -58,14 +60,14 @@ def _alone(equation: core.JaxprEqn, devices: Devices) -> Any:
     def call(*operands: Any) -> Any:
         return _jax.bind(equation, operands)
 
-    forms = [_jax.abstract_argument(var.aval) for var in equation.invars]
+    avals = [_jax.abstract_argument(var.aval) for var in equation.invars]
     jitted = jax.jit(call, out_shardings=_jax.sharding_on(devices.first))
     with _jax.x64_if_needed(_jax.dtypes_of(v.aval for v in (*equation.invars, *equation.outvars))):
-        return _jax.computation_of(jitted.lower(*forms))
+        return _jax.computation_of(jitted.lower(*avals))
 
 
 def _run_on_zeros(computation: Any, devices: Devices) -> int:
-    """The bytes that it took beyond XLA's figure."""
+    """The bytes that a run takes beyond XLA's figure."""
     memory, (arena,) = computation.compile().memory_analysis(), devices.arenas
     working = working_bytes(memory)
     # A launch that is refused one of XLA's own blocks would leak the others.

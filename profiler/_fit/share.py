@@ -27,7 +27,7 @@ class RisingShare:
         return self._shares.get(peers.processes, self._first)
 
     def give(self, peers: Peers, size: int) -> bool:
-        """The peers have agreed on that size, which came from `now`. Says whether it is a rise."""
+        """Records the size that the peers agreed on from `now`. Returns whether it has risen."""
         before = self.now(peers).least
         self._shares[peers.processes] = replace(self._first, least=size)
         return 0 < before < size

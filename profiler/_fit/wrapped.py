@@ -9,22 +9,23 @@ from typing import Any, NamedTuple
 class Jit(NamedTuple):
     jitted: Any
     args: tuple[Any, ...] = ()
-    """Those that are bound to it."""
+    """The arguments that are bound to it, as by a method or a `partial`."""
     kwargs: Mapping[str, Any] = {}
 
     def method(self, name: str) -> Callable[..., Any]:
-        own = self.jitted if name == "__call__" else getattr(self.jitted, name)
-        return (
-            functools.partial(own, *self.args, **self.kwargs) if self.args or self.kwargs else own
-        )
+        method = self.jitted if name == "__call__" else getattr(self.jitted, name)
+        if not self.args and not self.kwargs:
+            return method
+        return functools.partial(method, *self.args, **self.kwargs)
 
     def around(self, inner: "Jit") -> "Jit":
-        """With that in its function's place."""
+        """These bound arguments, applied to `inner` in place of this one's function."""
         return Jit(inner.jitted, (*inner.args, *self.args), {**inner.kwargs, **self.kwargs})
 
 
 def jit_in(function: Any) -> Jit | None:
-    """A transformation of a jitted function has none, though it copies that one's attributes."""
+    """The function's `jit`, or None. A transformation of a jitted function has none, though it
+    copies that function's attributes."""
     if hasattr(type(function), "lower") and hasattr(function, "__wrapped__"):
         return Jit(function)
     if inspect.ismethod(function):

@@ -21,7 +21,7 @@ _WITH_CONVOLUTIONS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION"
 
 
 def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]) -> dict[str, Any]:
-    """The user's own win, and the user's disabled passes stay disabled."""
+    """Ours and the `users` options. The user's win, and the disabled passes are merged."""
     # A recomputed bfloat16 value must round as the first one did.
     options: dict[str, Any] = {"xla_allow_excess_precision": False}
     # XLA would rematerialise too, by its own idea of the device's size.
@@ -45,8 +45,8 @@ def compiler_options(devices: Devices, hardware: Hardware, users: dict[str, Any]
 
 
 def launch_options(devices: Devices, candidate: Candidate) -> dict[str, Any]:
-    """By default XLA leaves convolutions out of its CUDA graphs, and the short graphs between them
-    take longer to launch than their kernels would."""
+    """Puts convolutions into CUDA graphs. By default XLA leaves them out, and the short graphs
+    between them take longer to launch than their kernels would."""
     is_users = _GRAPHS in os.environ.get("XLA_FLAGS", "")
     can_capture = devices.is_cuda and jax.__version_info__ >= (0, 11) and not is_users
     return {_GRAPHS: _WITH_CONVOLUTIONS} if can_capture and candidate.convolves else {}

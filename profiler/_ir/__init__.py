@@ -2,7 +2,7 @@
 not this folder, make the decisions."""
 
 from .candidate import FATE_SCOPE, Candidate, Fate
-from .costs import HARDWARE, Costs, Hardware, duration, memory_profile, work_of
+from .costs import HARDWARE, Costs, Hardware, memory_profile, work_of
 from .from_jaxpr import Builder, flatten
 from .graph import (
     Graph,
@@ -107,7 +107,6 @@ __all__ = [
     "compares_values",
     "counted_while",
     "draws_without_key",
-    "duration",
     "evaluate",
     "evaluate_on_mesh",
     "first_token",

@@ -1,4 +1,4 @@
-"""What groups and copies cost, and what a whole schedule then does."""
+"""The cost model: a device's rates, and a schedule's memory and time under them."""
 
 import math
 from collections.abc import Mapping
@@ -15,14 +15,16 @@ from .schedule import Copy, Group, Move, Schedule, live_bytes, tensors_of
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """What large kernels reach, and what a launch takes."""
+    """A device's rates, as large kernels achieve them, and its overheads."""
 
     flops_per_second: float
     """In float32."""
     narrow_speedup: float = 1
-    """Of products of 16 bits or fewer."""
+    """How much faster a product of 16 bits or fewer is."""
     bytes_per_second: float
-    link_bytes_per_second: float
+    """The bandwidth of its memory."""
+    copy_bytes_per_second: float
+    """To or from the host, in each direction."""
     kernel_seconds: float
     """What one more kernel takes inside a program."""
     launch_seconds: float
@@ -35,31 +37,33 @@ class Hardware:
     """Copies are planned as if they took so many times as long, since XLA fuses more than the
     estimate of the kernels beside them knows. Streamed arrays have to move in any case."""
     least_tile_bytes: int
-    """The work on a smaller tile takes far less time than its launch."""
+    """A smaller tile would spend most of its time on the launch."""
     product_workspace_bytes: int = 0
+    """The scratch memory of a matrix product."""
     usual_workspace_bytes: float = math.inf
-    """Few convolutions take more."""
+    """Few convolutions need a larger workspace."""
     fuses_reductions: bool = True
     """Whether a reduction's kernel computes its cheap operands. XLA decides that case by case."""
 
-    def link_seconds(self, graph: Graph, value: Value) -> float:
+    def copy_seconds(self, graph: Graph, value: Value) -> float:
         size = 0 if value in graph.local_slices else graph.sizes[value]
         margin = self.copy_margin if graph.is_temporary(value) else 1
-        return margin * size / self.link_bytes_per_second
+        return margin * size / self.copy_bytes_per_second
 
     def overlapped(self, kernel_seconds: Any, copied_bytes: Any) -> Any:
         """The seconds that kernels take with a copy beside them. Both may be arrays."""
-        copying = copied_bytes / self.link_bytes_per_second
+        copying = copied_bytes / self.copy_bytes_per_second
         return np.maximum(kernel_seconds + self.copy_drag * copying, copying)
 
 
 def work_of(graph: Graph, group: Group) -> tuple[float, float]:
-    """The arithmetic and the bytes moved, on each device."""
+    """The group's FLOPs and the bytes that it reads and writes, on each device."""
     flops = moved = 0.0
     for op in group.ops:
-        if op.equation and any(own := work(op.equation)):
+        op_flops, op_bytes = work(op.equation) if op.equation else (0, 0)
+        if op_flops or op_bytes:
             share = graph.share_on_device(op)
-            flops, moved = flops + share * own[0], moved + share * own[1]
+            flops, moved = flops + share * op_flops, moved + share * op_bytes
     return flops, max(moved, graph.bytes_of(group.reads + group.writes))
 
 
@@ -67,7 +71,7 @@ HARDWARE = {
     "cpu": Hardware(
         flops_per_second=1.5e11,
         bytes_per_second=2e10,
-        link_bytes_per_second=2e9,
+        copy_bytes_per_second=2e9,
         kernel_seconds=2e-6,
         launch_seconds=2e-5,
         copy_drag=1,  # A copy takes the core that computes.
@@ -78,7 +82,7 @@ HARDWARE = {
         flops_per_second=3.5e14,
         narrow_speedup=2,
         bytes_per_second=2.9e12,
-        link_bytes_per_second=5e10,
+        copy_bytes_per_second=5e10,
         kernel_seconds=3e-6,
         launch_seconds=4e-5,
         predicate_seconds=2e-5,
@@ -93,7 +97,7 @@ HARDWARE = {
         flops_per_second=5e13,
         narrow_speedup=2,
         bytes_per_second=8e11,
-        link_bytes_per_second=1e10,
+        copy_bytes_per_second=1e10,
         kernel_seconds=3e-6,
         launch_seconds=4e-5,
         predicate_seconds=2e-5,
@@ -105,6 +109,8 @@ HARDWARE = {
 
 @dataclass(frozen=True)
 class Costs:
+    """Each fusion group's time, and the bytes that it needs beside its operands and outputs."""
+
     hardware: Hardware
     seconds: Mapping[Group, float]
     workspaces: Mapping[Group, int]
@@ -113,7 +119,7 @@ class Costs:
 def memory_profile(
     graph: Graph, schedule: Schedule, workspaces: Mapping[Group, int]
 ) -> NDArray[np.int64]:
-    """The bytes live during each action, beside the given ones."""
+    """The bytes live during each action, without the step's arguments and constants."""
     working = [workspaces[action] if isinstance(action, Group) else 0 for action in schedule]
     live = live_bytes(graph, tensors_of(graph, schedule), len(schedule))
     return live + np.array(working, np.int64)
@@ -131,10 +137,9 @@ def duration(graph: Graph, schedule: Schedule, costs: Costs) -> float:
             seconds = 2 * graph.sizes[action.value] / hardware.bytes_per_second
             clock += (hardware.kernel_seconds + seconds) * (action.move in streams)
         elif action.move in streams:
-            seconds = hardware.link_seconds(graph, action.value)
-            arrivals[action.value] = streams[action.move] = (
-                max(clock, streams[action.move]) + seconds
-            )
+            seconds = hardware.copy_seconds(graph, action.value)
+            streams[action.move] = max(clock, streams[action.move]) + seconds
+            arrivals[action.value] = streams[action.move]
             clock += hardware.launch_seconds + hardware.copy_drag * seconds
         else:
             clock = max(clock, arrivals[action.value])

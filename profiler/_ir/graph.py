@@ -232,7 +232,7 @@ class Graph:
         return value not in self.streamed and value not in self.stored
 
     def can_offload(self, value: Value) -> bool:
-        """Only plain arrays can: keys wrap another array, and XLA may pack sub-byte types."""
+        """Whether it is a plain array. Keys wrap another array, and XLA may pack sub-byte types."""
         if not isinstance(aval := self.avals[value], jax.core.ShapedArray) or is_on_host(aval):
             return False
         dtype = aval.dtype

@@ -120,7 +120,6 @@ try:
         places,
         replacing,
         scope_text,
-        token_count,
         when_backends_start,
         where,
     )
@@ -223,7 +222,6 @@ __all__ = [
     "source_context",
     "source_line",
     "store_for_peers",
-    "token_count",
     "trace_in_context",
     "typed_as",
     "unpack_jaxpr",

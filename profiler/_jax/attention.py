@@ -20,9 +20,10 @@ _LAYOUT = cudnn.AttentionLayout.BTNH.value
 _LEAST_CUDNN, _LEAST_CUDNN_FOR_WIDE_HEADS = 9_01_00, 9_10_00
 _LEAST_LENGTH, _MOST_FEATURES, _WIDE_HEAD = 16, 128, 256
 _MOST_BLOCKS = 65_535
-"""Along the second and third axis of a CUDA grid. More compile, and fail when they are launched."""
+"""The limit of a CUDA grid's second and third axes. A larger kernel compiles, but fails to
+launch."""
 _HAS_SCORE_MOD = "score_mod" in inspect.signature(cudnn.dot_product_attention).parameters
-"""From JAX 0.12."""
+"""JAX 0.12 added this parameter."""
 
 
 class AttentionKernel(NamedTuple):
@@ -45,14 +46,14 @@ class AttentionKernel(NamedTuple):
     def backward(
         self, query: Any, key: Any, value: Any, bias: Any, forward: Sequence[Any], cotangent: Any
     ) -> Sequence[Any]:
-        """The gradients of the first three. `forward` is what that method gave."""
+        """The gradients of query, key and value. `forward` is what that method returned."""
         output, statistic = forward
         operands = *self._operands(query, key, value, bias), statistic, output, cotangent
         return cudnn._dot_product_attention_bwd_p_wrapper.bind(*operands, **self._parameters())
 
     @property
     def masking_bias(self) -> Any:
-        """cuDNN makes NaN of the type's least number."""
+        """A bias that masks a key. cuDNN would make NaN of the type's least number."""
         return cudnn.get_large_negative_number(self.dtype)
 
     def _operands(self, query: Any, key: Any, value: Any, bias: Any) -> list[Any]:
@@ -123,10 +124,12 @@ def _compiles(device: jax.Device, kernel: AttentionKernel) -> bool:
 
     place = sharding_on(device)
     shapes = kernel.query_shape, kernel.key_shape, kernel.key_shape, kernel.bias_shape
-    forms = [own and jax.ShapeDtypeStruct(own, kernel.dtype, sharding=place) for own in shapes]
+    avals = [
+        shape and jax.ShapeDtypeStruct(shape, kernel.dtype, sharding=place) for shape in shapes
+    ]
     try:
         # The autotuner would take memory to try out kernels that are never run.
-        jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0}).lower(*forms).compile()
+        jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0}).lower(*avals).compile()
     except (jax.errors.JaxRuntimeError, TypeError):  # A later JAX may want other parameters.
         return False
     return True

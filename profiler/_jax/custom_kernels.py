@@ -35,12 +35,12 @@ def _noted(rule: Callable[..., Any], axis: Any, operands: Any, dims: Any, **para
 
 
 def vmapped_rank(equation: core.JaxprEqn) -> int:
-    """Of a foreign call: how many of its leading axes come from `vmap`."""
+    """How many of a foreign call's leading axes come from `vmap`."""
     return sum(isinstance(scope, _Vmapped) for scope in scopes_of(equation))
 
 
 def vmapped_grid_axes(equation: core.JaxprEqn) -> Iterator[tuple[int, list[int | None]]]:
-    """Of a Pallas call: each such axis of the grid, with that of each operand and output."""
+    """Each grid axis of a Pallas call that `vmap` added, with each operand's and output's axis."""
     mapping = equation.params["grid_mapping"]
     is_plain = len(mapping.block_mappings) == len(equation.invars) + len(equation.outvars)
     for grid_axis in mapping.vmapped_dims if is_plain else ():
@@ -55,7 +55,7 @@ def vmapped_grid_axes(equation: core.JaxprEqn) -> Iterator[tuple[int, list[int |
 def with_shorter_grid(
     equation: core.JaxprEqn, grid_axis: int, axes: list[int | None], length: int
 ) -> dict[str, Any]:
-    """The parameters of a Pallas call that change."""
+    """The parameters that change when a Pallas call runs on `length` rows of that grid axis."""
     mapping, blocks = equation.params["grid_mapping"], []
     for block, axis in zip(mapping.block_mappings, axes, strict=True):
         shape = [length if n == axis else size for n, size in enumerate(block.array_aval.shape)]

@@ -16,7 +16,7 @@ INLINED = (
     *("bcoo_", "bcsr_", "coo_", "csr_", "todense", "broadcast_to", "scaled_dot"),
     *("custom_linear_solve", "custom_vmap_call", "linear_call", "remat_opt"),
 )
-"""The starts of the names of JAX's own primitives that only stand for other operations."""
+"""The name prefixes of JAX's own primitives that only stand for other operations."""
 
 ACROSS_VMAP = frozenset({"unvmap_all", "unvmap_any", "unvmap_max"})
 """Equinox's reductions over the axes of `vmap`, with which its loops run until every element is
@@ -38,19 +38,20 @@ def lowering_platform(device: jax.Device) -> str:
 
 
 def branch_for(equation: core.JaxprEqn, platform: str) -> Jaxpr | None:
-    """Of the `cond` that `lax.platform_dependent` makes. It takes all operands but the first."""
+    """The platform's branch, if this `cond` is from `lax.platform_dependent`. It takes all operands
+    but the first."""
     if equation.primitive.name != "cond":
         return None
     platforms = equation.params.get("branches_platforms") or ()
-    for own, branch in zip(platforms, equation.params["branches"], strict=False):
-        if own is None or platform in own:
+    for names, branch in zip(platforms, equation.params["branches"], strict=False):
+        if names is None or platform in names:
             return branch
     return None
 
 
 def definition_of(equation: core.JaxprEqn, platform: str) -> Callable[..., Any] | None:
-    """The function of its operands that is traced in its place, as a library's primitives mostly
-    have one. None if it has a kernel of its own."""
+    """The function that JAX traces to lower the equation, as it does for most libraries'
+    primitives. None if the primitive has a kernel of its own."""
     primitive = equation.primitive
     function = _traced_for_lowering(primitive)
     if not function or primitive.name in ACROSS_VMAP or has_effects(equation):
@@ -73,7 +74,7 @@ def definition_of(equation: core.JaxprEqn, platform: str) -> Callable[..., Any] 
 
 
 def _traced_for_lowering(primitive: core.Primitive) -> Callable[..., Any] | None:
-    """What `mlir.lower_fun` was given."""
+    """The function that the primitive's rule gave to `mlir.lower_fun`, if any."""
     entry = mlir._lowerings.get(primitive)
     if not entry or getattr(entry.rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
         return None

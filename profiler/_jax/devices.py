@@ -32,7 +32,8 @@ def backends_have_started() -> bool:
 
 
 def ask_for_cpu_devices(total: int, most_each: int) -> None:
-    """Among all processes, unless JAX has started or its user has chosen a number."""
+    """Asks for `total` CPU devices over all processes, unless JAX has started or the user has
+    chosen a number."""
     each = -(-total // distributed.global_state.num_processes)
     is_chosen = jax.config.jax_num_cpu_devices >= 0  # type: ignore[attr-defined]
     is_chosen |= "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
@@ -41,12 +42,12 @@ def ask_for_cpu_devices(total: int, most_each: int) -> None:
 
 
 def local_devices() -> list[jax.Device]:
-    """Starts JAX. This may be called while JAX looks up its back end, which its cache forbids."""
+    """As `jax.local_devices`, but uncached, so that it can be called while JAX starts."""
     return xla_bridge._get_backend_uncached(None).local_devices()
 
 
 def raw_device_put(array: Any, device: jax.Device) -> jax.Array:
-    """Under any transformation, and past JAX's caches."""
+    """A `jax.device_put` that makes a real array under any transformation, and uses no cache."""
     aval = jax.core.ShapedArray(array.shape, array.dtype)
     return xla_client.batched_device_put(aval, sharding_on(device), [array], [device])
 
@@ -92,12 +93,12 @@ def copy_in(array: Any, device: jax.Device) -> jax.Array:
 def reallocate(array: Any) -> None:
     """Gives an array on the CPU new buffers with the same values. It stays the same object."""
     with jax.transfer_guard("allow"):
-        views = [np.asarray(own) for own in array._arrays]
+        views = [np.asarray(shard) for shard in array._arrays]
         new = xla_client.batched_device_put(
             array.aval,
             array.sharding,
             views,
-            [own.device for own in array._arrays],
+            [shard.device for shard in array._arrays],
             array.committed,
             host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
         )
@@ -105,17 +106,15 @@ def reallocate(array: Any) -> None:
 
 
 def accept_as_array(kind: type, aval_of: Callable[[Any], Any], read: Callable[[Any], Any]) -> None:
-    """`jax.jit` then takes objects of that type, and reads one only if its executable needs it."""
+    """Makes `jax.jit` take objects of that type, and `read` one only if its executable needs it."""
 
     def shard(objects: Sequence[Any], *how: Any) -> Any:
         return pxla.shard_args(*how, list(map(read, objects)))  # type: ignore[call-arg]
 
     _jax_core.pytype_aval_mappings[kind] = aval_of
-    dtypes.register_canonicalize_value_handler(kind, lambda own: own)
+    dtypes.register_canonicalize_value_handler(kind, lambda x: x)
     pxla.shard_arg_handlers[kind] = shard
-    mlir.register_constant_handler(
-        kind, lambda own, aval: mlir.ir_constant(np.asarray(own), aval=aval)
-    )
+    mlir.register_constant_handler(kind, lambda x, aval: mlir.ir_constant(np.asarray(x), aval=aval))
 
 
 def around_each_backends_start(wrap: Callable[[Any], Any]) -> None:
@@ -123,13 +122,13 @@ def around_each_backends_start(wrap: Callable[[Any], Any]) -> None:
 
 
 def compilation_cache_folder() -> Path | None:
-    """If JAX has one, and it isn't in a cloud's bucket."""
+    """JAX's cache folder, unless it has none, or that is in a cloud bucket."""
     folder = config.enable_compilation_cache.value and config.compilation_cache_dir.value
     return Path(folder) if folder and "://" not in str(folder) else None
 
 
 def caching_quick_compilations() -> AbstractContextManager[Any]:
-    """JAX's own threshold is for programs that cost nothing to plan or to tune."""
+    """Caches even quick compilations: JAX's threshold doesn't know of our planning and tuning."""
     return config.persistent_cache_min_compile_time_secs(0.0)
 
 
@@ -142,12 +141,12 @@ def store_for_peers(key: str, text: str) -> None:
 
 
 def wait_for_peer(key: str) -> str:
-    """`jax.distributed` itself ends the wait if that process dies."""
+    """Blocks until the key is stored. `jax.distributed` ends the wait if that process dies."""
     client: Any = distributed.global_state.client
     return client.blocking_key_value_get(key, _DAY_IN_MILLISECONDS)
 
 
 def buffers_of(array: Any) -> list[tuple[jax.Device, int]]:
-    """The device and the address of each shard. What is no plain array has none."""
+    """The device and the address of each shard. Empty for anything but a concrete `jax.Array`."""
     shards = array._arrays if type(array) is Array else ()
     return [(shard.device, shard.unsafe_buffer_pointer()) for shard in shards]

@@ -1,4 +1,4 @@
-"""Where `fit` steps into any `jax.jit`: its call, its tracing, its lowering and its launch."""
+"""The hooks by which `fit` enters any `jax.jit`: at its call, tracing, lowering and launch."""
 
 import ctypes
 import functools
@@ -26,14 +26,15 @@ _call_wraps_lock = threading.Lock()
 
 
 def dispatch_setting(name: str) -> Any:
-    """One of JAX's own, with a value for each thread. `jax.jit` looks its executable up by that
-    value too, but neither traces nor compiles again for it."""
+    """A new thread-local JAX config value. It is in the key of `jax.jit`'s C++ cache, but a new
+    value causes neither tracing nor compiling."""
     return _jaxlib.config.Config(name, None, include_in_jit_key=True)
 
 
 @contextmanager
 def around_jitted_calls(wrap: Wrap) -> Iterator[None]:
-    """Of any jitted or compiled function, on any thread. These may end in any order."""
+    """Wraps every call of a jitted or compiled function, on any thread. Such blocks may end in any
+    order."""
     _change_call_wraps(_call_wraps.append, wrap)
     try:
         yield
@@ -45,18 +46,19 @@ def _change_call_wraps(change: Callable[[Wrap], None], wrap: Wrap) -> None:
     kind, call = _jaxlib.PjitFunction, _jitted_call
     with _call_wraps_lock:
         change(wrap)
-        for own in dict.fromkeys(_call_wraps):
-            call = own(call)
+        for active in dict.fromkeys(_call_wraps):
+            call = active(call)
         kind.__call__ = call  # type: ignore[method-assign]
         if sys.version_info < (3, 12):
-            # A vectorcall passes `__call__` by. Later Pythons stop those when that is replaced.
+            # A vectorcall bypasses `__call__`. Later Pythons turn it off when that is replaced.
             flags = ctypes.c_ulong.from_address(id(kind) + _FLAGS_OFFSET)
             assert flags.value == kind.__flags__
             flags.value &= ~_HAS_VECTORCALL
 
 
 def function_in(jitted: Any) -> Any:
-    """It stays the same where JAX makes a new `jit` for each call, as under an eager `vmap`."""
+    """The Python function in a `jit`. It stays the same even where JAX makes a new `jit` for each
+    call, as under an eager `vmap`."""
     try:
         return jitted._fun
     except AttributeError:
@@ -64,7 +66,7 @@ def function_in(jitted: Any) -> Any:
 
 
 def jitted_name(jitted: Any) -> str:
-    """That of its programs. For a library's `jit`, that of its function."""
+    """The name of a `jit`'s programs. For a library's `jit`, the name of its function."""
     is_jaxs = isinstance(jitted, _jaxlib.PjitFunction)
     return jitted.__getstate__()["function_name"] if is_jaxs else function_name(jitted)
 
@@ -114,12 +116,12 @@ def around_lowering(is_wanted: Callable[[Jaxpr], bool], lower: Callable[[Lowerin
 
     pjit._resolve_and_lower = resolve_and_lower  # type: ignore[assignment]
     if jax.__version_info__ >= (0, 12):
-        # Its own passes `_resolve_and_lower` by.
+        # From this version, `Traced.lower` bypasses `_resolve_and_lower`.
         jax.stages.Traced.lower = lower_ahead  # type: ignore[method-assign, assignment]
 
 
 def around_launches(computation: Any, run: Callable[..., Any]) -> Any:
-    """Stands for what JAX lowers. Each call then goes through Python, to `run(launch, *leaves)`."""
+    """Wraps a lowered computation, so that each call goes through `run(launch, *leaves)`."""
     return _Computation(computation, run)
 
 
@@ -142,7 +144,7 @@ class _Executable:
         return self._run(self._executable.unsafe_call, *leaves)
 
     def call(self, *leaves: Any) -> Any:
-        """After `lower` and `compile`."""
+        """The entry point after an explicit `lower` and `compile`."""
         return self._run(self._executable.call, *leaves)
 
     def create_cpp_call(self, *_: Any) -> None:

@@ -31,20 +31,23 @@ _CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "cust
 
 
 def abstract_argument(aval: Any) -> jax.ShapeDtypeStruct:
-    """What is abstract already stays as it is, with its sharding."""
+    """The aval as a `ShapeDtypeStruct`. One that is that already keeps its sharding."""
     if isinstance(aval, jax.ShapeDtypeStruct):
         return aval
     with x64_if_needed([aval.dtype]):
         return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def aval_of_struct(form: Any) -> Any:
+def aval_of_struct(struct: Any) -> Any:
     """The inverse of `abstract_argument`."""
-    return _jax_core.shaped_abstractify(form) if isinstance(form, jax.ShapeDtypeStruct) else form
+    return (
+        _jax_core.shaped_abstractify(struct) if isinstance(struct, jax.ShapeDtypeStruct) else struct
+    )
 
 
 def x64_if_needed(dtypes: Iterable[Any]) -> AbstractContextManager[Any]:
-    """A step may turn 64-bit mode on for a few lines, and its equations don't record that."""
+    """Turns on 64-bit mode if these types need it. A step may turn it on for a few lines, and its
+    equations don't record that."""
     return nullcontext() if _WIDE_TYPES.isdisjoint(dtypes) else jax.enable_x64(True)
 
 
@@ -57,13 +60,13 @@ def convert(dtype: Any, weak_type: bool, x: Any) -> jax.Array:
 
 
 def typed_as(aval: Any, x: Any) -> Any:
-    own = jax.typeof(x)
-    is_same = (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type)
+    actual = jax.typeof(x)
+    is_same = (actual.dtype, actual.weak_type) == (aval.dtype, aval.weak_type)
     return x if is_same else convert(aval.dtype, aval.weak_type, x)
 
 
 operand_types = _jax_lax.get_algorithm_compute_types
-"""Of a product's algorithm, and the types of its operands and its result."""
+"""The types in which a product's algorithm computes, given those of its operands and result."""
 
 
 def is_partitionable(equation: core.JaxprEqn) -> bool:
@@ -73,7 +76,7 @@ def is_partitionable(equation: core.JaxprEqn) -> bool:
 
 
 def unpack_jaxpr(jaxpr: Jaxpr) -> tuple[Any, Sequence[Any]]:
-    """The equations, and the values of their `constvars`."""
+    """The open jaxpr, and the values of its `constvars`."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
@@ -108,18 +111,18 @@ def bind(equation: core.JaxprEqn, inputs: Sequence[Any], scope: str = "") -> Seq
 def inlined(
     equation: core.JaxprEqn, callers: Sequence[core.JaxprEqn], scope: str = ""
 ) -> core.JaxprEqn:
-    """With the scopes of the calls around it, innermost first, and the user's nearest line."""
-    sources = [own.source_info for own in (equation, *callers)]
-    scopes = source_info_util.NameStack(sum((own.name_stack.stack for own in sources[::-1]), ()))
-    source = next(
-        (own for own in sources if source_info_util.user_frame(own.traceback)), sources[0]
-    )
+    """The equation with its callers' scopes, and the nearest line of the user's. `callers` has the
+    innermost first."""
+    sources = [origin.source_info for origin in (equation, *callers)]
+    scopes = source_info_util.NameStack(sum((info.name_stack.stack for info in sources[::-1]), ()))
+    users = (info for info in sources if source_info_util.user_frame(info.traceback))
+    source = next(users, sources[0])
     scopes = scopes.extend(scope) if scope else scopes
     return equation.replace(source_info=source.replace(name_stack=scopes))
 
 
 def source_context(origins: Sequence[core.JaxprEqn]) -> AbstractContextManager[Any]:
-    """New equations get the line and the scopes of this one, which is followed by its callers."""
+    """Gives new equations the line and scopes of `origins`: an equation, and then its callers."""
     if not origins:
         return nullcontext()
     source = inlined(origins[0], origins[1:]).source_info
@@ -135,14 +138,15 @@ def bind_with(equation: core.JaxprEqn, inputs: Sequence[Any], changes: dict[str,
 def retyped(
     equation: core.JaxprEqn, avals: Sequence[Any], changes: dict[str, Any]
 ) -> core.JaxprEqn:
-    """For other types of its operands and then its outputs. Nothing is traced or checked."""
+    """The equation with new avals for its operands and then its outputs. Nothing is checked."""
     variables: list[Any] = list(map(core.Var, avals))
     count, parameters = len(equation.invars), equation.params | changes
     return equation.replace(invars=variables[:count], outvars=variables[count:], params=parameters)
 
 
 def pruned(equation: core.JaxprEqn, used: list[bool]) -> tuple[core.JaxprEqn, list[int], list[int]]:
-    """A scan or a branch for these outputs, and the numbers of its operands and outputs."""
+    """A scan or a `cond` cut down to the `used` outputs, with the indices of the operands and the
+    outputs that it keeps."""
     alone = retyped(equation, [var.aval for var in (*equation.invars, *equation.outvars)], {})
     template = next(iter(core.jaxprs_in_params(equation.params)))
     parts = {"invars": alone.invars, "outvars": alone.outvars, "eqns": [alone], "constvars": []}
@@ -189,7 +193,8 @@ def trace_in_context(
 
 
 def _traced(function: Callable[..., Any], avals: Iterable[Any]) -> Jaxpr:
-    """Without the high-level primitives, which JAX expands before it lowers a program."""
+    """Traces a function, and expands high-level primitives as JAX does before it lowers a
+    program."""
     jaxpr = jax.make_jaxpr(function)(*avals)
     return lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
@@ -198,7 +203,8 @@ def _traced(function: Callable[..., Any], avals: Iterable[Any]) -> Jaxpr:
 def equation_context(
     origin: core.JaxprEqn | None, region: core.JaxprEqn | None = None, avals: Sequence[Any] = ()
 ) -> Iterator[None]:
-    """The settings and the source line under which an equation was made, for values like these."""
+    """Restores the settings and the source line under which `origin` was traced, inside the
+    `shard_map` of `region`, and with 64-bit mode if `avals` need it."""
     with ExitStack() as context:
         made = [var.aval for var in origin.outvars] if origin else []
         context.enter_context(x64_if_needed(dtypes_of([*avals, *made])))
@@ -222,7 +228,7 @@ def as_function(jaxpr: Jaxpr) -> Callable[..., Any]:
 
 
 def retraced(jaxpr: Jaxpr, function: Callable[..., Any]) -> Jaxpr:
-    """A function that takes and gives what the jaxpr does, under the same names."""
+    """Traces a function with the jaxpr's signature, and keeps the jaxpr's debug names."""
     inner = unpack_jaxpr(jaxpr)[0]
     new = _traced(function, (var.aval for var in inner.invars))
     named = unpack_jaxpr(new)[0].replace(debug_info=inner.debug_info)
@@ -230,14 +236,14 @@ def retraced(jaxpr: Jaxpr, function: Callable[..., Any]) -> Jaxpr:
 
 
 def without_sources(jaxpr: Jaxpr) -> Jaxpr:
-    """Wherever it is inlined, its equations then get their caller's line."""
+    """Strips the source lines, so that its equations get their caller's wherever it is inlined."""
     inner, nowhere = unpack_jaxpr(jaxpr)[0], source_info_util.new_source_info()
     new = inner.replace(eqns=[equation.replace(source_info=nowhere) for equation in inner.eqns])
     return new if inner is jaxpr else jaxpr.replace(jaxpr=new)
 
 
 def zeros(aval: Any) -> jax.Array:
-    """With its sharding, and inside a `shard_map` with the axes that it varies along."""
+    """Zeros with the aval's sharding, and inside a `shard_map` with its varying axes."""
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return jax.lax.full(aval.shape, 0, aval.dtype)
     return ad_util.zeros_like_aval(aval)
@@ -255,15 +261,16 @@ mlir.register_lowering(_barrier, lambda _, *values: hlo.OptimizationBarrierOp(va
 
 
 def has_effects(equation: core.JaxprEqn) -> bool:
-    """A collective has one in JAX's books, but may be run again like any other operation."""
+    """Ignores the effect that JAX gives a collective, which may be run again like any operation."""
     return any(not isinstance(effect, _jax_core.NamedAxisEffect) for effect in equation.effects)
 
 
 def all_equations(equations: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
-    """With those inside them, at any depth. A body that several share comes once."""
+    """These equations and those inside them, at any depth. A shared body comes only once."""
     waiting, seen = list(equations)[::-1], set[int]()
     while waiting:
-        yield (equation := waiting.pop())
+        equation = waiting.pop()
+        yield equation
         for inner in list(core.jaxprs_in_params(equation.params))[::-1]:
             if id(inner) not in seen:
                 seen.add(id(inner))
@@ -277,14 +284,15 @@ def shard_map_options(region: core.JaxprEqn) -> dict[str, Any]:
 
 
 def varying_axes(aval: Any) -> frozenset[str] | None:
-    """Of a value inside a `shard_map`. None for a partial sum, and for what is no array."""
+    """The mesh axes that a value inside a `shard_map` varies along. None for a partial sum, and for
+    anything but an array."""
     if not isinstance(aval, jax.core.ShapedArray) or aval.mat.unreduced or aval.mat.reduced:
         return None
     return aval.mat.varying
 
 
 def mesh_within(jaxpr: Jaxpr) -> jax.sharding.Mesh | None:
-    """One with devices that an operation names."""
+    """The first concrete mesh that any of the jaxpr's equations names."""
     for equation in all_equations(unpack_jaxpr(jaxpr)[0].eqns):
         parameters = equation.params.values() if equation.primitive.name in _WITH_SHARDINGS else ()
         for parameter in parameters:
@@ -322,7 +330,7 @@ def scopes_of(equation: core.JaxprEqn) -> list[str]:
 
 
 def argument_names(jaxpr: Jaxpr) -> Sequence[str]:
-    """Such as `state.params['w']`, one for each leaf."""
+    """A name for each leaf of the arguments, such as `state.params['w']`."""
     inner = unpack_jaxpr(jaxpr)[0]
     return inner.debug_info.safe_arg_names(len(inner.invars))
 

@@ -43,7 +43,7 @@ class Lowering:
             None if isinstance(sharding, sharding_impls.UnspecifiedValue) else sharding
             for sharding in (*self._resolved, *parameters["out_shardings"])
         ]
-        """Of the arguments and then the results. None is left to XLA."""
+        """The shardings of the arguments and then the results. None leaves the choice to XLA."""
         self.absent = frozenset(
             number
             for number, argument in enumerate(arguments)
@@ -58,8 +58,8 @@ class Lowering:
         parameters = self._parameters
         if parameters["lowering_platforms"] or parameters["lowering_parameters"].for_export:
             return True
-        meshes = (self.context_mesh, *(getattr(own, "mesh", None) for own in self.shardings))
-        return any(isinstance(own, jax.sharding.AbstractMesh) and not own.empty for own in meshes)
+        meshes = (self.context_mesh, *(getattr(x, "mesh", None) for x in self.shardings))
+        return any(isinstance(x, jax.sharding.AbstractMesh) and not x.empty for x in meshes)
 
     def with_separate_executables(self) -> "Lowering":
         """The same program, whose executables no plain call of `jax.jit` gets."""
@@ -67,13 +67,14 @@ class Lowering:
         return Lowering(self._lower, self._arguments, parameters)
 
     def memo(self, *key: Hashable) -> dict[Any, Any]:
-        """One for each key and each program that JAX would compile. It goes with JAX's caches."""
+        """A dict for this key and this program, which lives as long as JAX's caches keep the
+        jaxpr."""
         shardings: Any = self._resolved
         parameters = self._parameters
         layouts = pjit._resolve_in_layouts(
             self._arguments, parameters["in_layouts"], shardings, self.jaxpr.in_avals
         )
-        # Once any argument is committed to one device, it changes nothing which others are.
+        # Once one argument is committed to a device, it doesn't matter which others are.
         given = set(self.shardings[: len(shardings)]) - {None}
         if len(given) == 1 and isinstance(next(iter(given)), sharding_impls.SingleDeviceSharding):
             shardings = tuple(given)
@@ -87,7 +88,7 @@ class Lowering:
         unread: Container[int] = (),
         empty: Container[int] = (),
     ) -> Any:
-        """That jaxpr in the program's place. What this returns compiles only once.
+        """Lowers that jaxpr in the program's place. The computation caches its executable.
 
         Args:
             unread: Arguments that the executable mustn't be given.
@@ -96,7 +97,7 @@ class Lowering:
 
         def changed(name: str, numbers: Container[int], new: Any) -> dict[str, Any]:
             old = enumerate(self._parameters[name])
-            return {name: tuple(new if number in numbers else own for number, own in old)}
+            return {name: tuple(new if number in numbers else item for number, item in old)}
 
         changes = {"jaxpr": jaxpr, "compiler_options_kvs": tuple(options.items())}
         if unread or empty:
@@ -117,39 +118,39 @@ def _copy(jaxpr: Jaxpr) -> Jaxpr:
 
 
 function_name = util.fun_name
-"""As `jax.jit` names its program."""
+"""The name that `jax.jit` gives a function's program."""
 
 
 def cached_by_jaxpr(function: _Function) -> _Function:
-    """For a function whose first argument is one. An entry goes with its jaxpr."""
+    """Caches a function whose first argument is a jaxpr, for as long as that jaxpr lives."""
     cached: Any = util.weakref_lru_cache(function)
     return cached
 
 
 def computation_of(lowered: jax.stages.Lowered) -> Any:
-    """What `Lowering.lower` returned."""
+    """The computation inside a `Lowered`, of the kind that `Lowering.lower` returns."""
     return lowered._lowering
 
 
 def module_of(computation: Any) -> bytes:
-    """Its StableHLO, with the source lines."""
+    """The computation's StableHLO bytecode, with the source lines."""
     return mlir.module_to_bytecode(computation.stablehlo())
 
 
 def calls_python(computation: Any) -> bool:
-    """By any primitive, a library's own too."""
+    """Whether the computation has a host callback, from any primitive."""
     return bool(computation.compile_args["host_callbacks"])
 
 
 def can_take_module(computation: Any, other: Any) -> bool:
-    """Whether it would call the other's module just as the other does."""
-    own, theirs = computation.compile_args, other.compile_args
+    """Whether `computation` would call the other's module with the same arguments as the other."""
+    ours, theirs = computation.compile_args, other.compile_args
     is_plain = not (calls_python(computation) or computation.const_args or other.const_args)
-    return is_plain and own["kept_var_idx"] == theirs["kept_var_idx"]
+    return is_plain and ours["kept_var_idx"] == theirs["kept_var_idx"]
 
 
 def replace_module(computation: Any, module: bytes) -> None:
-    """Before it is compiled."""
+    """Swaps the computation's StableHLO. It must not have been compiled yet."""
     computation._hlo = ir.Module.parse(module, mlir.make_ir_context())
 
 
@@ -159,7 +160,7 @@ def launcher_for(computation: Any) -> Any:
 
 
 def zero_arguments(computation: Any) -> list[Any]:
-    """None for those that it doesn't read."""
+    """Zeros for each argument that the computation reads, and None for the others."""
     executable = computation.compile()
     read = iter(zip(executable.in_avals, executable._in_shardings, strict=True))
     arguments = []
@@ -174,7 +175,7 @@ def zero_arguments(computation: Any) -> list[Any]:
 
 
 def argument_sizes(computation: Any) -> list[int]:
-    """On each device. One that it doesn't read has none."""
+    """Each argument's bytes on one device, or 0 if the computation doesn't read it."""
     executable = computation.compile()
     sizes = [0] * len(executable._all_args_info.in_avals)
     read = sorted(executable._kept_var_idx), executable.in_avals, executable._in_shardings
@@ -191,14 +192,15 @@ def is_jax_internal(jaxpr: Jaxpr) -> bool:
 
 
 def donations_of(traced: jax.stages.Traced) -> tuple[bool, ...]:
-    """For each argument of its jaxpr."""
+    """Whether each argument of the traced jaxpr is donated."""
     return tuple(traced._params["donated_invars"])
 
 
 def propagate_shardings(
     jitted: Any, arguments: Sequence[Any]
 ) -> tuple[list[Any], list[list[tuple[str, ...]]]]:
-    """The type of each result, and the mesh's axes along each of its own. Nothing is compiled."""
+    """Runs Shardy's propagation, without compiling. Returns each result's aval, and the mesh axes
+    along each of its dimensions."""
     with config.use_shardy_partitioner(True):
         with x64_if_needed(dtypes_of(arguments)):
             traced = jitted.trace(*arguments)
@@ -208,9 +210,9 @@ def propagate_shardings(
         passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(copy)
         main: Any = ir.SymbolTable(copy)["main"].attributes
         # Tokens come first.
-        count = len(avals := list(traced.jaxpr.out_avals))
-        results = list(main["res_attrs"])[-count:] if count else []
-        texts = [str(own["sdy.sharding"]) if "sdy.sharding" in own else "" for own in results]
+        avals = list(traced.jaxpr.out_avals)
+        results = list(main["res_attrs"])[-len(avals) :] if avals else []
+        texts = [str(attrs["sdy.sharding"]) if "sdy.sharding" in attrs else "" for attrs in results]
     along = (_SHARDED_AXIS.findall(text.rpartition("[")[2].partition("]")[0]) for text in texts)
     return avals, [[tuple(_AXIS_NAME.findall(axis)) for axis in axes] for axes in along]
 

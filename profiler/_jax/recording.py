@@ -27,7 +27,7 @@ Where = tuple[Any, tuple[Any, ...]]
 
 
 def where() -> Where:
-    """In a backward pass outside `jit`, it is where the forward operation was."""
+    """The user's current place. In a backward pass outside `jit`, it is the forward operation's."""
     source = source_info_util._source_info_context.context
     return source.traceback or xla_client.Traceback.get_traceback(), source.name_stack.stack
 
@@ -43,13 +43,14 @@ def places(traceback: Any) -> list[tuple[str, int, str]]:
 
 
 def hide_frames(file: str) -> None:
-    """From JAX's source lines and its filtered tracebacks."""
+    """Leaves that file out of JAX's source lines and its filtered tracebacks."""
     source_info_util.register_exclusion(file)
     traceback_util.register_exclusion(file)
 
 
 def forget_executables(jitted: Any) -> None:
-    """Its next call goes through Python, which still has them."""
+    """Clears the C++ cache, so that the next call goes through Python. Nothing is compiled
+    again."""
     jitted._clear_cache()
 
 
@@ -58,13 +59,13 @@ def executable_of(launcher: Launcher) -> Any:
 
 
 def parameters_of(launcher: Launcher, arguments: Sequence[Any]) -> list[Any]:
-    """In the order of the executable's own."""
+    """The arguments in the order of the executable's parameters, with None for each token."""
     used = [x for number, x in enumerate(arguments) if number in launcher.kept_var_idx]
-    return [None] * token_count(launcher) + used
+    return [None] * _token_count(launcher) + used
 
 
-def token_count(launcher: Launcher) -> int:
-    """They order its effects, and come first among both its parameters and its results."""
+def _token_count(launcher: Launcher) -> int:
+    """The tokens that order its effects, which come first among its parameters and its results."""
     return len(launcher.ordered_effects)
 
 
@@ -79,7 +80,7 @@ def replacing(owner: Any, name: str, wrap: Wrap) -> Iterator[None]:
 
 
 def when_backends_start(wrap: Wrap) -> AbstractContextManager[None]:
-    """Wraps the first thing that JAX does whenever it is asked for them."""
+    """Wraps the first thing that JAX does whenever it is asked for its back ends."""
     return replacing(xla_bridge, "_discover_and_register_pjrt_plugins", wrap)
 
 
@@ -128,7 +129,8 @@ def intercepting(
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class _Notice:
-    """Rebuilding the results' tree is the one thing for which C++ calls back into Python."""
+    """A pytree node that calls `notify` with a launch's results. Rebuilding the results' tree is
+    the only time that C++ dispatch calls back into Python."""
 
     notify: Callable[[Sequence[Any]], None]
     tree: Any

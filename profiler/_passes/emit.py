@@ -87,9 +87,8 @@ class _Emitter:
         copies = {p: a for p, a in enumerate(candidate.schedule) if isinstance(a, Copy)}
         self._last_copies = {copy.value: position for position, copy in copies.items()}
         self._slots = dict(zip(self._last_copies, slots, strict=False))
-        self._rows = (
-            {} if is_body else {row.start: n for n, row in enumerate(rows_of(candidate), 1)}
-        )
+        rows = [] if is_body else rows_of(candidate)
+        self._rows = {row.start: number for number, row in enumerate(rows, 1)}
         self._row_major = set() if is_body or graph.mesh else {*graph.arguments, *graph.results}
         # XLA updates a slice in place only if it sees the array itself.
         self._row_major -= {where.array for where in graph.slices.values()}
@@ -228,9 +227,9 @@ def _stored_fills(graph: Graph, ops: Sequence[Op], writes: Sequence[Value]) -> l
 
 def _place_on_host(graph: Graph, value: Value) -> HostPlace:
     if value not in graph.slices:
-        return (
-            HostPlace() if graph.is_temporary(value) else HostPlace(graph.aliases.get(value, value))
-        )
+        if graph.is_temporary(value):
+            return HostPlace()
+        return HostPlace(graph.aliases.get(value, value))
     array, axis, start = graph.slices[value]
     shape = graph.shape_on_device(array)
     runs = math.prod(shape[:axis])

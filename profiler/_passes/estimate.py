@@ -23,7 +23,7 @@ from .._ir import (
 )
 
 _LEAST_FEATURES = 16
-
+"""cuDNN pads a convolution's input to about this many features."""
 _FREE = ("optimization_barrier", TRANSFER)
 
 
@@ -33,29 +33,19 @@ def estimate_costs(
     hardware: Hardware,
     bodies: Mapping[Op, Sequence[Candidate]],
 ) -> Costs:
-    """A workspace is less than nothing where an output takes the place of an operand."""
+    """A roofline estimate. A workspace is negative where an output overwrites an operand."""
     readers = Counter(value for group in groups for value in group.reads)
     readers.update(graph.results)
     seconds, workspaces = {}, {}
     for group in groups:
         op = group.ops[-1]
-        workspaces[group] = stored_in_passing(graph, group, hardware) - _overwritten(
-            graph, group, readers
-        )
+        workspaces[group] = intermediate_bytes(graph, group, hardware)
+        workspaces[group] -= _overwritten_bytes(graph, group, readers)
         if group.main.name == "dot_general":
             workspaces[group] += hardware.product_workspace_bytes
         if op in bodies:
-            share = graph.share_on_device(op)
-            inside = int(share * max(body.peak_bytes for body in bodies[op]))
-            # A branch makes its results in the outputs' own blocks.
-            workspaces[group] += max(0, inside - graph.bytes_of(op.outputs) * (op.name == "cond"))
-            if op.name == "while" and (test := bodies[op][1].graph).avals[test.results[0]].ndim:
-                # With a predicate for each row, XLA selects between the old carry and the new.
-                workspaces[group] += graph.bytes_of(op.outputs)
-            if any(body.convolves for body in bodies[op]):
-                # XLA copies stacked kernels to the convolutions' layout before the loop.
-                workspaces[group] += graph.bytes_of(graph.given.intersection(op.inputs))
-            seconds[group] = share * _loop_seconds(op, bodies[op], hardware)
+            workspaces[group] += _body_bytes(graph, op, bodies[op])
+            seconds[group] = graph.share_on_device(op) * _loop_seconds(op, bodies[op], hardware)
         elif op.name in _FREE:
             seconds[group] = 0
         else:
@@ -64,35 +54,35 @@ def estimate_costs(
     return Costs(hardware, seconds, workspaces)
 
 
-def own_bytes(graph: Graph, group: Group, ignored: Container[Value] = ()) -> int:
+def least_bytes_of(graph: Graph, group: Group, ignored: Container[Value] = ()) -> int:
     """The least that a group holds while it runs: what it writes, and reads without overwriting."""
     overwritten = [x for x, _ in overwritten_by_outputs(group.ops[-1]) if isinstance(x, Value)]
     held = (*group.writes, *(value for value in group.reads if value not in overwritten))
     return sum(graph.new_bytes[value] for value in held if value not in ignored)
 
 
-def stored_in_passing(graph: Graph, group: Group, hardware: Hardware) -> int:
-    """The operands that are made only for a kernel that can't fuse them, and its unread outputs."""
+def intermediate_bytes(graph: Graph, group: Group, hardware: Hardware) -> int:
+    """What a group stores only while it runs: operands that XLA can't fuse, and unread outputs."""
     op = group.ops[-1]
     if group.main is not op and group.main.name in LIBRARY_CALLS:
         # A tile's share of a total. Behind a barrier, XLA stores it, and adds it out of place.
         return graph.bytes_of(group.main.outputs)
     if op.name in LIBRARY_CALLS or fuses_operands(op, hardware.fuses_reductions):
         return 0
-    passing = {*op.inputs, *op.outputs}.difference(group.reads, group.writes)
+    stored = {*op.inputs, *op.outputs}.difference(group.reads, group.writes)
     if op.name == "scan":
         # XLA drops the stacks that nothing reads.
-        passing.difference_update(op.outputs[len(carry_of(op)) :])
+        stored.difference_update(op.outputs[len(carry_of(op)) :])
     for operand, output in overwritten_by_outputs(op):
         if isinstance(operand, Value):
-            passing.discard(operand)
+            stored.discard(operand)
         # A loop that reads a donated argument can't write to its memory meanwhile.
         if graph.in_place.get(output, operand) != operand and graph.in_place[output] in op.inputs:
-            passing.add(output)
-    return graph.bytes_of(passing)
+            stored.add(output)
+    return graph.bytes_of(stored)
 
 
-def _overwritten(graph: Graph, group: Group, readers: Mapping[Value, int]) -> int:
+def _overwritten_bytes(graph: Graph, group: Group, readers: Mapping[Value, int]) -> int:
     op, size = group.ops[-1], 0
     for operand, output in overwritten_by_outputs(op):
         if isinstance(operand, Value) and operand in group.reads and readers[operand] == 1:
@@ -107,6 +97,24 @@ def overwritten_by_outputs(op: Op) -> list[tuple[Operand, Value]]:
     if op.name == "dynamic_update_slice" or op.name.startswith("scatter"):
         return [(op.operands[0], op.outputs[0])]
     return list(zip(carry_of(op), op.outputs, strict=False)) if op.equation else []
+
+
+def _body_bytes(graph: Graph, op: Op, bodies: Sequence[Candidate]) -> int:
+    """What a loop or a branch needs beside its operands and outputs."""
+    size = int(graph.share_on_device(op) * max(body.peak_bytes for body in bodies))
+    if op.name == "cond":
+        # A branch makes its results in the outputs' own blocks.
+        size -= graph.bytes_of(op.outputs)
+    size = max(0, size)
+    if op.name == "while":
+        predicate = bodies[1].graph
+        if predicate.avals[predicate.results[0]].ndim:
+            # With a predicate for each row, XLA selects between the old carry and the new.
+            size += graph.bytes_of(op.outputs)
+    if any(body.convolves for body in bodies):
+        # XLA copies stacked kernels to the convolutions' layout before the loop.
+        size += graph.bytes_of(graph.given.intersection(op.inputs))
+    return size
 
 
 def _kernel_seconds(graph: Graph, group: Group, hardware: Hardware) -> float:
@@ -130,7 +138,7 @@ def _kernel_seconds(graph: Graph, group: Group, hardware: Hardware) -> float:
 
 
 def _padding(op: Op) -> float:
-    """A convolution of an image's three colours takes as long as one of many more features."""
+    """How many times as long a convolution takes for having few features, as an image has."""
     if not op.equation or op.name != CONVOLUTION:
         return 1
     kernel, axes = op.equation.invars[1].aval.shape, op.equation.params["dimension_numbers"]  # type: ignore[attr-defined]
@@ -140,12 +148,13 @@ def _padding(op: Op) -> float:
 
 
 def _factors(group: Group) -> list[Operand]:
+    """The operands of the group's products, convolutions and attention."""
     products = (op for op in group.ops if op.name in LIBRARY_CALLS or "attention" in op.name)
     return [x for op in products for x in op.operands]
 
 
 def _loop_seconds(op: Op, bodies: Sequence[Candidate], hardware: Hardware) -> float:
-    """Copies in a body run beside it."""
+    """The time of all iterations. The copies in a body overlap its kernels."""
     assert op.equation
     graph, copied, starts = bodies[0].graph, 0, (Move.OFFLOAD, Move.PREFETCH)
     computing = (max if op.name == "cond" else sum)(body.seconds for body in bodies)

@@ -39,7 +39,8 @@ def fusion_groups(graph: Graph) -> tuple[Graph, list[Group]]:
     materialised = _choose_materialised(graph, fixed) - (_partial_sums(graph) - fixed)
     materialised -= _inside_one_kernel(_groups(graph, materialised), fixed)
     groups = _groups(graph, materialised)
-    if early := _too_early_to_overwrite(graph, groups):
+    early = _too_early_to_overwrite(graph, groups)
+    if early:
         graph = with_copied_results(graph, early)
         groups = _groups(graph, materialised | set(graph.results))
     return graph, groups

@@ -51,7 +51,7 @@ def heuristics_for(
     if has_rival and (streamed := graph.streamed - graph.local_slices):
         # An array that is read only through its slices isn't copied itself.
         size = graph.bytes_of(streamed & graph.read_values)
-        copy_seconds = size / start.costs.hardware.link_bytes_per_second
+        copy_seconds = size / start.costs.hardware.copy_bytes_per_second
         rows = _FOR_BUSY_STREAMS if copy_seconds > _BUSY * start.seconds else _FOR_STREAMS
         for_streams = [(replace(first, offload_weight=weight), share) for weight, share in rows]
         attempts = [*for_streams, attempts[0]] if thorough else for_streams[:1]

@@ -39,7 +39,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
 
     def seconds(tensor: Tensor) -> float:
         # The margin is applied a second time, since it only costs memory that is free anyway.
-        return costs.hardware.copy_margin * costs.hardware.link_seconds(graph, tensor.value)
+        return costs.hardware.copy_margin * costs.hardware.copy_seconds(graph, tensor.value)
 
     def hold(tensor: Tensor, positions: range) -> int:
         """Reserves the tensor's memory at these positions until one lacks it. Returns how many."""
@@ -59,6 +59,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
         if tensor.value in graph.stored:
             sources.setdefault(tensor.value, (tensor, len(schedule)))
 
+    # Offloads start as soon as their values are made, one after another on their stream.
     stream, ends = 0.0, []
     for source, back in sorted(sources.values(), key=lambda pair: pair[0].first):
         stream = max(stream, starts[source.first + 1]) + seconds(source)
@@ -69,6 +70,7 @@ def overlap_copies(graph: Graph, schedule: Schedule, costs: Costs, free_bytes: i
         source.last += hold(source, range(source.last + 1, end))
         ahead_of[source.last + 1].append(Copy(Move.RELEASE, source.value))
 
+    # Prefetches are planned backwards from their uses, and start as early as memory allows.
     stream, wanted = starts[-1], []
     for tensor in reversed(fetched):
         stream = min(stream, starts[tensor.first]) - seconds(tensor)

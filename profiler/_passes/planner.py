@@ -42,9 +42,14 @@ _SHARES_FOR_SLOTS = (0.93, 0.77, 0.6, 0.42)
 _SCAN_PATIENCE = 8
 """How many further choices of checkpoints are tried after the last one that gained."""
 _LEAST_GAIN = 0.01
+"""A plan counts as faster only if it saves this share of the time."""
 _MOST_SLOWER_AGAIN = 1.1
+"""When planning again, the earlier tiling is kept if it gets no slower than by this factor."""
 _MOST_PACKINGS, _SHARE_OF_EXCESS, _LEAST_STEP = 8, 0.5, 0.015
+"""The rounds of `plan_with_holes`, and what each takes off the target: a share of the excess, and a
+share of the free bytes."""
 _LEANEST_WITHIN = 1.08
+"""The bisection in `leanest` stops once its bounds are within this factor."""
 _STACKS_IN_FREE_BYTES = 8
 """A scan is unrolled if its streamed stacks take over the free bytes divided by this."""
 _SECONDS_WORTH_UNROLLING = 5
@@ -155,7 +160,7 @@ class Planner:
 
     def _is_worth_keeping(self, graph: Graph, arrays: Set[Value], best: Candidate) -> bool:
         """Whether copying these arrays both ways is a noticeable part of the plan's time."""
-        seconds = 2 * graph.bytes_of(arrays) / self.hardware.link_bytes_per_second
+        seconds = 2 * graph.bytes_of(arrays) / self.hardware.copy_bytes_per_second
         return seconds > _LEAST_GAIN * best.seconds
 
     def plan_with_holes(

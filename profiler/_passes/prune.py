@@ -28,7 +28,7 @@ def keep_what_fits(
     def saving(position: int) -> float:
         action = schedule[position]
         if isinstance(action, Copy):
-            return 1 / costs.hardware.link_bytes_per_second
+            return 1 / costs.hardware.copy_bytes_per_second
         return costs.seconds[action] / max(1, graph.bytes_of(t.value for t in remade[position]))
 
     while True:

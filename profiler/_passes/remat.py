@@ -28,7 +28,11 @@ _MOST_REPEATS_PER_TILE = 2
 _PRUNED = 1.1
 _VISITS_PER_GROUP = 200
 _SHORTLIST_PER_EVICTION = 3
-_COSTLIER, _WATCHED_SHARE, _NEARLY_FULL, _MODEST_HOST_BYTES = 4, 0.3, 0.9, 8 << 30
+# Each time that a simulation offloads too much, the next weighs copies so many times higher.
+_COSTLIER = 4
+# Shares of the host's memory: from which blocks are freed, and which counts as too much.
+_WATCHED_SHARE, _NEARLY_FULL = 0.3, 0.9
+_MODEST_HOST_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -381,7 +385,7 @@ class _Simulation:
         return 2 * (exposed + hardware.copy_drag * seconds + 2 * hardware.launch_seconds)
 
     def _copy_seconds(self, value: Value) -> float:
-        return self.costs.hardware.link_seconds(self.graph, value)
+        return self.costs.hardware.copy_seconds(self.graph, value)
 
     def _copied_at(self, value: Value) -> float:
         return max(self.stream_free_at, self.resident[value]) + self._copy_seconds(value)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from .._ir import Candidate, Graph, Group, bodies_of, iterations_of
-from .estimate import own_bytes, stored_in_passing
+from .estimate import intermediate_bytes, least_bytes_of
 from .heuristics import fastest_schedule, heuristics_for
 from .pipeline import Pipeline, with_streamed
 from .scans import scan_pairs
@@ -62,7 +62,7 @@ class Scheduler:
             return None
         graph, groups = self._pipeline.fuse(graph)
         free_bytes, has_rival = limits.free_for(graph), to_beat < math.inf
-        if any(own_bytes(graph, group) > free_bytes for group in groups):
+        if any(least_bytes_of(graph, group) > free_bytes for group in groups):
             return None
         loops = [group for group in groups if bodies_of(group.ops[-1])]
         most_seconds = _MOST_GAIN_BY_PLANNING * to_beat
@@ -83,7 +83,7 @@ class Scheduler:
         writes. Scans' residuals don't count, since checkpoints can shed them."""
         graph, groups = self._pipeline.fuse(graph)
         stacks = {value for pair in self.scan_pairs(graph) for value in pair.residuals}
-        largest = max((own_bytes(graph, group, stacks) for group in groups), default=0)
+        largest = max((least_bytes_of(graph, group, stacks) for group in groups), default=0)
         return graph.given_bytes + largest
 
     def slowdown_by_holes(self, graph: Graph, limits: Limits) -> float:
@@ -111,9 +111,9 @@ class Scheduler:
         self, graph: Graph, group: Group, limits: Limits, thorough: bool
     ) -> list[Candidate]:
         """A plan for each body of the group's loop or branch. One that can't fit is unchanged."""
-        op, left = group.ops[-1], limits.free_for(graph) - own_bytes(graph, group)
+        op, left = group.ops[-1], limits.free_for(graph) - least_bytes_of(graph, group)
         # The loop also stores outputs that nothing reads, such as its last carry.
-        most = left - stored_in_passing(graph, group, self._pipeline.hardware)
+        most = left - intermediate_bytes(graph, group, self._pipeline.hardware)
         # Slots are numbered within a graph, so the scans of only one level may use them.
         has_slots = any(saving.how == "offload" and saving.size for saving in graph.savings)
         host_bytes = 0 if graph.mesh or has_slots else limits.host_bytes

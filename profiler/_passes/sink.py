@@ -32,8 +32,12 @@ from .._ir import (
 def sink_into_bodies(graph: Graph, most_bytes: int, left_out: frozenset[Op]) -> Graph:
     """Sinks the values above `most_bytes` into all loops but `left_out`. Returns the same graph if
     there are none."""
-    loops = [op for op in graph.ops if op.name in LOOPS and op not in left_out]
-    chains = {op: chain for op in loops if (chain := _chain_for(graph, op, most_bytes))}
+    chains = {}
+    for op in graph.ops:
+        if op.name in LOOPS and op not in left_out:
+            chain = _chain_for(graph, op, most_bytes)
+            if chain:
+                chains[op] = chain
     return sink_chains(graph, chains) if chains and not graph.mesh else graph
 
 

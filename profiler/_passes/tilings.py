@@ -20,7 +20,7 @@ from .tile import (
 _MOST_TILES_IN_FREE_BYTES = 32
 _FINER = 2
 _FLOPS_PER_BYTE = 30
-"""On a device with more, running all of a `cond`'s light branches is as fast as running one."""
+"""With more flops per byte moved, a device runs all of a light `cond`'s branches as fast as one."""
 _WITH_LOOPS: Final = "loops", "wide", "sunk"
 # Planning and compiling take time for each unrolled tile. No loop can take the place of slices.
 _MOST_GROWTH, _FEW_TILES, _MOST_TILES_FOR_SLICES = 2.5, 1000, 12_000

@@ -67,7 +67,7 @@ class Block(_Buffer):
 
     @property
     def address(self) -> int:
-        """In a file, it is an offset."""
+        """The block's address, or in a file its offset."""
         return self._live().address
 
     def free(self) -> None:
@@ -128,7 +128,7 @@ class _End:
             tier, address, size = None, self._owner.ctypes.data, self._owner.size
         if not 0 <= (offset := operator.index(offset)) <= size:
             raise ValueError(f"The offset {offset:,} lies outside the {role}'s {size:,} bytes.")
-        self.place, self.room = Place(tier, address, offset), size - offset
+        self.place, self.available = Place(tier, address, offset), size - offset
 
 
 def _bytes_of(buffer: Any, role: str) -> Any:
@@ -162,11 +162,11 @@ def copy(
     """
     to = _End(destination, destination_offset, "destination")
     origin = _End(source, source_offset, "source")
-    size = origin.room if size is None else operator.index(size)
-    if not 0 <= size <= min(to.room, origin.room):
+    size = origin.available if size is None else operator.index(size)
+    if not 0 <= size <= min(to.available, origin.available):
         raise ValueError(
-            f"{size:,} bytes can't be copied: the source has {origin.room:,} from its offset on, "
-            f"and the destination {to.room:,}."
+            f"{size:,} bytes can't be copied: the source has {origin.available:,} from its offset "
+            f"on, and the destination {to.available:,}."
         )
     if stream is None:
         check(native.shoehorn_copy(to.place, origin.place, size))

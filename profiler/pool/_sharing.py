@@ -1,4 +1,4 @@
-"""Has other libraries take their GPU memory from the pool, as `install` has JAX."""
+"""Makes CuPy and PyTorch take their GPU memory from the pool, as `install` does for JAX."""
 
 import ctypes
 import functools

@@ -41,7 +41,7 @@ class Tier:
         return cls(Arena.in_file(Path(tempfile.gettempdir() if folder is None else folder)), "file")
 
     def allocate(self, size: Size, stream: Stream = None) -> Block:
-        """A block that isn't cleared. If there is no room, the `MemoryError` says what takes it.
+        """A block that isn't cleared. If it doesn't fit, `MemoryError` says what holds the memory.
 
         Args:
             size: Bytes, or text such as "1.5GiB".

@@ -65,7 +65,8 @@ def ends_narrow(flow: Dataflow, value: Value) -> bool:
     """Whether it is rounded to 16 bits before anything is computed from it."""
     graph, waiting = flow.graph, [value]
     while waiting:
-        if graph.avals[value := waiting.pop()].dtype in NARROW_TYPES:
+        value = waiting.pop()
+        if graph.avals[value].dtype in NARROW_TYPES:
             continue
         if value in graph.results:
             return False

@@ -127,7 +127,7 @@ def choose_checkpoints(
     """Chooses what to save so that the stacks take about `most_bytes`. None changes nothing.
 
     Args:
-        way: What happens if even the carries don't fit.
+        strategy: What happens if even the carries don't fit.
         host_bytes: What may be offloaded.
     """
     scan, body = pair.forward, pair.forward.body
@@ -187,7 +187,7 @@ def _with_values_worth_a_copy(
     """Also saves what is far slower to compute than to copy, as attention over a long sequence
     is."""
     for op in pair.recomputation(saved):
-        copy_seconds = pair.forward.body.bytes_of(op.outputs) / hardware.link_bytes_per_second
+        copy_seconds = pair.forward.body.bytes_of(op.outputs) / hardware.copy_bytes_per_second
         if op.equation and _seconds(op, hardware) > _COPIES_WORTH_A_VALUE * copy_seconds:
             more = pair.needed_of(saved.union(op.outputs))
             saved = more if pair.stack_bytes(more) <= host_bytes else saved
@@ -234,7 +234,7 @@ def _on_host(
     """Chunks whose first carries are offloaded: the longest whose residuals fit, if they take long
     enough to hide a copy, or else the longest whose carries fit."""
     length, carry = pair.forward.length, _carry_bytes(pair)
-    copy = hardware.launch_seconds + carry / hardware.link_bytes_per_second
+    copy = hardware.launch_seconds + carry / hardware.copy_bytes_per_second
     least = max(length * carry / host_bytes, 2)
     lengths = [chunk for chunk in _chunk_lengths(pair) if least <= chunk <= most_bytes // carry]
     taped = [chunk for chunk in lengths if chunk * pair.residual_bytes <= most_bytes * length]

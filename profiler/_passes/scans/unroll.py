@@ -29,9 +29,11 @@ def unroll_over_streamed_stacks(graph: Graph, least_bytes: int) -> tuple[Graph, 
     for op in graph.ops:
         if op.name in CHEAP and not from_host.isdisjoint(op.inputs):
             from_host.update(op.outputs)
-        elif op.name == "scan" and not from_host.isdisjoint((scan := Scan(op)).xs.values()):
-            scans.add(op)
-            stacks.update(scan.xs.values(), scan.ys)
+        elif op.name == "scan":
+            scan = Scan(op)
+            if not from_host.isdisjoint(scan.xs.values()):
+                scans.add(op)
+                stacks.update(scan.xs.values(), scan.ys)
     if graph.bytes_of(stacks & from_host) <= least_bytes:
         return graph, set()
     if not scans <= _short_scans(graph, _MOST_OPS):
@@ -77,7 +79,8 @@ def _add_iterations(
     parameters, traced = op.equation.params, dict[Any, _jax.Jaxpr]()
 
     def call(function: Callable[..., Any], *operands: Operand) -> Operand:
-        if (key := (function, *map(builder.aval_of, operands))) not in traced:
+        key = function, *map(builder.aval_of, operands)
+        if key not in traced:
             traced[key] = builder.trace(function, operands, op.origins)
         return builder.inline(traced[key], operands, op.origins, verbatim=True)[0]
 

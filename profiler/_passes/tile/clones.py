@@ -75,7 +75,8 @@ def _chain_to(graph: Graph, value: Value, most_bytes: int) -> list[Op]:
     many, or can't run again."""
     chain, waiting = set[Op](), [value]
     while waiting:
-        op = graph.makers.get(value := waiting.pop())
+        value = waiting.pop()
+        op = graph.makers.get(value)
         if op and op not in chain and graph.sizes[value] > most_bytes:
             if not _is_plain(op) or len(chain) == _LONGEST_CHAIN:
                 return []

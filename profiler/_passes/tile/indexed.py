@@ -32,7 +32,7 @@ def static_slice(call: Call) -> Iterator[TilingRule]:
 
 
 def dynamic_slice(call: Call) -> Iterator[TilingRule]:
-    """Along an axis that is taken in full, or from a constant start, as in an unrolled scan or an
+    """Tiles an axis that is taken in full, or from a constant start, as in an unrolled scan or an
     earlier tiling."""
     shape = call.operands[0].shape
 

@@ -40,7 +40,7 @@ def random_bits(call: Call) -> Iterator[TilingRule]:
 
 
 def each_key(call: Call) -> Iterator[TilingRule]:
-    """Along the axes of an array of keys, which all operands and outputs start with."""
+    """Tiles the axes of an array of keys, which all operands and outputs start with."""
     avals = [*call.operands, *call.outputs]
     keys = [aval for aval in avals if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)]
     if not keys or not is_elementwise_generator(keys[0].dtype):

@@ -94,7 +94,7 @@ def _elementwise(operands: list[Any], shape: tuple[int, ...]) -> Iterator[Tiling
 
 
 def _other_axes(name: str, call: Call) -> Iterator[TilingRule]:
-    """For an operation that works along the axes in that parameter, and keeps the others."""
+    """Tiles an operation that works along the axes in parameter `name`, along any other axis."""
     worked_along = np.atleast_1d(call.parameters[name]) % max(1, len(call.shape))
     for axis, length in enumerate(call.shape):
         if axis not in worked_along:
@@ -103,7 +103,7 @@ def _other_axes(name: str, call: Call) -> Iterator[TilingRule]:
 
 
 def _dropping(name: str, call: Call) -> Iterator[TilingRule]:
-    """For an operation whose outputs lack the axes in that parameter."""
+    """Tiles an operation whose outputs lack the axes in parameter `name`, along those it keeps."""
     gone = np.atleast_1d(call.parameters[name])
     kept = [axis for axis in range(call.operands[0].ndim) if axis not in gone]
     for axis, source in enumerate(kept):

@@ -111,7 +111,7 @@ def pooling_spread(call: Call) -> Iterator[TilingRule]:
 
 
 def pooling_gradient(call: Call) -> Iterator[TilingRule]:
-    """For the large windows that `_ir/rewrites.py` leaves to XLA."""
+    """Tiles the pooling gradients that `_ir/rewrites.py` leaves to XLA, outside their windows."""
     names = ("window_dimensions", "window_strides", "padding")
     for axis, length in enumerate(call.shape):
         if tuple(call.parameters[name][axis] for name in names) == (1, 1, (0, 0)):
@@ -119,7 +119,7 @@ def pooling_gradient(call: Call) -> Iterator[TilingRule]:
 
 
 def beside_windows(call: Call) -> Iterator[TilingRule]:
-    """Along the axes that the window, its stride and its padding leave alone."""
+    """Tiles the axes that the window, its stride and its padding leave alone."""
     names = "window_dimensions", "window_strides", "base_dilation"
     for axis, length in enumerate(call.shape):
         sizes = [call.parameters[name][axis] for name in names if name in call.parameters]

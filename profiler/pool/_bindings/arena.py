@@ -18,7 +18,7 @@ _ALIGNMENT = 256
 
 
 def padded(size: int) -> int:
-    """The addresses that a block of this size takes."""
+    """The bytes that a block of this size takes, with its alignment."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -30,7 +30,7 @@ class PoolStats:
     reserved_bytes: int
     """What the pool holds, holes included."""
     largest_free_bytes: int
-    """The largest block that the limit has room for now."""
+    """The largest block that could be allocated now within the limit."""
     allocations: int
 
 
@@ -66,7 +66,7 @@ class Arena:
         return arena
 
     def allocate(self, size: int) -> int:
-        """The new block's address, or 0 if there is no room."""
+        """The new block's address, or 0 if it doesn't fit."""
         return native.shoehorn_allocate(self.handle, size, None)
 
     def free(self, address: int) -> None:
@@ -102,7 +102,7 @@ class Arena:
         return native.shoehorn_capacity(self.handle)
 
     def most_held(self) -> int:
-        """By its limit, and by what the rest of the system leaves."""
+        """The most that the arena could hold, by its limit and by what the system has left."""
         return min(self.stats().limit, self.obtainable())
 
     def obtainable(self) -> int:
@@ -111,7 +111,7 @@ class Arena:
 
     @contextmanager
     def trace(self) -> Iterator[list[tuple[int, int]]]:
-        """At the end, has an address and a size for each allocation and each free, in order."""
+        """Yields a list that at the end has an address and a size for each allocation and free."""
         events: list[tuple[int, int]] = []
         native.shoehorn_start_trace(self.handle)
         try:
@@ -134,8 +134,8 @@ class Allocation:
         """A stream must outlast its blocks, so the object that owns it is kept until the free."""
         self.arena, self._addresses, self._owners = arena, list[int](), {stream: owner}
         weakref.finalize(self, _free, arena, self._addresses, self._owners).atexit = False
-        # Pinning takes long, and an interrupt is raised as it returns. This way it comes after the
-        # address has been noted.
+        # Pinning takes long, so Ctrl-C is likely to be raised as it returns. With no bytecode
+        # between the call and `extend`, the address is noted first, and the block isn't leaked.
         self._addresses.extend(
             filter(None, map(native.shoehorn_allocate, [arena.handle], [size], [stream]))
         )
@@ -177,15 +177,15 @@ _ceilings_lock = threading.Lock()
 
 @contextmanager
 def ceiling(live_bytes: int) -> Iterator[None]:
-    """Refuses XLA whatever would bring an arena's live bytes above that, on this thread and on its
-    own, where its autotuner runs. Python's other threads are left alone."""
+    """Refuses XLA whatever would bring an arena's live bytes above that. It holds on this thread,
+    and on XLA's own, where the autotuner runs. Python's other threads are left alone."""
 
-    def tell(own: int) -> None:
+    def tell(for_this_thread: int) -> None:
         # This function needs no GIL.
         is_pythons = ctypes.pythonapi.PyGILState_GetThisThreadState
-        native.shoehorn_set_ceiling(own, min(_ceilings, default=UNLIMITED), is_pythons)
+        native.shoehorn_set_ceiling(for_this_thread, min(_ceilings, default=UNLIMITED), is_pythons)
 
-    # Even one that refuses nothing keeps the refusals of trials out of the log.
+    # Even a ceiling that refuses nothing keeps the autotuner's refusals out of the log.
     live_bytes = min(live_bytes, UNLIMITED - 1)
     try:
         with _ceilings_lock:

@@ -91,7 +91,7 @@ _EXCEPTIONS = {
 
 
 class NoNativeLibraryError(UnsupportedError):
-    """For whatever needs the library, where Shoehorn was installed without a compiler."""
+    """Raised by whatever needs the library, if Shoehorn was installed without a compiler."""
 
     def __init__(self, needed_for: str = "The pool") -> None:
         super().__init__(
@@ -140,7 +140,7 @@ details = keeping_the_gil("details", None, c_void_p, POINTER(Stats))
 
 
 def failure() -> Exception:
-    """That of this thread's latest native call."""
+    """The exception for this thread's latest failed native call."""
     code, text = ctypes.get_errno(), native.shoehorn_last_error().decode(errors="replace")
     return _EXCEPTIONS[code](text) if code in _EXCEPTIONS else OSError(code, text)
 

@@ -19,7 +19,8 @@ _CUDA_SETTINGS = {
 
 
 def start_jax(*, may_be_late: bool) -> Arena:
-    """Returns the arena of the CPU devices. A GPU's appears with its first array."""
+    """Hooks XLA's allocators and starts JAX. Returns the CPU's arena. A GPU's appears with its
+    first array."""
     if _jax.backends_have_started() and not (may_be_late and jax.default_backend() == "cpu"):
         raise RuntimeError(
             "JAX has already started with its own allocator, so the pool can't go under it.\n"
@@ -36,7 +37,7 @@ def start_jax(*, may_be_late: bool) -> Arena:
     host, library = Arena.on_host(), _jax.cpu_library()
     if not native.shoehorn_hook_cpu(os.fsencode(library), host.handle, _PROOF_BYTES):
         raise _unsupported(f"{library} is missing, or doesn't import posix_memalign and free")
-    # One that can't be hooked matters only if JAX goes on to use it, which the proof finds out.
+    # A plugin that can't be hooked matters only if JAX uses it, which `prove` finds out.
     for plugin in _jax.cuda_plugins():
         native.shoehorn_hook_cuda(os.fsencode(plugin))
     with _environment(_CUDA_SETTINGS):
@@ -47,7 +48,8 @@ def start_jax(*, may_be_late: bool) -> Arena:
 
 
 def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
-    """The arena that holds the device's arrays, and for a GPU its number in CUDA."""
+    """Makes an array, and raises unless the pool holds it. Returns the device's arena, and for a
+    GPU its number in CUDA."""
     check_pool("The pool", device)
     is_cuda = _jax.backend_of(device) == "cuda"
     # One byte off, because the CPU would use an aligned NumPy array in place.
@@ -64,9 +66,9 @@ def prove(device: jax.Device, host: Arena) -> tuple[Arena, int | None]:
 
 
 def adopt_arrays(host: Arena) -> None:
-    """Moves those that JAX has made on the CPU before into the pool, so that they count."""
+    """Moves the arrays that JAX has already made on the CPU into the pool, so that they count."""
     for array in jax.live_arrays():
-        # One whose computation failed has no values, and says so to whoever uses it.
+        # An array whose computation failed has no values, and raises for whoever uses it.
         with suppress(jax.errors.JaxRuntimeError):
             if not all(host.owns(address) for _, address in _jax.buffers_of(array)):
                 _jax.reallocate(array)
@@ -74,7 +76,8 @@ def adopt_arrays(host: Arena) -> None:
 
 @contextmanager
 def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    """Only while JAX reads them, so that child processes keep the user's own settings."""
+    """Sets variables only while JAX reads them, so that child processes keep the user's
+    settings."""
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:

@@ -64,7 +64,7 @@ class Pool:
         return self._arenas[str(device)]
 
     def _host_arena(self, device: jax.Device) -> Arena:
-        """For the CPU it is a file, since moving bytes within RAM would save nothing."""
+        """Where the device offloads to. For the CPU it is a file, since RAM would save nothing."""
         if str(device) in self._pinned:
             return self._pinned[str(device)]
         if not self._spill_file:
@@ -118,7 +118,7 @@ def install(
     Args:
         limit: The most that the pool holds on each device, holes included. Without it the pool
             grows on demand, on a GPU up to any `XLA_CLIENT_MEM_FRACTION`.
-        host_limit: The most that `fit` offloads to: pinned memory below a GPU, or the file below
+        host_limit: The most that `fit` offloads to: pinned memory for a GPU, or a spill file for
             the CPU.
         spill_dir: The folder for that file, in place of the system's temporary one.
     """
@@ -141,19 +141,19 @@ def install(
 
 
 def check_pool_is_possible(needed_for: str) -> None:
-    """It doesn't start JAX, so the back end counts only once that has started."""
+    """Raises if there can be no pool. The back end is checked only if JAX has started already."""
     check_pool(needed_for, _jax.local_devices()[0] if _jax.backends_have_started() else None)
 
 
 def install_where_supported() -> None:
-    """For what also works on XLA's allocator."""
+    """Installs the pool if it can, for features that also work on XLA's own allocator."""
     with suppress(UnsupportedError):
         install()
 
 
 def install_even_if_late() -> None:
-    """For a recording. On the CPU the pool can go under a JAX that has started, but XLA then goes
-    on freeing blocks asynchronously, so `install` doesn't offer that for a limit."""
+    """Installs the pool for a recording, under a JAX that has started. That works on the CPU, but
+    XLA then goes on freeing blocks asynchronously, so `install` doesn't offer it for a limit."""
     global _pool
     if not _pool and _jax.backends_have_started():
         with _installing:
@@ -163,7 +163,7 @@ def install_even_if_late() -> None:
 def install_when_jax_starts(
     limit: int | None = None, then: Callable[[], None] | None = None, *, is_optional: bool = False
 ) -> None:
-    """For a program that has yet to choose its platform, or to join other processes."""
+    """Defers `install`, for a program that has yet to choose its platform or join its peers."""
 
     def installing(start: Callable[[], Any]) -> Callable[[], Any]:
         def install_first() -> Any:

@@ -14,7 +14,7 @@ _RANGE_DASH = re.compile(r"(?<=[\d. ])-")
 
 
 def check_gpu_settings() -> None:
-    """Refuses those that the pool can't honour."""
+    """Raises for the settings that the pool can't honour."""
     if os.environ.get("TF_FORCE_UNIFIED_MEMORY", "").lower() in ("1", "true"):
         raise ValueError(
             "TF_FORCE_UNIFIED_MEMORY is set, and the pool has no unified memory: its arrays can't "

@@ -27,7 +27,7 @@ extern "C" {
 #define SHOEHORN_ABI_VERSION 1
 int shoehorn_abi_version(void);
 
-/* Of the calling thread's latest failure. The text lasts until its next one. */
+/* Describes the calling thread's latest failure. The text lasts until its next one. */
 const char* shoehorn_last_error(void);
 
 typedef struct shoehorn_tier shoehorn_tier;
@@ -50,7 +50,7 @@ int shoehorn_is_file_in_ram(shoehorn_tier* tier);
 uintptr_t shoehorn_allocate(shoehorn_tier* tier, size_t size, void* stream);
 /* Doesn't wait. Whoever gets these bytes next runs after all that is on the block's streams now. */
 int shoehorn_free(shoehorn_tier* tier, uintptr_t block);
-/* Adds one to the block's streams. Ordering its work after that of the others is up to you. */
+/* Says that this stream uses the block too. Ordering its work after the others' is up to you. */
 int shoehorn_use_on(shoehorn_tier* tier, uintptr_t block, void* stream);
 /* A promise that the stream isn't destroyed until this is called again with `lasts` 0. It spares
  * each free on that stream an event. The default stream needs none. */
@@ -63,10 +63,10 @@ typedef struct {
   size_t offset;
 } shoehorn_place;
 
-/* Between any tiers. It waits for the streams of both blocks, and then for the copy. */
+/* Copies between any tiers. It waits for the streams of both blocks, and then for the copy. */
 int shoehorn_copy(shoehorn_place to, shoehorn_place from, size_t size);
-/* Between the device and pinned tiers of one GPU. The copy goes on `stream`, after all that is on
- * the streams of both blocks, and `stream` becomes one of theirs. */
+/* Copies between the device and pinned tiers of one GPU. The copy goes on `stream`, after all that
+ * is on the streams of both blocks, and `stream` becomes one of theirs. */
 int shoehorn_copy_async(shoehorn_place to, shoehorn_place from, size_t size, void* stream);
 
 /* Caps the reserved bytes, in whole pages. Fails if live blocks hold more. SIZE_MAX lifts it. */
@@ -78,7 +78,7 @@ typedef struct {
   size_t live_bytes;
   size_t peak_bytes;         /* the most bytes live at once */
   size_t reserved_bytes;     /* what the tier holds, holes included */
-  size_t largest_free_bytes; /* the largest block that the limit has room for */
+  size_t largest_free_bytes; /* the largest block that fits within the limit */
   size_t allocations;
 } shoehorn_stats;
 shoehorn_stats shoehorn_get_stats(shoehorn_tier* tier);

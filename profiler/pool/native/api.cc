@@ -1,4 +1,4 @@
-// `shoehorn.h`, but for its copies.
+// Implements `shoehorn.h`, except for the copies.
 #include <cerrno>
 #include <cstring>
 

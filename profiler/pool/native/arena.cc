@@ -64,7 +64,7 @@ size_t Arena::Place(size_t size) {
   return address || size >= backing_->page ? address : TakeFromHeldPage(size);
 }
 
-// For a block that was just cut from a hole. It goes back if its pages can't be had.
+// Holds the pages of a block that was just cut from a hole, or else puts the block back.
 size_t Arena::Hold(RangeIndex& holes, Range hole, Range block) {
   if (pages_.Hold(Intersection(pages_.Within(hole), pages_.TouchedBy(block)))) return block.start;
   holes.Add(block);

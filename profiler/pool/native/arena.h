@@ -20,7 +20,7 @@ struct Stats {
   size_t live, peak;    // bytes asked for
   size_t reserved;      // committed pages
   size_t held;          // pages that live blocks touch, which no trim can give back
-  size_t largest_free;  // the largest request that the limit has room for
+  size_t largest_free;  // the largest request that fits within the limit
   size_t allocations, refusals;
   size_t limit, page;
   size_t blocks;
@@ -32,8 +32,8 @@ class Arena {
   explicit Arena(std::unique_ptr<Backing> backing);
   ~Arena();
 
-  // Returns 0 if there is no room, or if the live bytes would rise above `ceiling`. It never waits
-  // for a free.
+  // Returns 0 if the block doesn't fit, or if the live bytes would rise above `ceiling`. It never
+  // waits for a free.
   size_t Allocate(size_t size, Stream stream = nullptr, size_t ceiling = kUnlimited);
   // Commits the pages that such a block would take, and leaves them idle.
   bool Reserve(size_t size);
@@ -56,20 +56,20 @@ class Arena {
   const char* Ulimit() const { return backing_->Ulimit(); }
   // The limit where none was set.
   size_t available() const { return RoundDown(backing_->available, backing_->page); }
-  // In the child of a fork, if the memory is still the parent's. The arena then leaves it alone.
+  // Whether this is a fork's child and the memory is still the parent's, which it leaves alone.
   bool IsParents() const { return is_parents_; }
 
   // A watch keeps the most bytes that have been live since it was opened.
   size_t OpenWatch();
   size_t ReadWatch(size_t id, bool close);
-  // Each block as it is allocated, and again as it is freed, from one call to the other.
+  // Between these two calls, lists each block as it is allocated, and again as it is freed.
   void StartTrace();
   std::vector<Range> EndTrace();
 
-  // Tells the journal what it holds, and from then on what it does.
+  // Turns journalling on or off. When it starts, the journal is told of all live blocks.
   void SetJournalled(uint32_t number, bool is_journalled);
   uint32_t number() const { return number_; }
-  // Only for a refusal that its caller didn't expect.
+  // Call it only for a refusal that the caller didn't expect.
   void JournalRefusal(size_t size) const;
   void JournalInUse() const;
 

@@ -8,7 +8,7 @@
 
 namespace shoehorn {
 
-// A queue of work that runs behind the host's back. Only a GPU's tiers have any.
+// A CUDA stream. Only a GPU's tiers have any.
 using Stream = void*;
 
 // As `MEMORIES` in `_report/format.py`.
@@ -35,7 +35,7 @@ class Backing {
   virtual void Release(Range, Stream) {}
   virtual void Settle() {}
 
-  // In the child of a fork. Returns whether that has a copy of its own.
+  // Called in the child of a fork. Returns whether the child has its own copy of the memory.
   virtual bool Inherit() { return false; }
 
   std::string name;      // such as "host memory"

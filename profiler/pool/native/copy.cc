@@ -25,14 +25,15 @@ int Locate(shoehorn_place place, size_t size, End* end) {
   *end = {place.tier, place.block + place.offset, {}};
   if (!place.tier) return 0;
   if (place.tier->IsParents()) return FailInChild(*place.tier);
-  size_t room;
-  if (!place.tier->Find(place.block, &room, &end->streams)) {
+  size_t block_size;
+  if (!place.tier->Find(place.block, &block_size, &end->streams)) {
     return FailForAddress(*place.tier, place.block);
   }
-  if (place.offset <= room && size <= room - place.offset) return 0;
+  if (place.offset <= block_size && size <= block_size - place.offset) return 0;
   return Fail(EINVAL, "A copy of " + std::to_string(size) + " bytes at offset " +
                           std::to_string(place.offset) + " runs past the block at " +
-                          FormatAddress(place.block) + ", which has " + std::to_string(room) + ".");
+                          FormatAddress(place.block) + ", which has " +
+                          std::to_string(block_size) + ".");
 }
 
 int Locate(shoehorn_place to, shoehorn_place from, size_t size, End (&ends)[2]) {
@@ -49,7 +50,7 @@ int Check(cuda::Result result) {
 
 int Move(const End& to, const End& from, size_t size);
 
-// By way of the host, for two ends that may not reach each other: files, and different GPUs.
+// Copies through the host, for ends that may not reach each other: files, and different GPUs.
 int Stage(const End& to, const End& from, size_t size) {
   std::unique_ptr<char[]> staging(new char[std::min(size, kStagingBytes)]);
   End between{nullptr, size_t(staging.get()), {}};

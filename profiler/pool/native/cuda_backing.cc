@@ -7,7 +7,7 @@ constexpr size_t kRegisteredPage = size_t{16} << 20;
 // Kernels and library handles are loaded as a step first runs, outside the pool.
 constexpr size_t kLeftToLibraries = size_t{512} << 20;
 
-// Through CUDA's virtual memory calls, one allocation a page so that any can go.
+// Uses CUDA's virtual memory calls, with one allocation for each page, so that any can be freed.
 class MappedBacking : public CudaBacking {
  public:
   MappedBacking(Handle context, Location location, size_t bytes)
@@ -109,7 +109,7 @@ class MappedBacking : public CudaBacking {
   int is_integrated_ = 0;
 };
 
-// For drivers and containers in which the virtual memory calls can't pin.
+// Pins by registering host pages, for drivers and containers whose virtual memory calls can't.
 class RegisteredBacking : public CudaBacking {
  public:
   explicit RegisteredBacking(Handle context) : CudaBacking(context, true), host_(kRegisteredPage) {

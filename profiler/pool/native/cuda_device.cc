@@ -23,8 +23,8 @@ Device::Device(Handle context, std::unique_ptr<CudaBacking> on_device,
       memory(std::move(on_device)),
       pinned(std::move(on_host)) {
   memory.gpu = pinned.gpu = this;
-  for (Handle* lane : {&lanes_[0], &lanes_[1], &awaited_lane_}) {
-    driver().StreamCreate(lane, kNonBlocking);
+  for (Handle* copy_stream : {&copy_streams_[0], &copy_streams_[1], &blocking_stream_}) {
+    driver().StreamCreate(copy_stream, kNonBlocking);
   }
 }
 
@@ -88,7 +88,7 @@ Result Device::Copy(size_t to, size_t from, size_t size, Handle stream) {
 }
 
 Result Device::CopyNow(size_t to, size_t from, size_t size) {
-  Result started = Copy(to, from, size, awaited_lane_), ended = Synchronize(awaited_lane_);
+  Result started = Copy(to, from, size, blocking_stream_), ended = Synchronize(blocking_stream_);
   return started ? started : ended;
 }
 
@@ -115,18 +115,18 @@ void Device::SetLasts(Handle stream, bool lasts) {
 Result Device::StartCopy(Handle stream, bool to_host, size_t device_address, Strided on_host,
                          Handle* ticket) {
   InContext in(context_);
-  Handle lane = lanes_[to_host];
+  Handle copy_stream = copy_streams_[to_host];
   if (Result result = driver().EventCreate(ticket, kUntimed)) return result;
   Result result = driver().EventRecord(*ticket, stream);
-  if (!result) result = driver().StreamWaitEvent(lane, *ticket, 0);
+  if (!result) result = driver().StreamWaitEvent(copy_stream, *ticket, 0);
   for (size_t run = 0; !result && run < on_host.count; ++run) {
     size_t host = on_host.address + run * on_host.stride;
     size_t device = device_address + run * on_host.size;
-    result = Copy(to_host ? host : device, to_host ? device : host, on_host.size, lane);
+    result = Copy(to_host ? host : device, to_host ? device : host, on_host.size, copy_stream);
   }
-  if (!result) result = driver().EventRecord(*ticket, lane);
+  if (!result) result = driver().EventRecord(*ticket, copy_stream);
   if (result) {
-    driver().StreamSynchronize(lane);
+    driver().StreamSynchronize(copy_stream);
     driver().EventDestroy(*ticket);
   }
   return result;
@@ -146,8 +146,8 @@ void Device::FinishWaits() {
 
 Result Device::Synchronize() {
   Result result = Synchronize(compute);
-  for (Handle lane : lanes_) {
-    if (!result) result = Synchronize(lane);
+  for (Handle copy_stream : copy_streams_) {
+    if (!result) result = Synchronize(copy_stream);
   }
   return result;
 }

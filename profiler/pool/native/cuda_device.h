@@ -1,4 +1,4 @@
-// One GPU: its tier, the pinned tier below it, and the streams that copy between the two.
+// One GPU: its tier, its pinned tier on the host, and the streams that copy between the two.
 #pragma once
 
 #include <atomic>
@@ -9,7 +9,7 @@
 
 namespace shoehorn::cuda {
 
-// So many runs of bytes on the host, which lie end to end on the device.
+// `count` runs of `size` bytes, `stride` apart on the host and end to end on the device.
 struct Strided {
   size_t address, size, count, stride;
 };
@@ -22,10 +22,10 @@ class Device {
   static Device* Open(int ordinal);
   // Null until it has been opened.
   static Device* Find(int ordinal);
-  // The one in whose memory the address lies, if any.
+  // The device in whose memory the address lies, or null.
   static Device* Owner(size_t address);
 
-  // Between any addresses that the GPU or the host can reach.
+  // Both copy between any addresses that the GPU or the host can reach.
   Result Copy(size_t to, size_t from, size_t size, Handle stream);
   Result CopyNow(size_t to, size_t from, size_t size);
   // What goes on `later` from now on runs after all that is on `earlier` now.
@@ -52,8 +52,8 @@ class Device {
 
   const Handle context_;
   CudaBacking &on_device_, &on_host_;
-  Handle lanes_[2] = {};  // to the device and to the host, so that both can run at once
-  Handle awaited_lane_ = nullptr;
+  Handle copy_streams_[2] = {};  // copy streams to the device and to the host, which run at once
+  Handle blocking_stream_ = nullptr;  // the stream of CopyNow
   WaitTimer waits_;
 
  public:

@@ -51,7 +51,7 @@ cuda::Result DestroyStream(cuda::Handle stream) {
 
 // For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While
 // algorithms and FFTs are tried, refusals are expected. Any other reaches Python as an exception.
-// XLA also prints each operation that it had no room to tune, which `fit` then compiles untuned.
+// XLA also prints each operation that it lacked memory to tune, which `fit` then compiles untuned.
 size_t Write(const void* text, size_t size, size_t count, FILE* file) {
   std::string_view message(static_cast<const char*>(text), size * count);
   auto has = [&](std::string_view part) { return message.find(part) != message.npos; };

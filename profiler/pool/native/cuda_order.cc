@@ -17,92 +17,92 @@ Handle Named(Handle stream) {
 
 void StreamOrder::Release(Range block, Handle stream) {
   std::lock_guard lock(mutex_);
-  Lane& lane = *Find(Named(stream), true);
-  lane.freed.Erase(block);
-  lane.freed.Add(block);
-  lane.is_recorded = false;
-  if (!lane.lasting) Record(lane, stream);
+  Tracked& tracked = *Find(Named(stream), true);
+  tracked.freed.Erase(block);
+  tracked.freed.Add(block);
+  tracked.is_recorded = false;
+  if (!tracked.lasting) Record(tracked, stream);
 }
 
 void StreamOrder::Acquire(Range block, Handle stream) {
   std::lock_guard lock(mutex_);
   // Two threads' default streams don't wait for each other.
-  Lane* own = stream == kPerThreadStream ? nullptr : Find(Named(stream), false);
-  for (Lane& lane : lanes_) {
-    if (!lane.freed.Erase(block) || &lane == own) continue;
+  Tracked* own = stream == kPerThreadStream ? nullptr : Find(Named(stream), false);
+  for (Tracked& tracked : streams_) {
+    if (!tracked.freed.Erase(block) || &tracked == own) continue;
     InContext in(context_);
-    driver().StreamWaitEvent(stream, EventOf(lane), 0);
+    driver().StreamWaitEvent(stream, EventOf(tracked), 0);
   }
 }
 
 void StreamOrder::AcquireOnHost(Range block) {
   std::lock_guard lock(mutex_);
-  for (Lane& lane : lanes_) {
-    if (!lane.freed.Erase(block)) continue;
-    driver().EventSynchronize(EventOf(lane));
-    lane.freed.Clear();
+  for (Tracked& tracked : streams_) {
+    if (!tracked.freed.Erase(block)) continue;
+    driver().EventSynchronize(EventOf(tracked));
+    tracked.freed.Clear();
   }
 }
 
 void StreamOrder::Settle() {
   std::lock_guard lock(mutex_);
-  for (Lane& lane : lanes_) {
-    if (lane.freed.empty()) continue;
-    driver().EventSynchronize(EventOf(lane));
-    lane.freed.Clear();
+  for (Tracked& tracked : streams_) {
+    if (tracked.freed.empty()) continue;
+    driver().EventSynchronize(EventOf(tracked));
+    tracked.freed.Clear();
   }
 }
 
 void StreamOrder::SetLasts(Handle stream, bool lasts) {
   if (Named(stream) == kLegacyStream) return;
   std::lock_guard lock(mutex_);
-  for (Lane& lane : lanes_) {
-    if (lane.lasting != stream) continue;
-    EventOf(lane);
-    lane.lasting = nullptr;
+  for (Tracked& tracked : streams_) {
+    if (tracked.lasting != stream) continue;
+    EventOf(tracked);
+    tracked.lasting = nullptr;
   }
   if (lasts) Find(stream, true)->lasting = stream;
 }
 
-StreamOrder::Lane* StreamOrder::Find(Handle stream, bool create) {
-  for (Lane& lane : lanes_) {
-    if (lane.lasting == stream) return &lane;
+StreamOrder::Tracked* StreamOrder::Find(Handle stream, bool create) {
+  for (Tracked& tracked : streams_) {
+    if (tracked.lasting == stream) return &tracked;
   }
   bool is_default = stream == kLegacyStream;
   unsigned long long id = 0;
   if (!is_default) {
     driver().StreamGetId(stream, &id);
-    for (Lane& lane : lanes_) {
-      if (lane.id == id && lane.lasting != kLegacyStream) return &lane;
+    for (Tracked& tracked : streams_) {
+      if (tracked.id == id && tracked.lasting != kLegacyStream) return &tracked;
     }
   }
   if (!create) return nullptr;
 
   InContext in(context_);
-  DropFinishedLanes();
-  Lane& lane = lanes_.emplace_back();
-  lane.id = id;
-  lane.lasting = is_default ? stream : nullptr;
-  driver().EventCreate(&lane.event, kUntimed);
-  return &lane;
+  DropFinishedStreams();
+  Tracked& tracked = streams_.emplace_back();
+  tracked.id = id;
+  tracked.lasting = is_default ? stream : nullptr;
+  driver().EventCreate(&tracked.event, kUntimed);
+  return &tracked;
 }
 
-void StreamOrder::Record(Lane& lane, Handle stream) {
+void StreamOrder::Record(Tracked& tracked, Handle stream) {
   InContext in(context_);
-  driver().EventRecord(lane.event, stream);
-  lane.is_recorded = true;
+  driver().EventRecord(tracked.event, stream);
+  tracked.is_recorded = true;
 }
 
-Handle StreamOrder::EventOf(Lane& lane) {
-  if (!lane.is_recorded) Record(lane, lane.lasting);
-  return lane.event;
+Handle StreamOrder::EventOf(Tracked& tracked) {
+  if (!tracked.is_recorded) Record(tracked, tracked.lasting);
+  return tracked.event;
 }
 
-// Programs that make a stream for each task would pile them up.
-void StreamOrder::DropFinishedLanes() {
-  lanes_.remove_if([](const Lane& lane) {
-    bool is_finished = !lane.lasting && driver().EventQuery(lane.event) == kSuccess;
-    if (is_finished) driver().EventDestroy(lane.event);
+// A program that makes a stream for each task would otherwise pile up lanes.
+void StreamOrder::DropFinishedStreams() {
+  streams_.remove_if([](const Tracked& tracked) {
+    bool is_finished = !tracked.lasting && driver().EventQuery(tracked.event) == kSuccess;
+    if (is_finished) driver().EventDestroy(tracked.event);
     return is_finished;
   });
 }

@@ -25,7 +25,8 @@ class StreamOrder {
   void SetLasts(Handle stream, bool lasts);
 
  private:
-  struct Lane {
+  // One stream, with the ranges that were freed on it.
+  struct Tracked {
     unsigned long long id;     // a handle can come back as another stream, and an ID can't
     Handle lasting = nullptr;  // the stream, if it lasts
     Handle event = nullptr;
@@ -33,14 +34,14 @@ class StreamOrder {
     RangeIndex freed;
   };
 
-  Lane* Find(Handle stream, bool create);
-  void Record(Lane& lane, Handle stream);
-  Handle EventOf(Lane& lane);
-  void DropFinishedLanes();
+  Tracked* Find(Handle stream, bool create);
+  void Record(Tracked& tracked, Handle stream);
+  Handle EventOf(Tracked& tracked);
+  void DropFinishedStreams();
 
   const Handle context_;
   std::mutex mutex_;
-  std::list<Lane> lanes_;
+  std::list<Tracked> streams_;
 };
 
 }  // namespace shoehorn::cuda

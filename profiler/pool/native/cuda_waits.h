@@ -14,7 +14,7 @@ class WaitTimer {
  public:
   // As StreamWaitEvent. The journal gets the time later, once the stream has got past it.
   Result Wait(Handle stream, Handle awaited, uint64_t row);
-  // Waits for the stream to get past them all.
+  // Blocks until the stream has got past every timed wait.
   void Finish();
 
  private:

@@ -1,4 +1,4 @@
 #pragma once
 
-// For what only our own Python code looks up. The public interface is `shoehorn.h`.
+// Exports a function that only our own Python code looks up. The public ones are in `shoehorn.h`.
 #define EXPORT extern "C" __attribute__((visibility("default")))

@@ -10,7 +10,7 @@
 
 using namespace shoehorn;
 
-// Beside the process's own, so that a test starts from nothing. It is never closed.
+// A second host tier, so that a test starts from nothing. It is never closed.
 EXPORT Tier* shoehorn_new_host(size_t page) {
   return new Tier(std::make_unique<HostBacking>(page));
 }
@@ -51,7 +51,7 @@ EXPORT void shoehorn_note_argument(Tier* tier, size_t address, uint32_t site, si
                                    bool is_final) {
   journal::NoteArgument(tier->number(), address, site, argument, is_final);
 }
-// A wait of no time marks the step as one whose waits are all there.
+// A wait of no time marks the step as one whose waits are all timed.
 EXPORT void shoehorn_time_waits(bool times_waits) {
   journal::SetTimesWaits(times_waits);
   if (times_waits) journal::NoteWait(journal::Now(Kind::kWait), 0);
@@ -67,7 +67,7 @@ EXPORT bool shoehorn_hook_cpu(const char* jaxlib, Tier* tier, size_t proof_size)
 
 EXPORT bool shoehorn_hook_cuda(const char* plugin) { return cuda_hook::Install(plugin); }
 
-// Between ordinary memory and a block of pinned memory or of a file, on which no work is pending.
+// Copies between ordinary memory and a block in pinned memory or a file, with no work pending.
 EXPORT int shoehorn_move(Tier* tier, bool to_tier, void* memory, size_t address, size_t size) {
   if (tier->file) return MoveInFile(*tier, to_tier, size_t(memory), address, size);
   void* block = reinterpret_cast<void*>(address);

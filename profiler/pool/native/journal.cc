@@ -29,7 +29,7 @@ struct TierState {
   std::unordered_map<size_t, LiveBlock> blocks;
 };
 
-// Its lock is taken last: under the list's, and under an arena's.
+// Its mutex is always taken last: after `listing`, and after an arena's.
 struct State {
   std::mutex mutex;
   std::list<Tape> tapes;
@@ -63,7 +63,7 @@ std::vector<Event> Snapshot() {
   return events;
 }
 
-// Before the state changes, so that a new segment starts with what was live until this event.
+// Call it before the state changes, so that a new segment starts with what was live until now.
 void Write(const Event& event) {
   for (Tape& tape : state->tapes) {
     if (tape.IsFull()) tape.StartSegment(Clock(), Snapshot());

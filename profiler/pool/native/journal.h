@@ -25,8 +25,8 @@ int Close(Tape* tape);
 // A site is Python's number for a place in a program. A thread's blocks get that of the latest call
 // that it has entered. XLA's own threads enter none, and take the latest of any thread.
 uint32_t Enter(uint32_t site);
-// The call's blocks get this site, since only now is it certain which executable ran.
-// Returns whether it was refused one.
+// Ends a call. Its blocks get this site, since only now is it certain which executable ran. Returns
+// whether it was refused a block.
 bool Leave(uint32_t call, uint32_t site);
 // The time, the site and the call of something that happens now on this thread.
 Event Now(Kind kind);
@@ -35,10 +35,10 @@ Event Now(Kind kind);
 void Note(Event event);
 // A live block was an argument of the site's executable. Later ones rename it until one is final.
 void NoteArgument(uint32_t tier, size_t address, uint32_t site, size_t argument, bool is_final);
-// Waits for copies are timed only while this is set, since that is dear on a GPU.
+// Waits for copies are timed only while this is set, since timing them is slow on a GPU.
 void SetTimesWaits(bool times_waits);
 bool TimesWaits();
-// For an event from Now.
+// Records a wait that began at an event from Now.
 void NoteWait(Event wait, uint64_t nanoseconds);
 // Asks the system how much of each kind of memory is in use.
 void Sample();

@@ -23,7 +23,7 @@ size_t ResidentBytes();
 Allowance Committable();
 bool HasAddressLimit();
 
-// Addresses that hold nothing, or 0. `Release` takes them back whole.
+// Reserves addresses without memory, or returns 0. `Release` takes them back whole.
 size_t Reserve(size_t size);
 void Release(Range addresses);
 // Makes pages writable. From then on they count against `Committable`, even if they are untouched.
@@ -38,13 +38,13 @@ using File = intptr_t;
 constexpr File kNoFile = -1;
 
 File CreateNew(const std::string& path);
-// It goes when it is closed, or with the process.
+// The file is deleted when it is closed, or when the process ends.
 File CreateTemporary(const std::string& folder);
 void Close(File file);
 void Delete(const std::string& path);
-// Takes room on the disk without raising a signal. The file grows if need be.
+// Allocates disk space without raising a signal. The file grows if need be.
 int TakeRoom(File file, Range bytes);
-// As far as the file system can.
+// Frees that disk space, as far as the file system can.
 void GiveRoomBack(File file, Range bytes);
 int Truncate(File file, size_t size);
 // Returns how many bytes it moved, or -1.
@@ -62,7 +62,7 @@ uint64_t ThreadId();
 void AtFork(void (*before)(), void (*in_parent)(), void (*in_child)());
 
 extern const char kCudaDriver[];
-// Null if they aren't found.
+// Both return null if they find nothing.
 void* LoadCudaDriver();
 void* FindSymbol(void* library, const char* name);
 

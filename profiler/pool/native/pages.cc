@@ -20,7 +20,7 @@ void Pages::Release(Range pages) {
 
 bool Pages::Commit(Range pages) {
   std::vector<Range> missing = idle_.Gaps(pages), committed = idle_.Overlaps(pages);
-  // Out of the idle ones first, or making room could take these pages away.
+  // These pages leave the idle set first, or Reclaim could take them away.
   idle_.Erase(pages);
   size_t total = reserved_;
   for (Range gap : missing) total += gap.size;

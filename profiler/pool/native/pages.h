@@ -1,7 +1,7 @@
 // Which of an arena's pages hold memory, under its limit.
 //
 // A page is held while a live block touches it. It then stays committed, idle, until the limit or
-// the system needs it elsewhere. So a hole never costs the room for a block that doesn't fit in it.
+// the system needs it elsewhere. So holes never use up the limit for a block that fits in none.
 #pragma once
 
 #include "backing.h"
@@ -12,7 +12,7 @@ class Pages {
  public:
   explicit Pages(Backing& backing);
 
-  // Holding fails if the limit or the system has no room. The range may be empty.
+  // Holding fails if the limit is reached or the system is full. The range may be empty.
   bool Hold(Range pages);
   void Release(Range pages);
   // Returns false, and changes nothing, if more than that is held.

@@ -64,7 +64,7 @@ class RangeIndex {
     Range Summary() const { return {entries[0].start, Largest()}; }
   };
 
-  // The way to an entry of a leaf, which is level 0. Slot -1 there lies before all members.
+  // The path to an entry of a leaf, which is level 0. Slot -1 there lies before all members.
   struct Path {
     Node* nodes[kMostLevels];
     int slots[kMostLevels];
@@ -73,7 +73,7 @@ class RangeIndex {
   };
 
   static void Delete(Node* node, int level);
-  // To the last member that starts at or before `address`.
+  // Sets the path to the last member that starts at or before `address`.
   void Seek(size_t address, Path& path) const;
   bool SeekFit(size_t size, Path& path) const;
   bool Advance(Path& path) const;

@@ -25,7 +25,7 @@ void Tape::StartSegment(uint64_t time, const std::vector<Event>& live) {
   size_t bytes = capacity * sizeof(Event);
 
   file_ = os::CreateNew(PathOf(segment));
-  // A write to a mapping that has no room on the disk would raise a signal.
+  // A write to a mapping without disk space behind it would raise a signal.
   error_ = file_ == os::kNoFile ? errno : os::TakeRoom(file_, {0, bytes});
   if (error_) return;
   void* mapping = os::Map(file_, bytes);
@@ -65,7 +65,7 @@ void Tape::EndSegment() {
   used_ = capacity_ = 0;
 }
 
-// The one that leaves the shortest gap, so that the rest are spread over the whole run.
+// Deletes the segment that leaves the shortest gap, so that the rest cover the whole run.
 void Tape::DeleteOne() {
   std::vector<size_t> kept(segments_.begin(), segments_.end());
   size_t chosen = 0, shortest = SIZE_MAX;

@@ -1,4 +1,4 @@
-// The events of one recording, as numbered files in a folder.
+// A tape: the events of one recording, as numbered segment files in a folder.
 #pragma once
 
 #include <map>

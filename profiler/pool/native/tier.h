@@ -24,7 +24,7 @@ int Fail(int code, std::string text);
 int FailInChild(const Tier& tier);
 int FailForAddress(const Tier& tier, size_t address);
 
-// Between a file and the host, without a look at the blocks.
+// Copies between a file and the host, without checking the blocks.
 int MoveInFile(const Tier& tier, bool to_file, size_t host_address, size_t offset, size_t size);
 
 }  // namespace shoehorn

@@ -8,7 +8,7 @@
 
 using shoehorn::cuda::Device;
 
-// Apart from the function that throws, since the unwinder must find nothing of ours to destroy.
+// Kept out of the function that throws, since the unwinder must find nothing of ours to destroy.
 __attribute__((noinline)) static size_t Allocate(size_t size, int gpu, void* stream) {
   shoehorn_tier* tier = shoehorn_open_device(gpu);
   size_t block = tier ? shoehorn_allocate(tier, size, stream) : 0;

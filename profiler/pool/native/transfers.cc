@@ -206,15 +206,16 @@ ffi::Error* Serve(const ffi::Call& call, bool on_gpu) {
 
 EXPORT ffi::Error* shoehorn_transfer_cpu(ffi::Call* call) { return Serve(*call, false); }
 EXPORT ffi::Error* shoehorn_transfer_cuda(ffi::Call* call) { return Serve(*call, true); }
-// It must stay open for as long as a program may run.
+// The tier must stay open for as long as a program may run.
 EXPORT void shoehorn_set_spill_file(Tier* tier) { spill_file = tier; }
 
-// Without a tier it lies in ordinary memory, and is only read. Steps that bind any take turns.
+// Without a tier, the argument lies in ordinary memory, and is only read. Steps that bind arguments
+// take turns.
 EXPORT void shoehorn_bind_argument(int64_t device, int64_t number, Tier* tier, size_t address) {
   std::lock_guard lock(slots_mutex);
   arguments[{device, number}] = {tier, address, true};
 }
-// Returns whether the run has written to any.
+// Returns whether the run has written to any argument.
 EXPORT bool shoehorn_unbind_arguments() {
   std::lock_guard lock(slots_mutex);
   arguments.clear();

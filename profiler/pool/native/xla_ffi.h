@@ -83,7 +83,7 @@ struct Scalar {
   void* value;
 };
 
-// In the order of their names.
+// The attributes come in the order of their names.
 struct Attributes {
   Header header;
   int64_t count;

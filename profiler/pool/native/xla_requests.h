@@ -14,7 +14,7 @@ size_t AllocateForXla(Arena& arena, size_t size, Stream stream);
 using ThreadTest = void* (*)();
 void SetCeiling(size_t own, size_t workers, ThreadTest is_users);
 
-// Whether any thread has one.
+// Whether any thread has a ceiling.
 bool HasCeiling();
 
 }  // namespace shoehorn

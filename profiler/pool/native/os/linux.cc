@@ -37,7 +37,7 @@ constexpr ControlGroups kControlGroups[] = {
      {"total_active_file", "total_inactive_file"}},
 };
 
-// By a group and by those above it.
+// The memory that a control group and those above it still allow.
 size_t LeftByGroups(const ControlGroups& version, std::string path) {
   size_t left = SIZE_MAX;
   for (path.insert(0, "/"); !path.empty(); path.erase(path.rfind('/'))) {

@@ -32,7 +32,7 @@ void Discard(Range pages) {
        MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-// Room can be taken only at a file's end. In a hole, a full disk shows when it is written to.
+// Space can be allocated only at a file's end. In a hole, a full disk shows when it is written to.
 int TakeRoom(File file, Range bytes) {
   if (bytes.end() > LongestFile().bytes) return EFBIG;
   struct stat status;

@@ -40,7 +40,7 @@ bool Commit(Range pages) {
   return !mprotect(reinterpret_cast<void*>(pages.start), pages.size, PROT_READ | PROT_WRITE);
 }
 
-// After mprotect, strict overcommit would go on counting them.
+// Maps the pages anew, since after mprotect strict overcommit would go on counting them.
 void Decommit(Range pages) { MapInaccessible(pages, MAP_FIXED); }
 
 File CreateNew(const std::string& path) {
@@ -71,7 +71,7 @@ void* Map(File file, size_t size) {
 
 void Unmap(void* mapping, size_t size) { munmap(mapping, size); }
 
-// Going past it would raise a signal.
+// Writing past this length would raise a signal.
 Allowance LongestFile() {
   rlimit limit;
   if (getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur == RLIM_INFINITY) return {};

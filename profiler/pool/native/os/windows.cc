@@ -2,7 +2,7 @@
 #define NOMINMAX
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
-// After the types that it uses.
+// This comes after the types that it uses.
 #include <psapi.h>
 
 #include <cerrno>
@@ -115,7 +115,7 @@ File CreateTemporary(const std::string& folder) {
 void Close(File file) { CloseHandle(HandleOf(file)); }
 void Delete(const std::string& path) { DeleteFileW(Widened(path).c_str()); }
 
-// The file isn't sparse, since room can't be taken in one that is. So only its end can go back.
+// The file isn't sparse, since a sparse one can't reserve space. So only its end can be freed.
 int TakeRoom(File file, Range bytes) {
   return bytes.end() > SizeOf(file) ? Truncate(file, bytes.end()) : 0;
 }
