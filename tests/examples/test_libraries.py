@@ -83,8 +83,7 @@ def test_a_fitted_nnx_step_under_nnxs_own_scan():
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("flax.nnx", "equinox")),
-        "keras",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("flax.nnx", "equinox", "keras")),
         "numpyro",
     ],
 )

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 PROGRAM = """
     import json, os
     import jax, jax.numpy as jnp
@@ -26,6 +28,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_plans_only_what_is_new_or_damaged(python, tmp_path):
     def run(cases):
         folder = str(tmp_path)

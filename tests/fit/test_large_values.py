@@ -95,8 +95,15 @@ def test_a_step_trains_in_less_than_its_largest_value(name, budget, pool):
     assert " tiled " in str(plan)
 
 
-def test_one_image_is_convolved_in_strips(pool):
-    assert_fits(*large_steps.convolutions(), 12 * MIB, 1e-3, policy="recompute")
+def test_one_image_is_convolved_in_strips(pool, least_tile):
+    rows = 1000
+    if jax.default_backend() == "cpu":
+        # It is slow at a strided convolution's gradient, so all is a quarter as large.
+        rows //= 4
+        least_tile(HARDWARE["cpu"].least_tile_bytes // 4)
+    budget = 12 * MIB * rows // 1000
+    plan = assert_fits(*large_steps.convolutions(rows=rows), budget, 1e-3, policy="recompute")
+    assert " tiled " in str(plan)
 
 
 @pytest.mark.parametrize("name", ["embedding", "stacked_layers", "wide_kernel"])
@@ -105,7 +112,7 @@ def test_a_parameter_larger_than_the_budget_is_updated_in_slices(name, pool):
 
 
 def test_an_update_under_a_cond_is_tiled_and_still_skipped(pool):
-    step, arguments = large_steps.dense(solver=optax.apply_if_finite(large_steps.MOMENTUM, 3))
+    step, arguments = large_steps.dense(optimizer=optax.apply_if_finite(large_steps.MOMENTUM, 3))
     fitted = fit(step, 7 * MIB, offload_state=True, donate_argnums=0)
     state, x = arguments()
     state, _ = fitted(state, x)
@@ -120,26 +127,26 @@ def test_only_light_branches_without_effects_are_inlined():
         jax.debug.print("taken")
         return x
 
-    def opens(branch):
+    def inlines(branch):
         def step(x):
             return jax.lax.switch(x.argmax() % 3, [jnp.sin, branch, jnp.negative], x)
 
         graph = graph_of(step, lambda: (normal(8, 8),), ())
-        opened = inline_branches(graph, 255)
+        inlined = inline_branches(graph, 255)
         for place in range(3):
             x = normal(8, 8)
             x[0, place] = 9
-            assert_same(results_of(opened, [x]), results_of(graph, [x]))
+            assert_same(results_of(inlined, [x]), results_of(graph, [x]))
         assert inline_branches(graph, 256) is graph
-        return all(op.name != "cond" for op in opened.ops)
+        return all(op.name != "cond" for op in inlined.ops)
 
-    assert opens(lambda x: jax.lax.cond(x.sum() > 0, jnp.exp, lambda x: x / x.max(), x))
-    assert not opens(lambda x: x @ x)
-    assert not opens(loud)
+    assert inlines(lambda x: jax.lax.cond(x.sum() > 0, jnp.exp, lambda x: x / x.max(), x))
+    assert not inlines(lambda x: x @ x)
+    assert not inlines(loud)
 
 
 def test_the_least_budget_of_a_tiled_step_works(pool):
-    step, arguments = large_steps.dense(solver=CLIPPED_ADAM)
+    step, arguments = large_steps.dense(optimizer=CLIPPED_ADAM)
     with pytest.raises(BudgetError) as refusal:
         fit(step, 1, offload_state=True, donate_argnums=0)(*arguments())
     assert refusal.value.minimum_bytes < 4 * MIB

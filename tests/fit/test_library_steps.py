@@ -14,7 +14,7 @@ from steps import ROWS, WIDTH, assert_fits
 DEPTH = 6
 BATCH = np.random.default_rng(0).standard_normal((ROWS, WIDTH), np.float32)
 LABELS = np.arange(ROWS, dtype=np.int32) % WIDTH
-SOLVER = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, 0.9))
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, 0.9))
 
 
 def cross_entropy(logits, labels):
@@ -50,7 +50,7 @@ def test_linen_with_dropout_batch_statistics_and_auxiliary_outputs():
         return (state.apply_gradients(grads=gradients), updated, key), value, metrics
 
     variables = jax.jit(Net().init)(jax.random.key(0), BATCH[:2])
-    state = TrainState.create(apply_fn=Net().apply, params=variables.pop("params"), tx=SOLVER)
+    state = TrainState.create(apply_fn=Net().apply, params=variables.pop("params"), tx=OPTIMIZER)
     assert_fits(step, given((state, variables, jax.random.key(1))), "55%")
 
 
@@ -62,7 +62,7 @@ def test_nnx_in_its_functional_form():
         for _ in range(DEPTH)
     ]
     model = nnx.Sequential(*(p for block in parts for p in block), nnx.Dropout(0.1, rngs=rngs))
-    definition, state = nnx.split((model, nnx.Optimizer(model, SOLVER, wrt=nnx.Param)))
+    definition, state = nnx.split((model, nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)))
 
     def step(state, x, labels):
         model, optimizer = nnx.merge(definition, state)
@@ -76,17 +76,17 @@ def test_nnx_in_its_functional_form():
 def test_equinox_under_vmap_with_accumulated_gradients():
     model = eqx.nn.MLP(WIDTH, WIDTH, WIDTH, DEPTH, jax.nn.gelu, key=jax.random.key(0))
     parameters, static = eqx.partition(model, eqx.is_array)
-    solver = optax.MultiSteps(SOLVER, 2)
+    optimizer = optax.MultiSteps(OPTIMIZER, 2)
 
     def step(state, x, labels):
         model, moments = eqx.combine(state[0], static), state[1]
         loss, gradients = eqx.filter_value_and_grad(
             lambda net: cross_entropy(jax.vmap(net)(x), labels)
         )(model)
-        updates, moments = solver.update(gradients, moments)
+        updates, moments = optimizer.update(gradients, moments)
         return (eqx.apply_updates(state[0], updates), moments), loss
 
-    assert_fits(step, given((parameters, solver.init(parameters))), "60%")
+    assert_fits(step, given((parameters, optimizer.init(parameters))), "60%")
 
 
 @pytest.mark.parametrize("policy", ["recompute", "offload"])

@@ -158,18 +158,21 @@ def test_logits_are_tiled_on_each_device(pool, how):
 
 
 def test_sharded_state_is_streamed_and_read_back(pool):
-    mesh, solver, side = mesh_of(), optax.adam(1e-3), int((ROWS * WIDTH) ** 0.5) * 2
+    mesh, optimizer, side = mesh_of(), optax.adam(1e-3), int((ROWS * WIDTH) ** 0.5) * 2
 
     def step(state, x):
         loss, gradients = jax.value_and_grad(mlp_loss)(state[0], x)
-        updates, solver_state = solver.update(gradients, state[1])
-        return (optax.apply_updates(state[0], updates), solver_state), loss
+        updates, optimizer_state = optimizer.update(gradients, state[1])
+        return (optax.apply_updates(state[0], updates), optimizer_state), loss
 
     def arguments():
         rng = np.random.default_rng(0)
         weights = [rng.standard_normal((side, side), np.float32) / side**0.5 for _ in range(6)]
         weights = put(weights, mesh, None, "model")
-        state = weights, jax.tree.map(lambda a: a if a.ndim else put(a, mesh), solver.init(weights))
+        state = (
+            weights,
+            jax.tree.map(lambda a: a if a.ndim else put(a, mesh), optimizer.init(weights)),
+        )
         return state, put(rng.standard_normal((8, side), np.float32), mesh, "data")
 
     fitted = fit(step, "50%", donate_argnums=0, offload_state=True)
@@ -241,6 +244,7 @@ print(json.dumps([expected, loss, recording.peak_bytes, str(fitted.plan(weights,
 """
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_a_plan_that_fits_both(spawn):
     processes = [spawn("python", "-c", IN_EACH_PROCESS, number) for number in range(2)]
     plans = []

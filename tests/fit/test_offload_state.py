@@ -19,7 +19,7 @@ from shoehorn.profiler.pool._xla.pool import arena_of, host_arena_of
 ON_CPU = jax.default_backend() == "cpu"
 SIDE, DEPTH = (256, 12) if ON_CPU else (2048, 12)
 WEIGHT = SIDE * SIDE * 4
-SOLVER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3, eps=1e-3))
+OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3, eps=1e-3))
 
 
 def host_arguments():
@@ -31,13 +31,13 @@ def host_arguments():
 def adam_step(state, x):
     weights, moments = state
     loss, gradients = jax.value_and_grad(mlp_loss)(weights, x)
-    updates, moments = SOLVER.update(gradients, moments)
+    updates, moments = OPTIMIZER.update(gradients, moments)
     return (optax.apply_updates(weights, updates), moments), loss
 
 
 def adam_arguments():
     weights, x = host_arguments()
-    return on_host((weights, SOLVER.init(weights))), x
+    return on_host((weights, OPTIMIZER.init(weights))), x
 
 
 def host_arrays(tree):
@@ -112,8 +112,9 @@ def test_a_host_too_small_for_the_state_donates_nothing(pool):
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 
-@pytest.mark.skipif(not ON_CPU, reason="A GPU's lower tier is resident memory.")
-def test_resident_memory_falls_once_the_state_is_below(python):
+@pytest.mark.slow
+@pytest.mark.skipif(not ON_CPU, reason="A GPU offloads to resident memory.")
+def test_resident_memory_falls_once_the_state_is_offloaded(python):
     fall = python("""
         import resource
         import jax.numpy as jnp
@@ -230,7 +231,7 @@ def test_an_optimisers_state_is_made_without_lying_on_the_device(streaming_step,
     settle()
     others = pool.stats().live_bytes
     with profile() as recording:
-        moments = fit(SOLVER.init, 4 * WEIGHT, offload_state=True)(weights)
+        moments = fit(OPTIMIZER.init, 4 * WEIGHT, offload_state=True)(weights)
     assert recording.peak_bytes - others <= 4 * WEIGHT
     assert len(host_arrays(moments)) == 2 * DEPTH
     assert_same(streaming_step((weights, moments), x), jax.jit(adam_step)(expected, x))
@@ -250,13 +251,13 @@ def test_a_new_array_may_be_larger_than_the_budget():
 
 def test_new_results_stay_on_the_device_where_they_fit():
     weights, _ = host_arguments()
-    assert not host_arrays(fit(SOLVER.init, 30 * WEIGHT, offload_state=True)(weights))
+    assert not host_arrays(fit(OPTIMIZER.init, 30 * WEIGHT, offload_state=True)(weights))
 
 
 def test_new_results_that_the_host_cant_take_are_refused(pool):
     install(host_limit=4 * WEIGHT)
     with pytest.raises(BudgetError, match="host_limit"):
-        fit(SOLVER.init, 4 * WEIGHT, offload_state=True)(host_arguments()[0])
+        fit(OPTIMIZER.init, 4 * WEIGHT, offload_state=True)(host_arguments()[0])
 
 
 def test_a_plan_that_is_only_looked_at_takes_no_host_memory(pool):
@@ -294,12 +295,12 @@ def test_stacked_layers_stream_by_rows(reverse, pool):
         return jnp.mean(x**2) + jnp.sin(sums / SIDE) @ jnp.arange(DEPTH) / DEPTH
 
     def step(state, x):
-        updates, moments = SOLVER.update(jax.grad(loss)(state[0], x), state[1])
+        updates, moments = OPTIMIZER.update(jax.grad(loss)(state[0], x), state[1])
         return optax.apply_updates(state[0], updates), moments
 
     weights, x = host_arguments()
     stacks = np.stack(weights), np.stack(weights[::-1]) / 2, np.zeros((DEPTH, SIDE), np.float32)
-    state = on_host((stacks, SOLVER.init(stacks)))
+    state = on_host((stacks, OPTIMIZER.init(stacks)))
     fitted = fit(step, 20 * WEIGHT, offload_state=True, donate_argnums=0)
     plan, expected = fitted.plan(state, x), jax.jit(step)(state, x)
     assert_same(fitted(state, x), expected, 2e-2)

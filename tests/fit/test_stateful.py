@@ -38,9 +38,9 @@ def test_the_planner_may_not_recompute_it(name):
     def step(w):
         return jnp.tanh(SOURCES[name]() @ w) @ w
 
-    graph, nodes = fusion_groups(flatten(jax.jit(step).trace(np.eye(256, dtype="f")).jaxpr))
-    deadlines = last_chances_to_recompute(graph, nodes)
-    first = next(node for node in nodes if node.ops[-1].name == "dot_general")
+    graph, groups = fusion_groups(flatten(jax.jit(step).trace(np.eye(256, dtype="f")).jaxpr))
+    deadlines = last_chances_to_recompute(graph, groups)
+    first = next(group for group in groups if group.ops[-1].name == "dot_general")
     (source,) = set(first.reads) - {0}
     assert deadlines[source] == -1
 

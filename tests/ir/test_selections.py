@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import assert_same, need_of, seeds
-from tilings import check_ways, results_of
+from tilings import check_exactly, results_of
 
 from shoehorn.profiler import fit
 from shoehorn.profiler._ir import evaluate
@@ -89,7 +89,7 @@ def test_an_index_is_found_over_tiles_of_its_own_axis(dtype):
     x = np.random.default_rng(0).integers(-3, 3, (11, 5)).astype(dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         x[4::3, 0], x[:, 1], x[:, 2] = np.nan, -np.inf, [0.0, -0.0] * 5 + [0.0]
-    tried = check_ways(lambda x: (x.argmax(0), x.argmin(0)), [x], (2, 4))
+    tried = check_exactly(lambda x: (x.argmax(0), x.argmin(0)), [x], (2, 4))
     assert tried == {"argmax": 4, "argmin": 4}
 
 
@@ -108,8 +108,11 @@ def segments(x, y):
 
 
 @pytest.mark.parametrize("loss", [chamfer, pooled, segments])
-def test_fit_gives_the_gradient_of_a_maximum_over_repeated_points(loss):
-    count = 2001 if jax.default_backend() == "cpu" else 12_003
+def test_fit_gives_the_gradient_of_a_maximum_over_repeated_points(loss, least_tile):
+    count = 12_003
+    if jax.default_backend() == "cpu":
+        count = 1001
+        least_tile(128 << 10)
     x, y = np.random.default_rng(0).standard_normal((2, count, 9), np.float32)
     x[-count // 3 :] = x[: -(-count // 3)]
     gradient = jax.grad(loss, (0, 1))

@@ -51,7 +51,7 @@ def language_model(depth, tokens, *, scanned):
     return flatten(jax.jit(jax.grad(loss)).trace(*arguments).jaxpr)
 
 
-@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize("scanned", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_time_rises_smoothly_as_the_budget_falls(scanned):
     graph, own = language_model(32, 65_536, scanned=scanned), planner()
     unchanged = own.unchanged(graph)
@@ -68,6 +68,7 @@ def test_time_rises_smoothly_as_the_budget_falls(scanned):
     assert times[-1] < 1.7 * times[0]
 
 
+@pytest.mark.slow
 def test_a_slow_plan_goes_on_to_the_size_at_which_loops_take_in_the_layers():
     """The logits are tiled at every size, and the layers only several sizes down."""
 
@@ -144,6 +145,7 @@ def test_stacked_state_streams_nearly_as_fast_as_that_of_a_python_loop(clips):
     assert seconds[1] < 1.2 * seconds[0]
 
 
+@pytest.mark.slow
 def test_the_first_layers_leave_the_host_to_the_later_ones():
     graph = language_model(32, 65_536, scanned=False)
     budget = graph.given_bytes + 10 * GIB

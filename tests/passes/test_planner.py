@@ -27,13 +27,13 @@ def plan(own, graph, layers):
     seed=st.integers(0, 29),
     layers=st.floats(4, 24),
     policy=st.sampled_from(POLICIES),
-    link=st.sampled_from([1e8, 2e9, 1e12]),
+    copy_rate=st.sampled_from([1e8, 2e9, 1e12]),
     streams=st.booleans(),
 )
-def test_a_plan_can_be_run_and_keeps_to_its_policy(seed, layers, policy, link, streams):
+def test_a_plan_can_be_run_and_keeps_to_its_policy(seed, layers, policy, copy_rate, streams):
     graph = random_graph(seed)
     large = frozenset(value for value in graph.arguments if streams and not graph.is_small(value))
-    own = planner(policy, link_bytes_per_second=link)
+    own = planner(policy, copy_bytes_per_second=copy_rate)
     if candidate := plan(own, replace(graph, streamed=large), layers):
         replay(candidate)
         assert candidate.need_bytes <= graph.given_bytes + layers * ACTIVATION
@@ -69,9 +69,9 @@ def test_more_memory_buys_time():
     assert ample.is_unchanged
 
 
-def test_auto_weighs_the_link_against_recomputation():
-    def offloaded_bytes(link, host_bytes):
-        own = planner("auto", host_bytes, link_bytes_per_second=link, launch_seconds=0)
+def test_auto_weighs_copies_against_recomputation():
+    def offloaded_bytes(copy_rate, host_bytes):
+        own = planner("auto", host_bytes, copy_bytes_per_second=copy_rate, launch_seconds=0)
         return plan(own, graph, 12).offloaded_bytes
 
     graph = graph_of(mlp_step, lambda: mlp_arguments(24), ())

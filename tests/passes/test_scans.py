@@ -46,30 +46,45 @@ def random_recurrence(seed):
     return jax.value_and_grad(loss, (0, 1, 2), has_aux=True), arguments
 
 
-WAYS = ["some", "carry", "host", "chunks", "chunks on the host", "revolve", "revolve", "revolve"]
+STRATEGIES = [
+    "some",
+    "carry",
+    "host",
+    "chunks",
+    "chunks on the host",
+    "revolve",
+    "revolve",
+    "revolve",
+]
 
 
-@pytest.mark.parametrize(("seed", "way"), list(enumerate(WAYS)))
-def test_a_random_recurrence(seed, way):
+@pytest.mark.parametrize(("seed", "strategy"), list(enumerate(STRATEGIES)))
+def test_a_random_recurrence(seed, strategy):
     step, arguments = random_recurrence(seed)
     graph = graph_of(step, lambda: arguments, ())
     (pair,) = scan_pairs(graph)
     length, carries = pair.forward.length, pair.stack_bytes(pair.forward.inner_carry)
-    if way in WAYS[:3]:
-        most = {"some": pair.residual_bytes - 1, "carry": carries}.get(way, carries // 2)
-        options = {"recompute": True, "strategy": "offload", "host_bytes": (way == "host") << 30}
+    if strategy in STRATEGIES[:3]:
+        most = {"some": pair.residual_bytes - 1, "carry": carries}.get(strategy, carries // 2)
+        options = {
+            "recompute": True,
+            "strategy": "offload",
+            "host_bytes": (strategy == "host") << 30,
+        }
         choice = choose_checkpoints(pair, most, HARDWARE["cpu"], **options)
-        assert bool(choice.offloaded) == (way == "host")
-        assert (pair.stack_bytes(choice.saved) > carries) == (way == "some")
-    elif way == "revolve":
+        assert bool(choice.offloaded) == (strategy == "host")
+        assert (pair.stack_bytes(choice.saved) > carries) == (strategy == "some")
+    elif strategy == "revolve":
         chunk = 3 if length % 3 == 0 else 1
         choice = Checkpoints(pair, frozenset(), chunk=chunk, slots=2 + seed % 2 * (chunk == 1))
     else:
-        choice = Checkpoints(pair, frozenset(), chunk=4, chunks_on_host="host" in way)
+        choice = Checkpoints(pair, frozenset(), chunk=4, chunks_on_host="host" in strategy)
 
     register_transfers(jax.devices()[0])
     rewritten = remat_scans(graph, (choice,))
-    assert any(own.how == "offload" and own.size for own in rewritten.savings) == ("host" in way)
+    assert any(own.how == "offload" and own.size for own in rewritten.savings) == (
+        "host" in strategy
+    )
     results = jax.jit(lambda *leaves: results_of(rewritten, leaves))(*arguments)
     assert_same(results, jax.tree.leaves(jax.jit(step)(*arguments)))
 

@@ -13,6 +13,7 @@ from steps import assert_same
 from test_tiling_numerics import random_program, under_jit
 from tilings import assert_same_bits, results_of
 
+from shoehorn.profiler._fit.lines import describe
 from shoehorn.profiler._ir import bodies_of
 from shoehorn.profiler._passes.tile import LoopOptions, tile_in_loops
 
@@ -28,12 +29,20 @@ def largest_made(graph):
     return max([*inner, *(graph.bytes_of(op.outputs[:1]) for op in graph.ops)])
 
 
-@pytest.mark.parametrize("name", ["language_model", "attention", "convolutions"])
-def test_no_large_value_exists_whole(name):
-    step, arguments = getattr(large_steps, name)(scale=1)
+@pytest.mark.parametrize(
+    ("make", "tile_bytes"),
+    [
+        (large_steps.language_model, 1 << 20),
+        (large_steps.attention, 1 << 20),
+        (partial(large_steps.convolutions, rows=250), 1 << 18),
+    ],
+    ids=["language_model", "attention", "convolutions"],
+)
+def test_no_large_value_exists_whole(make, tile_bytes):
+    step, arguments = make(scale=1)
     graph = graph_of(step, arguments, (0,))
-    tiled = tile_in_loops(graph, LoopOptions(1 << 20), ANY)
-    assert largest_made(tiled) < 1.2 * 2**20 < largest_made(graph) / 5
+    tiled = tile_in_loops(graph, LoopOptions(tile_bytes), ANY)
+    assert largest_made(tiled) < 1.2 * tile_bytes < largest_made(graph) / 5
     assert_same(run(tiled, arguments()), jax.tree.leaves(jax.jit(step)(*arguments())), 1e-3)
 
 
@@ -46,6 +55,20 @@ def test_the_code_does_not_grow_with_the_tiles_and_logits_are_made_once():
     ]
     assert lengths == [[4], [64]]
     assert not any(saving.recomputed_ops for saving in fine.savings)
+
+
+def test_a_tile_loop_and_its_operations_keep_the_users_lines():
+    def entropies(x):
+        logits = x @ x.T
+        return jax.nn.log_softmax(logits).sum(1)
+
+    x = np.ones((99, 2), np.float32)
+    tiled = tile_in_loops(graph_of(entropies, lambda: [x], ()), LoopOptions(8000), ANY)
+    (loop,) = (op for op in tiled.ops if op.name == "scan")
+    inside = {describe(op) for op in bodies_of(loop)[0].ops}
+    line = entropies.__code__.co_firstlineno
+    assert {f"test_tiles.py:{line + 1}  dot_general", f"test_tiles.py:{line + 2}  exp"} <= inside
+    assert describe(loop) == f"test_tiles.py:{line + 1}  tile loop of dot_general"
 
 
 def test_a_matrix_that_is_reduced_both_ways_is_made_twice():

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from large_steps import SCALE
 from steps import seeds
-from tilings import assert_same_bits, check_ways, results_of, tiled_forms, unrolled
+from tilings import assert_same_bits, check_exactly, results_of, tiled_forms, unrolled
 
 from shoehorn.profiler import HostArray, fit
 from shoehorn.profiler._ir.from_jaxpr import flatten
@@ -57,8 +57,8 @@ def can_convolve(dtype):
     return ON_CPU or jnp.dtype(dtype).itemsize > 1
 
 
-def adds_up(op, way):
-    return way.totals and way.length > 2
+def adds_up(op, rule):
+    return rule.totals and rule.length > 2
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -69,11 +69,11 @@ def test_sums_that_cancel_are_rounded_once(dtype):
     exact = [columns, columns[None], total[None, None], columns[None]]
     options = {"arguments": [x.astype(dtype)], "counts": (3,), "only": adds_up}
     if can_convolve(dtype):
-        tried = check_ways(products, **options, expected=exact)
+        tried = check_exactly(products, **options, expected=exact)
         assert tried == {"dot_general": 1, "conv_general_dilated": 5}
     else:
-        assert check_ways(product, **options, expected=exact[:1])
-    assert check_ways(lambda x: lax.reduce_sum(x, (0,)), **options, expected=[total])
+        assert check_exactly(product, **options, expected=exact[:1])
+    assert check_exactly(lambda x: lax.reduce_sum(x, (0,)), **options, expected=[total])
 
 
 @pytest.mark.skipif(not ON_CPU, reason="a GPU scatters in no fixed order")
@@ -82,7 +82,7 @@ def test_a_scatter_adds_as_xla_does(dtype):
     def scattered(x):
         return jnp.zeros((3, 2), x.dtype).at[np.ones(ROWS, int)].add(x)
 
-    assert check_ways(scattered, [cancelling(0, 2).astype(dtype)], only=adds_up)
+    assert check_exactly(scattered, [cancelling(0, 2).astype(dtype)], only=adds_up)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_product_with_an_algorithm_is_rounded_once(dtype, preset):
     x = cancelling(0, 2)
     exact = [(x.T @ np.ones_like(x)).astype(dtype)]
     named = partial(product, precision=preset)
-    assert check_ways(named, [x.astype(dtype)], (7,), only=adds_up, expected=exact)
+    assert check_exactly(named, [x.astype(dtype)], (7,), only=adds_up, expected=exact)
 
 
 def test_a_product_over_two_axes_in_a_loop():
@@ -120,21 +120,23 @@ def test_a_product_over_two_axes_in_a_loop():
 def test_a_product_that_adds_in_64_bits_has_a_total_of_64_bits():
     x = np.float32([[2**30] * 2, [1] * 2, [1] * 2, [-(2**30)] * 2])
     named, exact = partial(product, precision=PRESETS.F64_F64_F64), [np.full((2, 2), 2.0)]
-    assert check_ways(named, [x], (2,), only=adds_up, expected=exact)
+    assert check_exactly(named, [x], (2,), only=adds_up, expected=exact)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
 def test_a_partial_product_may_lie_outside_the_range_of_its_type(dtype):
     x = np.repeat([16, 1 / 16], 8).astype(dtype)
     expected = [np.ones((), dtype)]
-    assert check_ways(lambda x: lax.reduce_prod(x, (0,)), [x], (2,), expected=expected)
+    assert check_exactly(lambda x: lax.reduce_prod(x, (0,)), [x], (2,), expected=expected)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "complex64", "bool"])
 def test_a_lookup_keeps_the_bits_of_its_table(dtype):
     table = np.float32([-0.0, 0.0, np.inf, -1, np.nan, -0.0, -np.inf]).astype(dtype)
     rows = np.random.default_rng(0).integers(-9, 9, 40)
-    tried = check_ways(lambda t: t.at[rows].get(mode="clip"), [table], only=lambda _, w: w.totals)
+    tried = check_exactly(
+        lambda t: t.at[rows].get(mode="clip"), [table], only=lambda _, w: w.totals
+    )
     assert tried["gather"]
 
 
@@ -147,10 +149,10 @@ def test_sums_of_negative_zeros(count):
         return x.sum(0), x.max(0), x.min(), x.prod(1), x @ jnp.ones(6), x.at[[0] * 6,].add(x), y
 
     # XLA's own kernels for convolutions of different shapes don't agree on that sign.
-    def is_ours(op, way):
-        return way.totals or op.name != "conv_general_dilated"
+    def is_ours(op, rule):
+        return rule.totals or op.name != "conv_general_dilated"
 
-    assert check_ways(sums, [np.full((6, 6), -0.0, np.float32)], (count,), only=is_ours)
+    assert check_exactly(sums, [np.full((6, 6), -0.0, np.float32)], (count,), only=is_ours)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float8_e4m3fn"])
@@ -187,7 +189,7 @@ def test_a_draw_has_the_bits_of_its_own_context(partitionable, shape):
             return [jax.random.bits(key, shape, f"u{size}") for size in (1, 2, 4, 8)]
 
     with jax.threefry_partitionable(not partitionable), jax.enable_x64(True):
-        assert check_ways(draws, [jax.random.key(1)], (2,))["random_bits"] == 8
+        assert check_exactly(draws, [jax.random.key(1)], (2,))["random_bits"] == 8
 
 
 def test_weak_types_stay_weak():
@@ -198,7 +200,7 @@ def test_weak_types_stay_weak():
         return *sums, x[rows], x.at[rows].add(x[:3]), lax.pad(x, number, [(9, 1, 0)] * 2), x + x
 
     assert all(x.weak_type for x in jax.jit(weak)(2.0)[::2])
-    assert check_ways(weak, [2.0]).total() > 20
+    assert check_exactly(weak, [2.0]).total() > 20
 
 
 def test_the_users_rules_of_promotion_are_not_applied_to_tiles():
@@ -207,7 +209,7 @@ def test_the_users_rules_of_promotion_are_not_applied_to_tiles():
         return x.at[rows].add(x[rows]), lax.reduce_sum(x, (0,)), drawn, lax.iota(np.int8, 7)
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert check_ways(step, [jnp.ones((6, 4), jnp.bfloat16), np.int32([5, 0, 2])])
+        assert check_exactly(step, [jnp.ones((6, 4), jnp.bfloat16), np.int32([5, 0, 2])])
 
 
 def random_program(seed):

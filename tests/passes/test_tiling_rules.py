@@ -1,11 +1,11 @@
-"""Every way to split an operation gives the whole operation's values."""
+"""Every tiling rule gives the whole operation's values."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from tilings import check_ways
+from tilings import check_exactly
 
 from shoehorn.profiler._passes.tile.rules import _RULES
 
@@ -61,7 +61,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_plain_operations(name):
     assert name in _RULES or name in ("mul", "bitcast_convert_type")
-    assert check_ways(CASES[name], [whole_numbers(np.random.default_rng(0), 4, 6, 10)])[name]
+    assert check_exactly(CASES[name], [whole_numbers(np.random.default_rng(0), 4, 6, 10)])[name]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -78,7 +78,7 @@ def test_convolutions_and_their_gradients(seed):
         )
 
     arguments = whole_numbers(rng, 2, 13, 11, 4), whole_numbers(rng, *window, 4 // groups, 6)
-    assert check_ways(with_gradients(convolve), arguments, (4,))["conv_general_dilated"] >= 8
+    assert check_exactly(with_gradients(convolve), arguments, (4,))["conv_general_dilated"] >= 8
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -91,7 +91,7 @@ def test_pooling_and_its_gradients(seed):
     def pool(x):
         return lax.reduce_window(x, start, fold, window, strides, ("SAME", "VALID")[seed // 2 % 2])
 
-    tried = check_ways(with_gradients(pool), [whole_numbers(rng, 2, 14, 11)], (5,))
+    tried = check_exactly(with_gradients(pool), [whole_numbers(rng, 2, 14, 11)], (5,))
     assert tried["reduce_window_sum"] or tried["max_pool_spread"] or tried["select_and_scatter_add"]
 
 
@@ -106,6 +106,6 @@ def test_gathers_and_scatters_with_indices_out_of_range(mode):
         each = jax.vmap(lambda row, at: row.at[at].get(**options))(table, columns)
         return table.at[rows, columns].get(**options) + each
 
-    tried = check_ways(with_gradients(pick), [whole_numbers(rng, 7, 8, 3)])
+    tried = check_exactly(with_gradients(pick), [whole_numbers(rng, 7, 8, 3)])
     assert tried["gather"] >= 8
     assert tried["scatter-add"] >= 8

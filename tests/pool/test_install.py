@@ -162,7 +162,7 @@ def test_after_jax_has_started_it_says_where_the_call_goes(python):
     assert "at the top of the program" in printed
 
 
-def test_a_seam_that_does_not_take_is_found_out(python):
+def test_a_hook_that_does_not_take_is_found_out(python):
     printed = python("""
         from shoehorn.profiler import install
         from shoehorn.profiler.pool._bindings.library import native

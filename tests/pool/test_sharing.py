@@ -89,12 +89,12 @@ def test_they_train_side_by_side_under_one_limit(python):
                 torch.manual_seed(0)
                 layers = [torch.nn.Conv2d(3, 64, 3), torch.nn.ReLU(), torch.nn.Conv2d(64, 1, 3)]
                 model = torch.nn.Sequential(*layers).cuda()
-                solver, losses = torch.optim.SGD(model.parameters(), 0.01), []
+                optimizer, losses = torch.optim.SGD(model.parameters(), 0.01), []
                 for step in range(200):
                     loss = model(torch.ones(8 + step % 3, 3, 64, 64, device="cuda")).square().mean()
-                    solver.zero_grad()
+                    optimizer.zero_grad()
                     loss.backward()
-                    solver.step()
+                    optimizer.step()
                     losses.append(loss.detach())
                 return float(losses[-1]) < float(losses[0]) / 100
 

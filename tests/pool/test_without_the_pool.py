@@ -121,7 +121,7 @@ def summary_in(folder):
     return json.loads((folder / "run" / "summary.json").read_text())
 
 
-@pytest.mark.parametrize("situation", ["no library", slowly("no hook"), "unknown back end"])
+@pytest.mark.parametrize("situation", ["no library", slowly("no hook"), slowly("unknown back end")])
 def test_fit_recomputes_and_tiles_and_what_needs_the_pool_says_why_not(
     program, situation, tmp_path
 ):
@@ -206,7 +206,7 @@ def test_without_the_library_all_imports_and_the_tiers_say_what_is_missing(progr
         elsewhere = "__main__", "sitecustomize", "windows", "libshoehorn"
         for package in (convert, nets, profiler):
             for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                if not module.name.endswith(elsewhere) and "_asynchronous." not in module.name:
+                if not module.name.endswith(elsewhere) and "parameter_server." not in module.name:
                     importlib.import_module(module.name)
 
         needy = pool.Tier.host, pool.Tier.file, pool.share_with_cupy, pool.share_with_torch
@@ -226,7 +226,8 @@ def test_shoehorn_run_is_refused_before_it_writes(shoehorn, situation, options, 
     assert {path.name for path in tmp_path.iterdir()} == {"site", "script.py"}
 
 
-@pytest.mark.parametrize("situation", ["no library", slowly("no hook"), slowly("unknown back end")])
+@pytest.mark.slow
+@in_each_situation
 def test_training_leaves_a_run_without_a_recording(shoehorn, situation, tmp_path):
     printed = shoehorn(situation, *TRAIN, "--steps", 3, "--budget", "70%")
     assert printed.count("no memory recording") == 1
@@ -291,7 +292,7 @@ def test_a_cached_plan_that_offloads_is_not_taken_without_the_library(program, t
         from shoehorn.profiler._ir import HARDWARE
         from steps import assert_same, layers, mlp_arguments, mlp_step
 
-        HARDWARE["cpu"] = replace(HARDWARE["cpu"], link_bytes_per_second=1e13, launch_seconds=0)
+        HARDWARE["cpu"] = replace(HARDWARE["cpu"], copy_bytes_per_second=1e13, launch_seconds=0)
         step, arguments = fit(mlp_step, layers(9)), mlp_arguments()
         assert_same(step(*arguments), jax.jit(mlp_step)(*arguments))
         print(step.plan(*arguments).offloaded_bytes)

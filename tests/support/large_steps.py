@@ -6,7 +6,7 @@ import numpy as np
 import optax
 from jax import lax
 
-# Of the large axis. A GPU's least piece and its pages are far larger.
+# Of the large axis. A GPU's least tile and its pages are far larger.
 SCALE = 1 if jax.default_backend() == "cpu" else 32
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
 CLIPPED_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, eps=1e-3))
@@ -21,15 +21,15 @@ def integers(most, *shape):
     return np.random.default_rng(0).integers(0, most, shape, np.int32)
 
 
-def trained(loss, parameters, *batch, solver=MOMENTUM):
+def trained(loss, parameters, *batch, optimizer=MOMENTUM):
     """A step, and what makes its arguments as NumPy arrays."""
 
     def step(state, *batch):
         value, gradients = jax.value_and_grad(loss)(state[0], *batch)
-        updates, moments = solver.update(gradients, state[1], state[0])
+        updates, moments = optimizer.update(gradients, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), value
 
-    state = jax.tree.map(np.array, (parameters, solver.init(parameters)))
+    state = jax.tree.map(np.array, (parameters, optimizer.init(parameters)))
     return step, lambda: (state, *batch)
 
 
@@ -42,10 +42,10 @@ def language_model(scale=SCALE):
         return jnp.sum(losses * counts) / jnp.sum(counts)
 
     parameters = 30 * normal(2048, 16), normal(16, 16)
-    return trained(loss, parameters, integers(2048, 4, 512 * scale + 1), solver=CLIPPED_ADAM)
+    return trained(loss, parameters, integers(2048, 4, 512 * scale + 1), optimizer=CLIPPED_ADAM)
 
 
-def convolutions(scale=SCALE):
+def convolutions(scale=SCALE, rows=1000):
     """One tall image."""
 
     def loss(kernels, x):
@@ -56,7 +56,7 @@ def convolutions(scale=SCALE):
         x = lax.reduce_window(x, 0.0, lax.add, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
         return jnp.mean((x / 9) ** 2)
 
-    image = 100 * normal(1, 1000 * scale, 64, 1)
+    image = 100 * normal(1, rows * scale, 64, 1)
     return trained(loss, [normal(3, 3, 1, 32), normal(3, 3, 32, 16)], image)
 
 
@@ -73,7 +73,7 @@ def attention(scale=SCALE):
     return trained(loss, [normal(8, 8), normal(8, 8) / 2, -normal(8, 8)], x)
 
 
-def dense(scale=SCALE, solver=MOMENTUM):
+def dense(scale=SCALE, optimizer=MOMENTUM):
     """One wide layer."""
 
     def loss(weights, x):
@@ -82,7 +82,7 @@ def dense(scale=SCALE, solver=MOMENTUM):
         return jnp.mean(x**2)
 
     weights = normal(8, 4000 * scale), normal(4000 * scale, 512), normal(512, 8)
-    return trained(loss, weights, normal(4, 8), solver=solver)
+    return trained(loss, weights, normal(4, 8), optimizer=optimizer)
 
 
 def wide_kernel(scale=SCALE):
@@ -102,7 +102,7 @@ def embedding(scale=SCALE):
         return jnp.mean(jnp.sin(100 * table[tokens]))
 
     rows = 30_000 * scale
-    return trained(loss, normal(rows, 64), integers(rows, 100), solver=CLIPPED_ADAM)
+    return trained(loss, normal(rows, 64), integers(rows, 100), optimizer=CLIPPED_ADAM)
 
 
 def stacked_layers(scale=SCALE):

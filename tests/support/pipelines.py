@@ -21,7 +21,7 @@ def cluster(devices, memory="1GiB", nodes=1, **more):
 
 def perceptron(widths, rows, *, shapes_only=False):
     """A step, its state and its batch."""
-    rng, solver = np.random.default_rng(0), optax.sgd(0.05, momentum=0.9)
+    rng, optimizer = np.random.default_rng(0), optax.sgd(0.05, momentum=0.9)
 
     def array(*shape, scale=1):
         if shapes_only:
@@ -37,10 +37,12 @@ def perceptron(widths, rows, *, shapes_only=False):
 
     def step(state, x, y):
         loss, gradients = jax.value_and_grad(loss_of)(state[0], x, y)
-        updates, solver_state = solver.update(gradients, state[1], state[0])
-        return (optax.apply_updates(state[0], updates), solver_state), loss
+        updates, optimizer_state = optimizer.update(gradients, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), optimizer_state), loss
 
-    momenta = jax.tree.map(lambda x: array(*x.shape, scale=0), jax.eval_shape(solver.init, layers))
+    momenta = jax.tree.map(
+        lambda x: array(*x.shape, scale=0), jax.eval_shape(optimizer.init, layers)
+    )
     return step, (layers, momenta), [array(rows, widths[0]), array(rows, widths[-1])]
 
 
@@ -48,7 +50,9 @@ def language_model(rows=8, width=16, words=24):
     """With all that ties stages together: a shared embedding, a long skip, one key, a penalty, a
     frozen layer, clipping, a moving average, and figures beside the loss."""
     rng = np.random.default_rng(0)
-    solver = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(optax.linear_schedule(1, 0, 9)))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(0.5), optax.sgd(optax.linear_schedule(1, 0, 9))
+    )
 
     def weight(*shape):
         return rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
@@ -70,12 +74,17 @@ def language_model(rows=8, width=16, words=24):
         (loss, right), gradients = jax.value_and_grad(loss_of, has_aux=True)(
             state["own"], state["frozen"], used, batch
         )
-        updates, solver_state = solver.update(gradients, state["solver"])
+        updates, optimizer_state = optimizer.update(gradients, state["optimizer"])
         own = optax.apply_updates(state["own"], updates)
         average = optax.incremental_update(own, state["average"], 0.1)
         shown = {"loss": loss, "perplexity": jnp.exp(loss), "right": right}
         shown |= {"gradient": optax.tree.norm(gradients), "size": optax.tree.norm(state["own"])}
-        return state | {"own": own, "average": average, "solver": solver_state, "key": key}, shown
+        return state | {
+            "own": own,
+            "average": average,
+            "optimizer": optimizer_state,
+            "key": key,
+        }, shown
 
     own = {
         "table": weight(words, width),
@@ -85,4 +94,4 @@ def language_model(rows=8, width=16, words=24):
     state = {"own": own, "average": own, "frozen": weight(width, width), "key": jax.random.key(0)}
     tokens = rng.integers(0, words, (2, rows, 6), np.int32)
     batch = {"tokens": tokens[0], "next": tokens[1], "keys": jax.random.split(state["key"], rows)}
-    return step, state | {"solver": solver.init(own)}, [batch]
+    return step, state | {"optimizer": optimizer.init(own)}, [batch]

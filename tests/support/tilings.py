@@ -1,4 +1,4 @@
-"""Runs a function whole, and with each of its operations tiled in each way."""
+"""Runs a function whole, and with each of its operations tiled by each rule."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -22,11 +22,11 @@ from shoehorn.profiler._passes.tile.unroll import _Unroller
 
 def tiled_forms(graph, counts, only=None):
     for op, count in itertools.product(graph.ops, counts):
-        for way in tiling_rules(graph, op):
-            if not only or only(op, way):
-                cuts = {op: Cut(way, Division(count), 0)}
+        for rule in tiling_rules(graph, op):
+            if not only or only(op, rule):
+                cuts = {op: Cut(rule, Division(count), 0)}
                 whole = frozenset(op.outputs)
-                yield op, way, _Unroller(graph, Cuts(cuts, {}, frozenset(), whole)).graph()
+                yield op, rule, _Unroller(graph, Cuts(cuts, {}, frozenset(), whole)).graph()
 
 
 def unrolled(graph, tile_bytes):
@@ -36,9 +36,9 @@ def unrolled(graph, tile_bytes):
     return graph
 
 
-def check_ways(function, arguments, counts=(3,), *, only=None, expected=None):
+def check_exactly(function, arguments, counts=(3,), *, only=None, expected=None):
     """The results have `jax.jit`'s types, and its bits unless others are expected. Whole numbers
-    make the sums exact. Returns how many ways each primitive had."""
+    make the sums exact. Returns how many rules each primitive had."""
     graph = flatten(jax.jit(function).trace(*arguments).jaxpr)
     forms, ops, tried = [], [], Counter()
     for op, _, form in tiled_forms(graph, counts, only):
