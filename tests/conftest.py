@@ -25,8 +25,11 @@ settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
 # JAX 0.10 still has its older code generator for the CPU, which compiles in two thirds of the time.
-OLDER = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-QUICK_FLAGS = {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + OLDER}
+# Splitting a module among threads only adds work, where each core already runs a test.
+FLAGS = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+QUICK_FLAGS = {
+    "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + (FLAGS if jax.__version_info__ < (0, 11) else "")
+}
 with mock.patch.dict(os.environ, QUICK_FLAGS):
     install()
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -46,6 +49,7 @@ def frozen_heap():
 def pool():
     """The pool without a limit, before and after the test."""
     settle()
+    gc.freeze()
     yield install()
     install(limit=2**62, host_limit=2**62)
 

@@ -91,6 +91,7 @@ def run(train, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_it_learns_and_eval_agrees(run):
     summary = summary_of(run)
     assert (len(summary["losses"]), summary["classes"]) == (STEPS, list(COLOURS))

@@ -61,6 +61,7 @@ def assert_as_alone(run, alone):
         assert np.linalg.norm(ours.arrays[name] - array) <= 5e-3 * np.linalg.norm(array), name
 
 
+@pytest.mark.slow
 def test_two_stages_train_as_one_device_does_in_the_predicted_memory(together, alone, tmp_path):
     for process in together(
         cluster(2, nodes=2), "--stages", 2, "--microbatches", 2, "--steps", STEPS
