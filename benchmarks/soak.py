@@ -54,10 +54,10 @@ def main(steps: int) -> None:
     jitted = jax.jit(_step, donate_argnums=0)
     if not all(fitted.plan(weights, batch).offloaded_bytes for batch in batches):
         raise click.ClickException("The step fits without offloading, so this would show little.")
-    lower, kept, start = host_arena_of(jax.devices()[0]), deque[Any](maxlen=64), time.time()
+    host, kept, start = host_arena_of(jax.devices()[0]), deque[Any](maxlen=64), time.time()
 
     click.echo(
-        "| Steps | Seconds | Allocations | Reserved, MiB | Below, MiB | Resident, MiB | Loss |"
+        "| Steps | Seconds | Allocations | Reserved, MiB | Offloaded, MiB | Resident, MiB | Loss |"
     )
     click.echo("|--:" * 7 + "|")
     for done in range(1, steps + 1):
@@ -70,7 +70,7 @@ def main(steps: int) -> None:
             kept.append(block)
         if done % (steps // _REPORTS) == 0:
             stats = pool.stats()
-            sizes = stats.reserved_bytes, lower.stats().reserved, _resident_bytes()
+            sizes = stats.reserved_bytes, host.stats().reserved, _resident_bytes()
             cells = " | ".join(f"{size / 2**20:,.1f}" for size in sizes)
             counts = f"{done:,} | {time.time() - start:.0f} | {stats.allocations:,}"
             click.echo(f"| {counts} | {cells} | {loss:.5f} |")
