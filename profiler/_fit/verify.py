@@ -164,6 +164,11 @@ class Program:
             leanest, need = self._compiled_leanest.candidate, self._compiled_leanest.need
             if need <= budget.for_plan and self._compiled_leanest.need_in_pool <= budget.in_pool:
                 return self._compiled_leanest
+            # Only what XLA adds to the estimate is missing, which finer tiles may make up for.
+            if leanest.costs.hardware.finest_tile_bytes:
+                added = max(0, need - packed_need(leanest))
+                if compiled := self._search(graph, budget, finest=True, expected_excess=added):
+                    return compiled
         # Where planning gains little, one value is the peak, and XLA may fuse it away.
         if 2 * need > self._unchanged.need_bytes and self._fits_as_jit(budget):
             return self._as_jit()
@@ -179,14 +184,16 @@ class Program:
             return [self._graph]
         return list(dict.fromkeys([fuse_attention(self._graph, is_supported), self._graph]))
 
-    def _search(self, graph: Graph, budget: Budget) -> Compiled | None:
+    def _search(
+        self, graph: Graph, budget: Budget, *, finest: bool = False, expected_excess: int = 0
+    ) -> Compiled | None:
         """Plans and compiles, for less each round, until XLA's own figure fits the budget."""
         most = min(budget.for_plan, budget.in_pool)
         given = graph.given_bytes
         free_bytes = most - given
         with_cublas = free_bytes >= _LEAST_FREE_BYTES_FOR_CUBLAS
-        planner = self._planner(with_cublas=with_cublas)
-        most, candidate, scratch = self._with_margin(most), None, 0
+        planner = self._planner(with_cublas=with_cublas, finest=finest)
+        most, candidate, scratch = self._with_margin(most) - expected_excess, None, 0
         for _ in range(_MOST_ROUNDS):
             if not (candidate := self._plan(planner, graph, most, candidate)):
                 return None
@@ -203,7 +210,7 @@ class Program:
             is_wild = excess - compiled.scratch > _WILD_MISS * free_bytes
             if is_wild and planner.hardware.fuses_reductions:
                 kernels = planner.kernels
-                planner = self._planner(with_cublas=with_cublas, fused=False)
+                planner = self._planner(with_cublas=with_cublas, finest=finest, fused=False)
                 planner.learn(kernels)
                 other = planner.plan_with_holes(graph, most)
                 if other and other.digest != candidate.digest:
@@ -250,12 +257,16 @@ class Program:
         planner.learn({**planner.kernels, **found})
         return [kernels[0] for kernels in found.values()]
 
-    def _planner(self, *, with_cublas: bool, effort: float = 1, fused: bool = True) -> Planner:
+    def _planner(
+        self, *, with_cublas: bool, effort: float = 1, fused: bool = True, finest: bool = False
+    ) -> Planner:
         policy, graph, host_bytes = self._options.policy, self._graph, 0
         offloads = policy in ("auto", "offload") and (graph.holds_only_arrays or not graph.mesh)
         hardware = hardware_of(self._devices, offloads=offloads or bool(graph.streamed))
         if not with_cublas:
             hardware = replace(hardware, product_workspace_bytes=0)
+        if finest and hardware.finest_tile_bytes:
+            hardware = replace(hardware, least_tile_bytes=hardware.finest_tile_bytes)
         hardware = replace(hardware, fuses_reductions=fused)
         if offloads:
             host_bytes = min(self._devices.peers.gather(self._devices.host_bytes()))

@@ -38,6 +38,8 @@ class Hardware:
     estimate of the kernels beside them knows. Streamed arrays have to move in any case."""
     least_tile_bytes: int
     """A smaller tile would spend most of its time on the launch."""
+    finest_tile_bytes: int | None = None
+    """Tiles go down to this size only for a step that would otherwise just miss its budget."""
     product_workspace_bytes: int = 0
     """The scratch memory of a matrix product."""
     usual_workspace_bytes: float = math.inf
@@ -89,6 +91,7 @@ HARDWARE = {
         copy_drag=0.02,
         copy_margin=1.35,
         least_tile_bytes=8 << 20,
+        finest_tile_bytes=2 << 20,
         product_workspace_bytes=32 << 20,  # cuBLAS's
         usual_workspace_bytes=16 << 20,
     ),

@@ -1,6 +1,7 @@
 """Steps whose largest operation, parameter or update is larger than the budget."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
 from tilings import results_of, unrolled
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
+from shoehorn.profiler._fit import compiler
 from shoehorn.profiler._ir import HARDWARE
 from shoehorn.profiler._passes import Planner
 from shoehorn.profiler._passes.simplify import inline_branches
@@ -151,6 +153,26 @@ def test_the_least_budget_of_a_tiled_step_works(pool):
         fit(step, 1, offload_state=True, donate_argnums=0)(*arguments())
     assert refusal.value.minimum_bytes < 4 * MIB
     assert_fits(step, arguments, refusal.value.minimum_bytes, offload_state=True)
+
+
+@pytest.mark.skipif(SCALE > 1, reason="Its sizes leave nothing for a GPU's own buffers.")
+def test_finer_tiles_make_up_for_buffers_that_xla_adds(monkeypatch):
+    def sums(x):
+        # Only the first matrix is large enough for the usual tiles.
+        return [jnp.cumsum(jnp.sin(y @ y.T), 1).max(1) for y in (x, x[:1200])]
+
+    def fitted(finest_tile_bytes):
+        backend = jax.default_backend()
+        sizes = {"least_tile_bytes": 8 * MIB, "finest_tile_bytes": finest_tile_bytes}
+        monkeypatch.setitem(HARDWARE, backend, replace(HARDWARE[backend], **sizes))
+        return fit(partial(sums), 24 * MIB)
+
+    working_bytes = compiler.working_bytes
+    monkeypatch.setattr(compiler, "working_bytes", lambda memory: working_bytes(memory) + 19 * MIB)
+    x = normal(3000, 4)
+    with pytest.raises(BudgetError):
+        fitted(None)(x)
+    assert_same(fitted(MIB)(x), jax.jit(sums)(x))
 
 
 def test_state_on_the_device_is_overwritten_in_slices(pool):
