@@ -31,7 +31,8 @@ def _step(weights: Any, x: jax.Array) -> tuple[Any, jax.Array]:
     def loss(weights: Any) -> jax.Array:
         y = x
         for weight in weights:
-            y = jnp.tanh(y @ weight)
+            # The mean ties the rows together, or `fit` would tile the batch and offload nothing.
+            y = jnp.tanh((y - y.mean(0)) @ weight)
         return jnp.mean((y - x / 4) ** 2)
 
     value, gradients = jax.value_and_grad(loss)(weights)
@@ -47,10 +48,10 @@ def _resident_bytes() -> int:
 def main(steps: int) -> None:
     pool, rng, normal = install(), random.Random(0), np.random.default_rng(0).standard_normal
     # A GPU's pages are larger, so a step must be too before a budget can cut it.
-    tier, scale = (Tier.device(), 512) if jax.default_backend() == "gpu" else (Tier.host(), 8)
+    tier, scale = (Tier.device(), 1024) if jax.default_backend() == "gpu" else (Tier.host(), 8)
     weights = [jnp.array(normal((16, 16), np.float32) / 4) for _ in range(_LAYERS)]
     batches = [jnp.array(normal((size * scale, 16), np.float32)) for size in _BATCH_SIZES]
-    fitted = fit(_step, "85%", policy="offload", donate_argnums=0)
+    fitted = fit(_step, "70%", policy="offload", donate_argnums=0)
     jitted = jax.jit(_step, donate_argnums=0)
     if not all(fitted.plan(weights, batch).offloaded_bytes for batch in batches):
         raise click.ClickException("The step fits without offloading, so this would show little.")

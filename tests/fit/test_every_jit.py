@@ -25,6 +25,8 @@ def given():
 
 @pytest.fixture(scope="module")
 def plain_peak(given):
+    # On a GPU, the first call's peak is the autotuner's.
+    jax.block_until_ready(step(*given))
     peak = peak_of(step, *given)
     assert peak > LOOSE
     return peak

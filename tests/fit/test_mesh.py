@@ -11,7 +11,17 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from settling import settle
-from steps import ROWS, WIDTH, assert_same, layers, mlp_arguments, mlp_loss, mlp_step, random_step
+from steps import (
+    OVERHEAD,
+    ROWS,
+    WIDTH,
+    assert_same,
+    layers,
+    mlp_arguments,
+    mlp_loss,
+    mlp_step,
+    random_step,
+)
 
 from shoehorn.profiler import BudgetError, HostArray, fit, install, profile
 from shoehorn.profiler.pool._xla.pool import arena_of
@@ -76,7 +86,8 @@ def test_a_sharded_step_keeps_its_budget_on_each_device(pool, kind, weights, pol
     mesh = mesh_of(kind)
     with jax.set_mesh(mesh):
         arguments = partial(sharded_arguments, mesh, weights)
-        plan = assert_as_under_jit(mlp_step, arguments, "40%", policy=policy)
+        budget = "55%" if OVERHEAD else "40%"
+        plan = assert_as_under_jit(mlp_step, arguments, budget, policy=policy)
     assert plan.recomputed_ops or plan.offloaded_bytes
     assert plan.jit_bytes < layers(30)
 
@@ -111,7 +122,8 @@ def by_hand(mesh, step=mlp_step, **options):
 def test_the_inside_of_a_shard_map_is_planned(pool, options, policy):
     mesh = mesh_of()
     arguments = partial(sharded_arguments, mesh)
-    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, layers(7), policy=policy)
+    budget = layers(7) + OVERHEAD
+    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, budget, policy=policy)
     assert plan.recomputed_ops or plan.offloaded_bytes
 
 

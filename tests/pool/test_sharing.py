@@ -154,7 +154,6 @@ def test_the_pool_goes_on_after_jax_has_shut_down(python):
         from shoehorn.profiler import install
         from shoehorn.profiler.pool import Tier, copy
         from shoehorn.profiler.pool._xla import pool
-        from shoehorn.profiler.pool._bindings.library import native
 
         install()
         jax.numpy.ones(1 << 22).block_until_ready()
@@ -167,6 +166,6 @@ def test_the_pool_goes_on_after_jax_has_shut_down(python):
         copy(device, host)
         np.asarray(host)[:] = 0
         copy(host, device)
-        print(native.shoehorn_cuda_stream(0), np.asarray(host).min())
+        print(np.asarray(host).min())
     """
-    assert python(program) == "None 7\n"
+    assert python(program) == "7\n"

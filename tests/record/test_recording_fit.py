@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from recordings import buffer_labels, label_of, mark_of, opened
-from steps import ROWS, WIDTH, layers, mlp_arguments, mlp_step
+from steps import OVERHEAD, ROWS, WIDTH, layers, mlp_arguments, mlp_step
 
 from shoehorn.profiler import fit, profile
 from shoehorn.profiler._ir import HARDWARE
@@ -66,8 +66,8 @@ def test_blocks_have_their_fates(pool, tmp_path, policy, fates):
 @pytest.mark.parametrize(
     ("budget", "depth", "options"),
     [
-        pytest.param("60%", 6, {}, id="against XLA's blocks"),
-        pytest.param(layers(5), 8, {"policy": "offload"}, id="against the estimate"),
+        pytest.param("80%" if OVERHEAD else "60%", 6, {}, id="against XLA's blocks"),
+        pytest.param(layers(5) + OVERHEAD, 8, {"policy": "offload"}, id="against the estimate"),
     ],
 )
 def test_the_lines_changes_add_up_to_what_the_plan_saves(tmp_path, budget, depth, options):

@@ -224,8 +224,10 @@ def test_a_mistake_is_one_message_and_leaves_no_run(command, script, tmp_path, a
 
 
 def test_a_step_over_the_limit_gets_a_command_that_fits_it_and_says_what_changed(
-    script, command, tmp_path
+    script, command, tmp_path, monkeypatch
 ):
+    # On a GPU, cuBLAS's workspace alone is over this limit.
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     name = script(TRAINING, "my model.py")
     refused = command("shoehorn", "run", "--limit", "30MiB", "--out", "run", name, "--budget")
     error, _, ours = refused.stderr.partition("\nOut of memory in loss at my model.py:10")

@@ -13,6 +13,8 @@ from shoehorn.profiler import fit, install, profile
 WIDTH = 32
 # A GPU's pages have 2 MiB, so its tensors have to be larger for a budget to mean anything.
 ROWS = 2048 if jax.default_backend() == "cpu" else 131_072
+# What a GPU's step needs beside its values: cuBLAS's workspace, and slack for the pool's pages.
+OVERHEAD = 0 if jax.default_backend() == "cpu" else 48 << 20
 
 
 def seeds(count):
