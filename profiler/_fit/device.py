@@ -31,10 +31,9 @@ class Devices:
         given = [sharding for sharding in lowering.shardings if sharding]
         meshes = [*(getattr(sharding, "mesh", None) for sharding in given), lowering.context_mesh]
         meshes.append(_jax.mesh_within(lowering.jaxpr))
-        # A mesh of one device matters only for inlining a `shard_map`.
-        equations = _jax.all_equations(_jax.unpack_jaxpr(lowering.jaxpr)[0].eqns)
-        least = 1 if any(eqn.primitive.name == "shard_map" for eqn in equations) else 2
-        self.mesh = next((m for m in meshes if isinstance(m, Mesh) and m.size >= least), None)
+        concrete = [mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.size]
+        least = 1 if concrete and _depends_on_its_mesh(lowering.jaxpr) else 2
+        self.mesh = next((mesh for mesh in concrete if mesh.size >= least), None)
         everyone = (
             set(self.mesh.devices.flat) if self.mesh else {d for s in given for d in s.device_set}
         ) or {_jax.default_device()}
@@ -185,3 +184,14 @@ def _spill_file_without_pool() -> Arena:
 def _register_handler(platform: str) -> None:
     handler = jax.ffi.pycapsule(getattr(native, f"shoehorn_transfer_{platform.lower()}"))
     jax.ffi.register_ffi_target(TRANSFER, handler, platform=platform)
+
+
+def _depends_on_its_mesh(jaxpr: _jax.Jaxpr) -> bool:
+    """Whether even a mesh of one device matters: for inlining a `shard_map`, or because explicit
+    axes are part of some value's type."""
+    avals = list(jaxpr.in_avals)
+    for equation in _jax.all_equations(_jax.unpack_jaxpr(jaxpr)[0].eqns):
+        if equation.primitive.name == "shard_map":
+            return True
+        avals += [variable.aval for variable in equation.outvars]
+    return any(any(aval.sharding.spec) for aval in avals if hasattr(aval, "sharding"))

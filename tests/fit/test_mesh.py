@@ -11,17 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from settling import settle
-from steps import (
-    OVERHEAD,
-    ROWS,
-    WIDTH,
-    assert_same,
-    layers,
-    mlp_arguments,
-    mlp_loss,
-    mlp_step,
-    random_step,
-)
+from steps import ROWS, WIDTH, assert_same, layers, mlp_arguments, mlp_loss, mlp_step, random_step
 
 from shoehorn.profiler import BudgetError, HostArray, fit, install, profile
 from shoehorn.profiler.pool._xla.pool import arena_of
@@ -86,9 +76,8 @@ def test_a_sharded_step_keeps_its_budget_on_each_device(pool, kind, weights, pol
     mesh = mesh_of(kind)
     with jax.set_mesh(mesh):
         arguments = partial(sharded_arguments, mesh, weights)
-        budget = "55%" if OVERHEAD else "40%"
-        plan = assert_as_under_jit(mlp_step, arguments, budget, policy=policy)
-    assert plan.recomputed_ops or plan.offloaded_bytes
+        plan = assert_as_under_jit(mlp_step, arguments, "40%", policy=policy)
+    assert "Nothing is" not in str(plan)
     assert plan.jit_bytes < layers(30)
 
 
@@ -122,9 +111,8 @@ def by_hand(mesh, step=mlp_step, **options):
 def test_the_inside_of_a_shard_map_is_planned(pool, options, policy):
     mesh = mesh_of()
     arguments = partial(sharded_arguments, mesh)
-    budget = layers(7) + OVERHEAD
-    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, budget, policy=policy)
-    assert plan.recomputed_ops or plan.offloaded_bytes
+    plan = assert_as_under_jit(by_hand(mesh, **options), arguments, layers(7), policy=policy)
+    assert "Nothing is" not in str(plan)
 
 
 def test_a_shard_map_is_differentiated_with_a_scan_inside_and_an_axis_left_to_xla(pool):
@@ -167,6 +155,19 @@ def test_logits_are_tiled_on_each_device(pool, how):
     with jax.set_mesh(mesh):
         fitted = by_hand(mesh, step) if how == "shard_map" else step
         assert " tiled " in str(assert_as_under_jit(fitted, arguments, layers(24)))
+
+
+def test_explicit_axes_stay_in_the_types_on_a_mesh_of_one_device(pool):
+    mesh = jax.make_mesh((1, 1), ("data", "model"), (AxisType.Explicit,) * 2)
+    gradient = jax.grad(lambda table, x: jax.nn.logsumexp(jnp.tanh(x) @ table, -1).mean())
+    table = np.random.default_rng(0).standard_normal((WIDTH, 32 * WIDTH), np.float32)
+    with jax.set_mesh(mesh):
+        arguments = put(table, mesh, None, "model"), put(mlp_arguments(1)[1][None], mesh, "data")
+        fitted = fit(gradient, layers(24))
+        ours, theirs = fitted(*arguments), jax.jit(gradient)(*arguments)
+        assert " tiled " in str(fitted.plan(*arguments))
+    assert_same(ours, theirs)
+    assert jax.typeof(ours) == jax.typeof(theirs)
 
 
 def test_sharded_state_is_streamed_and_read_back(pool):
