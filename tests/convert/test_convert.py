@@ -47,6 +47,7 @@ def write_mnist(folder, zipped=False):
     return images, labels
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("SHOEHORN_DATASETS" not in os.environ, reason="SHOEHORN_DATASETS is not set")
 def test_the_official_data_gives_the_files_of_the_cpp_tools(tmp_path):
     source = Path(os.environ["SHOEHORN_DATASETS"])

@@ -254,6 +254,7 @@ def test_a_mirror_is_a_web_address(tmp_path):
     assert_refused(run("download", "mnist", tmp_path, "--mirror", tmp_path), "https://")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("SHOEHORN_DATASETS" not in os.environ, reason="SHOEHORN_DATASETS is not set")
 @pytest.mark.parametrize("name", ["mnist", "fashion-mnist"])
 def test_the_official_files_have_the_checksums(server, tmp_path, name):

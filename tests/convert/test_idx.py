@@ -114,6 +114,7 @@ def test_a_folder_gives_the_class_names(tmp_path, folder, last):
     assert written == expected()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("SHOEHORN_DATASETS" not in os.environ, reason="SHOEHORN_DATASETS is not set")
 @pytest.mark.parametrize(("name", "last"), [("mnist", b"9\n"), ("fashion-mnist", b"Ankle boot\n")])
 def test_the_official_labels_give_the_class_names(tmp_path, name, last):

@@ -281,7 +281,7 @@ def test_a_host_that_has_filled_up_since_the_plan_donates_nothing(streaming_step
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_stacked_layers_stream_by_rows(reverse, pool):
     """With a stack that is cast before the scan, and a small one that stays whole."""
 

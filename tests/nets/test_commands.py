@@ -47,6 +47,7 @@ def test_the_installed_command_trains_within_a_budget(command, quick_compiler, t
     assert summary["peak_bytes"] <= summary["budget_bytes"] < summary["jit_bytes"]
 
 
+@pytest.mark.slow
 def test_plan(pool):
     plan = "plan", "lenet", "--batch-size", 128
     totals = json.loads(shoehorn(*plan, "--json").stdout)

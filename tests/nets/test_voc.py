@@ -331,6 +331,7 @@ def test_any_list_is_refused_or_stays_in_the_folder(listed, data):
         assert set(listed.annotations("train")) <= set(listed.annotations("all"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("SHOEHORN_BCCD" not in os.environ, reason="SHOEHORN_BCCD is not set")
 def test_bccd(capsys):
     folder = VocFolder(Path(os.environ["SHOEHORN_BCCD"]))

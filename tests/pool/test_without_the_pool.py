@@ -179,6 +179,7 @@ def test_where_nothing_can_be_offloaded_no_plan_and_no_advice_counts_on_it(progr
     )
 
 
+@pytest.mark.slow
 def test_without_a_hook_values_and_state_are_offloaded(program):
     program(
         "no hook",

@@ -223,6 +223,7 @@ def test_a_mistake_is_one_message_and_leaves_no_run(command, script, tmp_path, a
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_step_over_the_limit_gets_a_command_that_fits_it_and_says_what_changed(
     script, command, tmp_path, monkeypatch
 ):
