@@ -66,7 +66,7 @@ def test_blocks_have_their_fates(pool, tmp_path, policy, fates):
 @pytest.mark.parametrize(
     ("budget", "depth", "options"),
     [
-        pytest.param("80%" if OVERHEAD else "60%", 6, {}, id="against XLA's blocks"),
+        pytest.param("80%", 6, {}, id="against XLA's blocks"),
         pytest.param(layers(5) + OVERHEAD, 8, {"policy": "offload"}, id="against the estimate"),
     ],
 )

@@ -38,7 +38,7 @@ def test_a_plan_that_only_tiles_says_where_the_bytes_went(visit, tiled):
     }
     assert "is tiled" in page.inner_text("#methods")
     assert sum(savings_by_line(page).values()) == pytest.approx(saved, rel=0.02)
-    assert any("tiled logits = x @ weights" in row for row in page.texts("#saved .row"))
+    assert any(re.search("tiled .*logits", row) for row in page.texts("#saved .row"))
     page.click("#saved summary.row")
     assert re.match(r"Under jax.jit: .*f32\[4096,1024\].* Under", page.texts("#saved .opened")[0])
 
