@@ -48,5 +48,7 @@ def launch_options(devices: Devices, candidate: Candidate) -> dict[str, Any]:
     """Puts convolutions into CUDA graphs. By default XLA leaves them out, and the short graphs
     between them take longer to launch than their kernels would."""
     is_users = _GRAPHS in os.environ.get("XLA_FLAGS", "")
-    can_capture = devices.is_cuda and jax.__version_info__ >= (0, 11) and not is_users
-    return {_GRAPHS: _WITH_CONVOLUTIONS} if can_capture and candidate.convolves else {}
+    # A convolution that has never run can only be captured through the pool's hook.
+    can_capture = devices.is_cuda and devices.arenas and jax.__version_info__ >= (0, 11)
+    is_wanted = candidate.convolves and not is_users
+    return {_GRAPHS: _WITH_CONVOLUTIONS} if can_capture and is_wanted else {}

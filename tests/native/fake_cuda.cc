@@ -129,6 +129,9 @@ CALL(cuStreamGetId, (Stream* stream, size_t* id), *id = size_t(&Live(stream)))
 CALL(cuStreamSynchronize, (Stream* stream), Live(stream).RunTo(Live(stream).queued()))
 CALL(cuStreamWaitEvent, (Stream* stream, Event* event, unsigned),
      Live(stream).work.push_back([awaited = *event] { awaited.Wait(); }))
+// Only a relaxed capture succeeds, as when a library sets itself up inside it.
+CALL(cuStreamBeginCaptureToGraph, (Stream* stream, void*, void*, void*, size_t, int mode),
+     Live(stream); if (mode != 2) return kUnsupported)
 CALL(cuLaunchHostFunc, (Stream* stream, void*, void*), Live(stream).work.push_back([] {}))
 CALL(cuMemcpyAsync, (size_t to, size_t from, size_t size, Stream* stream),
      if (SpansRegistrations(to, size) || SpansRegistrations(from, size)) return kInvalid;

@@ -28,19 +28,26 @@ def test_a_driver_that_cannot_map_host_memory_registers_it(python, fake_driver):
     assert python(program, LD_LIBRARY_PATH=fake_driver, FAKE_CUDA_PINS_BY_REGISTERING="1") == "16\n"
 
 
-def test_blocks_may_outlive_xlas_stream(python, fake_driver, tmp_path):
-    """A library that looks the driver up as XLA's plugin does stands in for it."""
+@pytest.fixture
+def as_xla(python, fake_driver, tmp_path):
+    """Runs a program whose `find` looks a function of the driver up as XLA's plugin does."""
     source, plugin = tmp_path / "plugin.c", tmp_path / "plugin.so"
     source.write_text(
         "#include <dlfcn.h>\n"
         'void* find(const char* name) { return dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name); }'
     )
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", plugin, "-ldl"], check=True)
-    program = f"""
+    start = f"""
         from stream_cases import *
         assert native.shoehorn_hook_cuda({bytes(plugin)!r})
         find = ctypes.CDLL({str(plugin)!r}).find
         find.restype = ctypes.CFUNCTYPE(ctypes.c_int)
+    """
+    return lambda program: python(start + program, LD_LIBRARY_PATH=fake_driver)
+
+
+def test_blocks_may_outlive_xlas_stream(as_xla):
+    program = """
         compute, blocks = c_void_p(new_stream()), [c_size_t(), c_size_t()]
         for block in blocks:
             assert not find(b"cuMemAllocFromPoolAsync")(byref(block), c_size_t(SIZE), None, compute)
@@ -49,7 +56,16 @@ def test_blocks_may_outlive_xlas_stream(python, fake_driver, tmp_path):
         find(b"cuMemFreeAsync")(blocks[1], None)
         print(device.allocate(2 * SIZE, new_stream()).address == blocks[0].value)
     """
-    assert python(program, LD_LIBRARY_PATH=fake_driver) == "True\n"
+    assert as_xla(program) == "True\n"
+
+
+def test_xlas_captures_let_a_library_set_itself_up(as_xla):
+    program = """
+        thread_local = c_void_p(new_stream()), None, None, None, c_size_t(0), 1
+        for capture in driver.cuStreamBeginCaptureToGraph, find(b"cuStreamBeginCaptureToGraph"):
+            print(capture(*thread_local) == 0)
+    """
+    assert as_xla(program) == "False\nTrue\n"
 
 
 def test_a_full_device_and_a_missing_one_say_so(python, fake_driver):

@@ -14,6 +14,7 @@ using Handle = void*;  // a context, a stream, an event or a memory pool
 constexpr Result kSuccess = 0, kOutOfMemory = 2, kNotFound = 500, kNotReady = 600;
 constexpr unsigned kNonBlocking = 1, kUntimed = 2;  // flags of a stream and of an event
 constexpr int kOnDevice = 1, kOnNumaNode = 3;       // types of a location
+constexpr int kRelaxed = 2;                         // a mode of stream capture
 constexpr int kIntegrated = 18, kNearestNumaNode = 134;  // attributes of a device
 
 // These have the layouts of CUmemLocation, CUmemAllocationProp and CUmemAccessDesc.
@@ -81,6 +82,8 @@ struct Driver {
   Call<Handle, unsigned long long*> StreamGetId{"cuStreamGetId"};
   Call<Handle> StreamSynchronize{"cuStreamSynchronize"};
   Call<Handle, Handle, unsigned> StreamWaitEvent{"cuStreamWaitEvent"};
+  Call<Handle, Handle, const void*, const void*, size_t, int> StreamBeginCapture{
+      "cuStreamBeginCaptureToGraph"};
   Call<Handle*, unsigned> EventCreate{"cuEventCreate"};
   Call<Handle, Handle> EventRecord{"cuEventRecord"};
   Call<Handle> EventQuery{"cuEventQuery"};

@@ -49,6 +49,13 @@ cuda::Result DestroyStream(cuda::Handle stream) {
   return driver().StreamDestroy(stream);
 }
 
+// cuDNN sets an algorithm up when it first runs, with calls that only a relaxed capture allows.
+// Autotuning does that beforehand, but not for an executable that comes from JAX's cache.
+cuda::Result BeginCapture(cuda::Handle stream, cuda::Handle graph, const void* nodes,
+                          const void* edges, size_t count, int /*mode*/) {
+  return driver().StreamBeginCapture(stream, graph, nodes, edges, count, cuda::kRelaxed);
+}
+
 // For each refusal XLA logs dozens of lines about CUDA's own pool, which isn't in use. While
 // algorithms and FFTs are tried, refusals are expected. Any other reaches Python as an exception.
 // XLA also prints each operation that it lacked memory to tune, which `fit` then compiles untuned.
@@ -68,6 +75,9 @@ void* LookUp(void* library, const char* name) {
   if (strcmp(name, "cuMemAllocFromPoolAsync") == 0) return reinterpret_cast<void*>(Allocate);
   if (strcmp(name, "cuMemFreeAsync") == 0) return reinterpret_cast<void*>(Free);
   if (strcmp(name, "cuStreamDestroy_v2") == 0) return reinterpret_cast<void*>(DestroyStream);
+  if (strcmp(name, "cuStreamBeginCaptureToGraph") == 0) {
+    return reinterpret_cast<void*>(BeginCapture);
+  }
   return os::FindSymbol(library, name);
 }
 
