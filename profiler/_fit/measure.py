@@ -36,7 +36,6 @@ _TUNER_OWN_BYTES = 1 << 20
 # A smaller workspace isn't worth the time that it takes to try the algorithms again.
 _WORKSPACES_IN_FREE_BYTES = 8
 _LAUNCHES, _REPEATS, _MOST_SPREAD, _LAUNCH_BOUND = 3, 3, 1.25, 0.7
-_STEADY_SECONDS = 3
 _LONG_SECONDS, _MOST_TIMED_FLOPS = 0.02, 4e14
 """A launch's overhead is negligible for a longer kernel. One with more flops isn't worth timing."""
 
@@ -56,9 +55,9 @@ def unmeasured(
 
 
 def seconds_on_zeros(computation: Any) -> float:
-    """Times a run on zeros. The first also pays for mapping pages, so a short one is repeated."""
+    """Times a run on zeros. It runs twice, since the first loads kernels and maps pages."""
     launch, times = _jax.launcher_for(computation), list[float]()
-    while len(times) < 2 and sum(times) < _STEADY_SECONDS:
+    for _ in range(2):
         zeros = jax.block_until_ready(_jax.zero_arguments(computation))
         start = time.perf_counter()
         jax.block_until_ready(launch(*zeros))

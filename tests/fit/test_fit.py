@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from settling import settle
 from steps import assert_same, layers, mlp_arguments, mlp_step, on_host
 
 from shoehorn.profiler import BudgetError, fit, install, profile
+from shoehorn.profiler._fit import measure
 from shoehorn.profiler._passes import Planner
 from shoehorn.profiler.pool._xla.pool import arena_of, host_arena_of
 
@@ -94,6 +96,12 @@ def test_a_share_is_of_what_jit_needs_with_the_same_donation():
     assert (plan.jit_bytes, plan.budget_bytes) == (need, need * 70 // 100)
     assert plan.seconds > 0
     assert "steps.py:" in str(plan)
+
+
+def test_a_plans_time_leaves_out_a_slow_first_run(monkeypatch):
+    starts_and_ends = iter([0.0, 60.0, 60.0, 60.5])
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=starts_and_ends.__next__))
+    assert fit(jnp.sin, layers(9)).plan(jax.ShapeDtypeStruct((8,), jnp.float32)).seconds == 0.5
 
 
 def test_a_printed_plan_says_when_jits_need_is_an_estimate():
