@@ -108,7 +108,8 @@ def _initial(tuning: Tuning, place: Place, init: Callable[[Tree], Tree]) -> tupl
 
 
 def _timed(step: Callable[..., Any], initial: Any, text: jax.Array, steps: int) -> Measurement:
-    """The first step takes its memory's pages. It counts only if it is the only one."""
+    """The first step takes its memory's pages. It counts only if it is the only one. The second
+    frees the NumPy state that the first was given, which a median of three leaves out."""
     (state, frozen), seconds, losses = initial(), [], []
     for _ in range(1 + steps):
         start = time.perf_counter()
@@ -116,7 +117,7 @@ def _timed(step: Callable[..., Any], initial: Any, text: jax.Array, steps: int) 
         seconds.append(time.perf_counter() - start)
         losses.append(float(loss))
     median = float(np.median(seconds[1:] or seconds))
-    return {"seconds": median, "first_seconds": seconds[0], "loss": losses[-1]}
+    return {"seconds": median, "each_seconds": seconds, "loss": losses[-1]}
 
 
 @contextmanager
