@@ -17,11 +17,10 @@ demo: $(INSTALLED)
 
 # The tests start a hundred processes, and Python may have been told to cache no bytecode.
 test: $(INSTALLED)
-	$(BIN)/python -m compileall -q convert nets profiler
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 # The native code alone, against a model of the allocator and a stand-in for CUDA's driver.
 NATIVE := $(wildcard profiler/pool/native/*.cc)

@@ -14,7 +14,7 @@ from large_steps import CLIPPED_ADAM, SCALE, normal
 from recordings import all_labels, opened
 from settling import settle
 from steps import ROWS, WIDTH, assert_fits, assert_same, on_host, random_step
-from tilings import results_of, unrolled
+from tilings import compiled_results_of, results_of, unrolled
 
 from shoehorn.profiler import BudgetError, HostArray, fit, profile
 from shoehorn.profiler._fit import compiler
@@ -31,7 +31,7 @@ def test_a_random_graph_in_tiles_gives_the_same_results(seed):
     graph = graph_of(step, arguments, (0,) if seed % 3 else ())
     tiles = unrolled(graph, ROWS * WIDTH * 2)
     assert len(tiles.ops) > 1.5 * len(graph.ops)
-    actual = jax.jit(lambda *tree: results_of(tiles, jax.tree.leaves(tree)))(*arguments())
+    actual = compiled_results_of(tiles, jax.tree.leaves(arguments()))
     assert_same(actual, jax.tree.leaves(jax.jit(step)(*arguments())))
 
 
@@ -73,7 +73,7 @@ def test_shifted_and_flattened_logits_are_cut_between_sequences(batch):
     joined = (op.outputs[0] for op in tiles.ops if op.name == "concatenate")
     assert max((tiles.sizes[value] for value in joined), default=0) < 4 * 512 * 99
     assert 4 * max(tiles.bytes_of(op.outputs) for op in tiles.ops) <= max(graph.sizes)
-    assert_same(results_of(tiles, arguments), results_of(graph, arguments))
+    assert_same(compiled_results_of(tiles, arguments), compiled_results_of(graph, arguments))
 
 
 def test_nothing_is_tiled_where_whole_operations_fit_or_the_policy_forbids_it():
@@ -88,7 +88,7 @@ def test_a_tile_that_is_still_too_large_is_tiled_along_another_axis():
     tiles = unrolled(graph, 4 * 9)
     made = (tiles.sizes[v] for op in tiles.ops if op.name == "cumsum" for v in op.outputs)
     assert max(made) <= 4 * 9 < max(graph.sizes) / 3
-    assert_same(results_of(tiles, [x]), results_of(graph, [x]))
+    assert_same(compiled_results_of(tiles, [x]), compiled_results_of(graph, [x]))
 
 
 @pytest.mark.parametrize(("name", "budget"), [("language_model", 7), ("attention", 7)])
@@ -135,10 +135,11 @@ def test_only_light_branches_without_effects_are_inlined():
 
         graph = graph_of(step, lambda: (normal(8, 8),), ())
         inlined = inline_branches(graph, 255)
+        both = jax.jit(lambda x: (results_of(inlined, [x]), results_of(graph, [x])))
         for place in range(3):
             x = normal(8, 8)
             x[0, place] = 9
-            assert_same(results_of(inlined, [x]), results_of(graph, [x]))
+            assert_same(*both(x))
         assert inline_branches(graph, 256) is graph
         return all(op.name != "cond" for op in inlined.ops)
 
@@ -147,6 +148,7 @@ def test_only_light_branches_without_effects_are_inlined():
     assert not inlines(loud)
 
 
+@pytest.mark.slow
 def test_the_least_budget_of_a_tiled_step_works(pool):
     step, arguments = large_steps.dense(optimizer=CLIPPED_ADAM)
     with pytest.raises(BudgetError) as refusal:

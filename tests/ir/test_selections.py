@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import assert_same, need_of, seeds
-from tilings import check_exactly, results_of
+from tilings import check_exactly, compiled_results_of
 
 from shoehorn.profiler import fit
 from shoehorn.profiler._ir import evaluate
@@ -66,7 +66,7 @@ def test_ties_infinities_and_nans_are_jits(name, seed):
     special = [np.inf, -np.inf, np.nan, -0.0] if seed % 2 else []
     x = rng.choice([*range(-2, 3)] * 6 + special, (6, 6, 4)).astype(["f", jnp.bfloat16][seed % 2])
     graph = graph_of(program, lambda: [x], ())
-    found = jax.jit(lambda x: results_of(graph, [x]))(x)
+    found = compiled_results_of(graph, [x])
     for ours, theirs in zip(found, jax.tree.leaves(jax.jit(program)(x)), strict=True):
         np.testing.assert_array_equal(ours.astype("f"), theirs.astype("f"))
 
@@ -90,7 +90,7 @@ def test_float64_may_differ_by_a_bit_and_is_told_apart_more_finely_than_float32(
     close = 1 + x / 1e9
     with jax.enable_x64(True):
         assert_same(with_a_bit_changed(program, x), jax.tree.leaves(jax.jit(program)(x)))
-        found = results_of(graph_of(program, lambda: [close], ()), [jnp.array(close)])
+        found = compiled_results_of(graph_of(program, lambda: [close], ()), [close])
         assert_same(found, jax.tree.leaves(jax.jit(program)(close)))
 
 

@@ -91,6 +91,21 @@ def run(train, tmp_path_factory):
     return run
 
 
+@pytest.fixture(scope="module")
+def brief(data, tmp_path_factory):
+    """A short run. Beside it lie its `stderr`, and its `data` with two cut JPEGs."""
+    root = tmp_path_factory.mktemp("brief")
+    other = shutil.copytree(data, root / "data")
+    for split in ("train", "test"):
+        make(other, {f"{split}/cut.xml": xml(thing("only here"))})
+        write(other / split / "cut.jpg", encoded(noise(96, 128, 3), "JPEG")[:3000])
+    options = "--data", other, "--steps", 14, "--image-size", 32, "--policy", "none"
+    result = shoehorn("detect", "train", "zf", *options, "--out", root / "run")
+    assert result.exit_code == 0, result.stderr
+    (root / "stderr").write_text(result.stderr)
+    return root / "run"
+
+
 @pytest.mark.slow
 def test_it_learns_and_eval_agrees(run):
     summary = summary_of(run)
@@ -106,6 +121,7 @@ def test_it_learns_and_eval_agrees(run):
     assert "on 13 images of the split train" in text
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_ends_as_the_unbroken_one(train, run):
     killed = run.with_name("killed")
     # The settings are the checkpoint's.
@@ -145,15 +161,10 @@ def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeyp
     assert sum(map(float, losses.values())) == pytest.approx(summary["losses"][0], rel=1e-3)
 
 
-def test_a_cut_jpeg_is_left_out_before_training_and_testing(train, run, data, tmp_path):
-    other = shutil.copytree(data, tmp_path / "other")
-    for split in ("train", "test"):
-        make(other, {f"{split}/cut.xml": xml(thing("only here"))})
-        write(other / split / "cut.jpg", encoded(noise(96, 128, 3), "JPEG")[:3000])
-    options = "--data", other, "--steps", 14, "--image-size", 32, "--policy", "none"
-    result = shoehorn("detect", "train", "zf", *options, "--out", tmp_path / "run")
-    assert (result.exit_code, result.stderr.count("cut.jpg")) == (0, 2), result.stderr
-    summary = summary_of(tmp_path / "run")
+def test_a_cut_jpeg_is_left_out_before_training_and_testing(brief, tmp_path):
+    run, other = brief, brief.with_name("data")
+    assert run.with_name("stderr").read_text().count("cut.jpg") == 2
+    summary = summary_of(run)
     assert (len(summary["losses"]), summary["classes"]) == (14, list(COLOURS))
     split, examples = default_test_examples(VocFolder(other), load_checkpoint(run).settings)
     assert (split, [own.image.stem for own in examples]) == ("test", ["13", "14", "15", "16", "17"])
@@ -162,6 +173,7 @@ def test_a_cut_jpeg_is_left_out_before_training_and_testing(train, run, data, tm
     assert not (tmp_path / "drawn").exists()
 
 
+@pytest.mark.slow
 def test_demo_draws_on_copies(run, data, tmp_path):
     inputs = [tmp_path / name for name in ("a.png", "x/a.png", "a.boxes.jpg")]
     for path in inputs:
@@ -184,8 +196,9 @@ def test_demo_draws_on_copies(run, data, tmp_path):
     assert "13.xml" in shoehorn("detect", "demo", run, data / "test/13.xml", *options).stderr
 
 
-def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
-    loader = ImageLoader(read_split(VocFolder(data), "train"), load_checkpoint(run).settings)
+def test_boxes_follow_their_pixels_through_scaling_and_flips(brief, data):
+    settings = replace(load_checkpoint(brief).settings, image_shape=(3, 96, 160))
+    loader = ImageLoader(read_split(VocFolder(data), "train"), settings)
     batches, sides = list(loader.shuffled(range(26))), set()
     for picture, objects in batches:
         assert picture.pixels.shape == (3, 96, 140)
@@ -212,9 +225,9 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(run, data):
         ([(65_000, 1)], [(1, 1000)]),
     ],
 )
-def test_canvases(run, sizes, canvases):
-    settings = replace(load_checkpoint(run).settings, image_shape=(3, 600, 1000))
-    assert ImageLoader([Example(run, *size) for size in sizes], settings).canvases == canvases
+def test_canvases(brief, sizes, canvases):
+    settings = replace(load_checkpoint(brief).settings, image_shape=(3, 600, 1000))
+    assert ImageLoader([Example(brief, *size) for size in sizes], settings).canvases == canvases
 
 
 @pytest.mark.parametrize(
@@ -239,6 +252,7 @@ def test_a_mistake_leaves_no_run(train, tmp_path, options, cause):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
     other = shutil.copytree(data, tmp_path / "other")
     before = files_of(run)
@@ -255,9 +269,9 @@ def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
     assert files_of(run) == before
 
 
-def test_the_other_kind_of_run_names_its_command(train, run, data, tmp_path):
+def test_the_other_kind_of_run_names_its_command(train, brief, data, tmp_path):
     save_checkpoint(tmp_path, checkpoint_of("sgd")[0])
-    image = data / "test/13.png"
+    run, image = brief, data / "test/13.png"
     for words, command in [
         (("eval", run), "shoehorn detect eval"),
         (("predict", run, image), "shoehorn detect demo"),

@@ -104,10 +104,11 @@ def test_batch_norm_learns_the_statistics_that_it_tests_with(per_activation, axe
     rng, layer = np.random.default_rng(0), BatchNorm(per_activation)
     x = 3 + 2 * rng.standard_normal((64, 3, 3, 2), np.float32)
     _, parameters, running = layer.build(x.shape[1:], rng)
+    apply = jax.jit(layer.apply, static_argnums=3)
     for _ in range(100):
-        y, running = layer.apply(parameters, running, x, True)
+        y, running = apply(parameters, running, x, True)
     np.testing.assert_allclose(y, (x - x.mean(axes)) / x.std(axes), atol=1e-4)
-    np.testing.assert_allclose(layer.apply(parameters, running, x[:1], False)[0], y[:1], atol=1e-3)
+    np.testing.assert_allclose(apply(parameters, running, x[:1], False)[0], y[:1], atol=1e-3)
 
 
 def test_the_mean_is_subtracted():

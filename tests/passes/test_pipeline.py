@@ -51,7 +51,8 @@ def language_model(depth, tokens, *, scanned):
     return flatten(jax.jit(jax.grad(loss)).trace(*arguments).jaxpr)
 
 
-@pytest.mark.parametrize("scanned", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("scanned", [False, True])
 def test_time_rises_smoothly_as_the_budget_falls(scanned):
     graph, own = language_model(32, 65_536, scanned=scanned), planner()
     unchanged = own.unchanged(graph)

@@ -14,6 +14,8 @@ from shoehorn.profiler.pool._xla.pool import arena_of
 
 MIB = 1 << 20
 
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+
 
 def test_arrays_live_in_the_pool(pool):
     before = pool.stats()

@@ -111,6 +111,11 @@ def results_of(graph, leaves):
     return [env[value] for value in graph.returned]
 
 
+def compiled_results_of(graph, leaves):
+    """As one program, which compiles far sooner than each operation by itself."""
+    return jax.jit(partial(results_of, graph))(list(leaves))
+
+
 def assert_same_bits(ours, theirs):
     """But for those of a NaN."""
     ours, theirs = np.asarray(ours), np.asarray(theirs)
