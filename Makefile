@@ -16,11 +16,13 @@ demo: $(INSTALLED)
 	@$(BIN)/python demo/run.py "$$DATA" build/demo $(STEPS)
 
 # The tests start a hundred processes, and Python may have been told to cache no bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+	$(PYTEST) -m slow
 
 # The native code alone, against a model of the allocator and a stand-in for CUDA's driver.
 NATIVE := $(wildcard profiler/pool/native/*.cc)

@@ -92,9 +92,9 @@ def run(train, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def brief(data, tmp_path_factory):
-    """A short run. Beside it lie its `stderr`, and its `data` with two cut JPEGs."""
-    root = tmp_path_factory.mktemp("brief")
+def short_run(data, tmp_path_factory):
+    """Beside it lie its `stderr`, and its `data` with two cut JPEGs."""
+    root = tmp_path_factory.mktemp("short_run")
     other = shutil.copytree(data, root / "data")
     for split in ("train", "test"):
         make(other, {f"{split}/cut.xml": xml(thing("only here"))})
@@ -161,8 +161,8 @@ def test_both_orientations_with_a_state_larger_than_the_budget(tmp_path, monkeyp
     assert sum(map(float, losses.values())) == pytest.approx(summary["losses"][0], rel=1e-3)
 
 
-def test_a_cut_jpeg_is_left_out_before_training_and_testing(brief, tmp_path):
-    run, other = brief, brief.with_name("data")
+def test_a_cut_jpeg_is_left_out_before_training_and_testing(short_run, tmp_path):
+    run, other = short_run, short_run.with_name("data")
     assert run.with_name("stderr").read_text().count("cut.jpg") == 2
     summary = summary_of(run)
     assert (len(summary["losses"]), summary["classes"]) == (14, list(COLOURS))
@@ -196,8 +196,8 @@ def test_demo_draws_on_copies(run, data, tmp_path):
     assert "13.xml" in shoehorn("detect", "demo", run, data / "test/13.xml", *options).stderr
 
 
-def test_boxes_follow_their_pixels_through_scaling_and_flips(brief, data):
-    settings = replace(load_checkpoint(brief).settings, image_shape=(3, 96, 160))
+def test_boxes_follow_their_pixels_through_scaling_and_flips(short_run, data):
+    settings = replace(load_checkpoint(short_run).settings, image_shape=(3, 96, 160))
     loader = ImageLoader(read_split(VocFolder(data), "train"), settings)
     batches, sides = list(loader.shuffled(range(26))), set()
     for picture, objects in batches:
@@ -225,9 +225,9 @@ def test_boxes_follow_their_pixels_through_scaling_and_flips(brief, data):
         ([(65_000, 1)], [(1, 1000)]),
     ],
 )
-def test_canvases(brief, sizes, canvases):
-    settings = replace(load_checkpoint(brief).settings, image_shape=(3, 600, 1000))
-    assert ImageLoader([Example(brief, *size) for size in sizes], settings).canvases == canvases
+def test_canvases(short_run, sizes, canvases):
+    settings = replace(load_checkpoint(short_run).settings, image_shape=(3, 600, 1000))
+    assert ImageLoader([Example(short_run, *size) for size in sizes], settings).canvases == canvases
 
 
 @pytest.mark.parametrize(
@@ -269,9 +269,9 @@ def test_a_finished_run_stays_as_it_is(train, run, data, tmp_path):
     assert files_of(run) == before
 
 
-def test_the_other_kind_of_run_names_its_command(train, brief, data, tmp_path):
+def test_the_other_kind_of_run_names_its_command(train, short_run, data, tmp_path):
     save_checkpoint(tmp_path, checkpoint_of("sgd")[0])
-    run, image = brief, data / "test/13.png"
+    run, image = short_run, data / "test/13.png"
     for words, command in [
         (("eval", run), "shoehorn detect eval"),
         (("predict", run, image), "shoehorn detect demo"),
